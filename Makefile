@@ -1,0 +1,52 @@
+# Every target sets up what it needs: a .venv, torch and the extension.
+TORCH ?= 2.13.0
+PYTHON ?= python3
+ARGS ?=
+
+VENV := .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet
+CXX_FILES = $(shell find csrc -name '*.cpp' -o -name '*.h')
+
+export PATH := $(abspath $(BIN)):$(PATH)
+export WERROR ?= 1
+
+.PHONY: bench test lint format build clean
+
+bench: build
+	$(BIN)/python -m torch_unimem bench transfer $(ARGS)
+
+test: build $(VENV)/.extra-test
+	$(BIN)/python -m pytest --numprocesses auto $(ARGS)
+
+# The build is the compiler's share of the lint: it treats warnings as errors.
+lint: build $(VENV)/.extra-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: $(VENV)/.extra-lint
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+	@$(BIN)/clang-format -i $(CXX_FILES)
+
+build: $(VENV)/.built
+
+clean:
+	rm -rf build $(VENV) *.egg-info torch_unimem/*.so
+
+$(VENV)/.torch-$(TORCH):
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(PIP) 'pip>=24' 'setuptools>=77' ninja numpy 'torch==$(TORCH)'
+	rm -f $(VENV)/.torch-*
+	touch $@
+
+$(VENV)/.built: $(VENV)/.torch-$(TORCH) pyproject.toml setup.py $(CXX_FILES)
+	@echo "Compiling the extension; the first time takes a few minutes."
+	$(PIP) --no-build-isolation --editable .
+	touch $@
+
+$(VENV)/.extra-%: pyproject.toml | $(VENV)/.built
+	$(PIP) --no-build-isolation --editable '.[$*]'
+	touch $@

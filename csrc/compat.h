@@ -1,0 +1,24 @@
+// Every difference between the torch versions that we build against.
+#pragma once
+
+#include <c10/util/intrusive_ptr.h>
+#include <torch/version.h>
+
+#include <memory>
+
+#define UNIMEM_TORCH_AT_LEAST(major, minor) \
+  (TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR >= (major) * 100 + (minor))
+
+namespace unimem::compat {
+
+// Autograd holds a Node by shared_ptr up to 2.12 and by intrusive_ptr afterwards.
+template <typename Node>
+auto make_node() {
+#if UNIMEM_TORCH_AT_LEAST(2, 13)
+  return c10::make_intrusive<Node>();
+#else
+  return std::shared_ptr<Node>(new Node(), [](Node* node) { deleteNode(node); });
+#endif
+}
+
+}  // namespace unimem::compat

@@ -1,0 +1,31 @@
+// The pool, as the allocators that torch asks for.
+#pragma once
+
+#include <c10/core/Allocator.h>
+
+namespace unimem {
+
+// Allocates on one device, whichever is current.
+c10::Allocator* device_allocator(c10::DeviceIndex index);
+c10::Allocator* pinned_allocator();
+// torch's CPU allocator, except inside a ResultScope.
+c10::Allocator* host_allocator();
+
+c10::Allocator* allocator_for(c10::Device device);
+
+void register_allocators();
+
+// While one lives, CPU allocations by this thread come from a device's pool. That is how the
+// results of CPU kernels are born in unified memory.
+class ResultScope {
+ public:
+  explicit ResultScope(c10::Device device);
+  ResultScope(const ResultScope&) = delete;
+  ResultScope& operator=(const ResultScope&) = delete;
+  ~ResultScope();
+
+ private:
+  c10::DeviceIndex outer_;
+};
+
+}  // namespace unimem

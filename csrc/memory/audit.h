@@ -1,0 +1,41 @@
+// Tells a listener about every retag and every copy, while an audit is open.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+
+namespace unimem::audit {
+
+constexpr std::string_view kCopyOnWrite = "first write to copy-on-write bytes";
+
+// Called before the copy. If `stoppable`, it may throw to forbid it.
+using Listener = void (*)(std::string_view reason, size_t nbytes, bool stoppable);
+
+// Null ends the listening.
+void set_listener(Listener listener);
+
+// Retags made while anyone was listening.
+uint64_t retag_count();
+void note_retag();
+
+// Call these with no lock held: the listener takes the GIL.
+void note_copy(std::string_view reason, size_t nbytes);
+void note_unstoppable_copy(std::string_view reason, size_t nbytes);
+
+// Says why this thread is about to copy, for code further down that knows only how much.
+class CopyReason {
+ public:
+  explicit CopyReason(std::string_view reason);
+  CopyReason(const CopyReason&) = delete;
+  CopyReason& operator=(const CopyReason&) = delete;
+  ~CopyReason();
+
+  // Empty if none was given.
+  static std::string_view current();
+
+ private:
+  std::string_view outer_;
+};
+
+}  // namespace unimem::audit

@@ -1,0 +1,13 @@
+// The backend's process-wide mutexes. fork() takes them all, so a child never inherits one held.
+#pragma once
+
+#include <mutex>
+
+namespace unimem {
+
+// In locking order: a thread that holds one may only take a later one.
+enum class Lock { Ownership, Pool, Engine, Count };
+
+std::mutex& mutex_for(Lock lock);
+
+}  // namespace unimem

@@ -1,0 +1,28 @@
+// The thread-safe front of the caching pool: a heap for each device, and one for pinned memory.
+#pragma once
+
+#include <c10/core/CachingDeviceAllocator.h>
+
+#include <optional>
+
+namespace unimem::pool {
+
+// Takes the place of a device index for the heap of pinned CPU tensors.
+constexpr c10::DeviceIndex kPinned = -1;
+
+// Throws c10::OutOfMemoryError. Zero bytes give null.
+void* allocate(c10::DeviceIndex heap, size_t nbytes);
+// False, with nothing done, if `data` did not come from allocate().
+bool try_free(void* data);
+void free(void* data);
+
+void empty_cache();
+
+// The heap whose segments hold `address`, which may point into the middle of a block.
+std::optional<c10::DeviceIndex> heap_of(const void* address);
+
+c10::CachingDeviceAllocator::DeviceStats stats(c10::DeviceIndex device);
+void reset_peak_stats(c10::DeviceIndex device);
+void reset_accumulated_stats(c10::DeviceIndex device);
+
+}  // namespace unimem::pool

@@ -1,0 +1,170 @@
+#include "ops/alias.h"
+
+#include <ATen/NestedTensorImpl.h>
+#include <ATen/SparseCsrTensorImpl.h>
+#include <ATen/SparseTensorImpl.h>
+#include <ATen/quantized/QTensorImpl.h>
+
+#include "memory/allocators.h"
+
+namespace unimem {
+namespace {
+
+using c10::DispatchKey;
+using c10::DispatchKeySet;
+using Impl = c10::intrusive_ptr<c10::TensorImpl>;
+
+// Reaches the protected parts of TensorImpl that torch's own shallow copies use.
+struct Internals : c10::TensorImpl {
+  using c10::TensorImpl::copy_generic_tensor_metadata;
+
+  static void set_tag(c10::TensorImpl& impl, c10::Device device, DispatchKeySet keys) {
+    impl.*(&Internals::device_opt_) = device;
+    impl.*(&Internals::key_set_) = keys;
+  }
+};
+
+template <typename Subclass>
+Subclass& impl_as(const at::Tensor& tensor) {
+  return *static_cast<Subclass*>(tensor.unsafeGetTensorImpl());
+}
+
+bool is_compressed(const at::Tensor& tensor) {
+  return tensor.key_set().has_any(DispatchKeySet(DispatchKey::SparseCsr));
+}
+
+c10::BackendComponent backend_of(c10::DeviceType type) {
+  if (type == kUnimem) return c10::BackendComponent::PrivateUse1Bit;
+  if (type == c10::kCPU) return c10::BackendComponent::CPUBit;
+  return c10::toBackendComponent(c10::computeDispatchKey(at::kFloat, at::kStrided, type));
+}
+
+Impl dense_alias(const at::Tensor& source, StorageMap storage_for) {
+  // Without autograd keys the constructor allocates no version counter.
+  auto impl = c10::make_intrusive<c10::TensorImpl>(
+      c10::TensorImpl::VIEW, storage_for(source.storage()), DispatchKeySet(), source.dtype());
+  Internals::copy_generic_tensor_metadata(source.unsafeGetTensorImpl(), impl.get());
+  return impl;
+}
+
+Impl quantized_alias(const at::Tensor& source, DispatchKeySet keys, StorageMap storage_for) {
+  auto impl =
+      c10::make_intrusive<at::QTensorImpl>(storage_for(source.storage()), keys, source.dtype(),
+                                           impl_as<at::QTensorImpl>(source).quantizer());
+  Internals::copy_generic_tensor_metadata(source.unsafeGetTensorImpl(), impl.get());
+  return impl;
+}
+
+Impl nested_alias(const at::Tensor& source, DispatchKeySet keys, StorageMap storage_for) {
+  const auto& nested = impl_as<at::native::NestedTensorImpl>(source);
+  return c10::make_intrusive<at::native::NestedTensorImpl>(
+      storage_for(source.storage()), keys, source.dtype(), nested.get_nested_sizes(),
+      nested.get_nested_strides(), nested.get_storage_offsets());
+}
+
+Impl coo_alias(const at::Tensor& source, c10::Device device, DispatchKeySet keys,
+               StorageMap storage_for) {
+  const auto& coo = impl_as<at::SparseTensorImpl>(source);
+  auto impl = c10::make_intrusive<at::SparseTensorImpl>(keys, source.dtype());
+  Internals::set_tag(*impl, device, keys);
+  impl->raw_resize_(coo.sparse_dim(), coo.dense_dim(), source.sizes());
+  impl->set_indices_and_values_unsafe(alias_on(coo.indices(), device, storage_for),
+                                      alias_on(coo.values(), device, storage_for));
+  impl->set_coalesced(coo.coalesced());
+  return impl;
+}
+
+Impl compressed_alias(const at::Tensor& source, c10::Device device, DispatchKeySet keys,
+                      StorageMap storage_for) {
+  const auto& csr = impl_as<at::SparseCsrTensorImpl>(source);
+  auto impl =
+      c10::make_intrusive<at::SparseCsrTensorImpl>(keys, device, source.layout(), source.dtype());
+  Internals::set_tag(*impl, device, keys);
+  impl->set_member_tensors(alias_on(csr.compressed_indices(), device, storage_for),
+                           alias_on(csr.plain_indices(), device, storage_for),
+                           alias_on(csr.values(), device, storage_for), source.sizes());
+  return impl;
+}
+
+Impl structured_alias(const at::Tensor& source, c10::Device device, DispatchKeySet keys,
+                      StorageMap storage_for) {
+  // These constructors call ops, which are no business of autograd or of a dispatch mode.
+  const c10::impl::ExcludeDispatchKeyGuard quiet(c10::autograd_dispatch_keyset | c10::python_ks);
+  if (source.is_quantized()) return quantized_alias(source, keys, storage_for);
+  if (source.is_nested()) return nested_alias(source, keys, storage_for);
+  if (source.is_sparse()) return coo_alias(source, device, keys, storage_for);
+  TORCH_INTERNAL_ASSERT(is_compressed(source), "cannot alias a tensor with ", source.key_set());
+  return compressed_alias(source, device, keys, storage_for);
+}
+
+}  // namespace
+
+bool has_plain_bytes(const at::Tensor& tensor) {
+  constexpr DispatchKeySet wrappers({DispatchKey::Python, DispatchKey::Functionalize,
+                                     DispatchKey::FuncTorchGradWrapper,
+                                     DispatchKey::FuncTorchBatched, DispatchKey::Batched,
+                                     DispatchKey::BatchedNestedTensor, DispatchKey::MkldnnCPU});
+  return !tensor.key_set().has_any(wrappers);
+}
+
+DispatchKeySet keys_on(DispatchKeySet keys, c10::DeviceType type) {
+  constexpr DispatchKeySet autocast({DispatchKey::AutocastCPU, DispatchKey::AutocastPrivateUse1});
+  const c10::BackendComponent backend = backend_of(type);
+  const DispatchKeySet neutral(DispatchKeySet::RAW,
+                               (keys - autocast).raw_repr() & ~c10::full_backend_mask);
+  const DispatchKeySet tagged = neutral | DispatchKeySet(backend);
+  return keys.has_any(autocast) ? tagged | c10::getAutocastRelatedKeySetFromBackend(backend)
+                                : tagged;
+}
+
+at::Tensor alias_on(const at::Tensor& source, c10::Device device, StorageMap storage_for) {
+  const DispatchKeySet keys = keys_on(source.key_set() - c10::python_ks, device.type());
+  Impl impl = is_dense(source) ? dense_alias(source, storage_for)
+                               : structured_alias(source, device, keys, storage_for);
+  Internals::set_tag(*impl, device, keys);
+  impl->set_version_counter(source.unsafeGetTensorImpl()->version_counter());
+  return at::Tensor(std::move(impl));
+}
+
+void retag_in_place_unsafe(const at::Tensor& tensor, c10::Device device) {
+  c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
+  storage._mutable_data_ptr_no_checks().unsafe_set_device(device);
+  storage.set_allocator(allocator_for(device));
+  Internals::set_tag(*tensor.unsafeGetTensorImpl(), device,
+                     keys_on(tensor.key_set(), device.type()));
+}
+
+void for_each_part(const at::Tensor& tensor, c10::function_ref<void(const at::Tensor&)> visit) {
+  if (tensor.is_sparse()) {
+    const auto& coo = impl_as<at::SparseTensorImpl>(tensor);
+    visit(coo.indices());
+    visit(coo.values());
+  } else if (is_compressed(tensor)) {
+    const auto& csr = impl_as<at::SparseCsrTensorImpl>(tensor);
+    visit(csr.compressed_indices());
+    visit(csr.plain_indices());
+    visit(csr.values());
+  } else {
+    visit(tensor);
+  }
+}
+
+Extent extent_of(const at::Tensor& part) {
+  const auto* base = static_cast<const char*>(part.storage().data());
+  if (!base || part.numel() == 0) return {};
+  const auto available = static_cast<int64_t>(part.storage().nbytes());
+  if (part.is_nested()) return {base, base + available};
+  int64_t last = part.storage_offset();
+  for (int64_t dim = 0; dim < part.dim(); ++dim) last += (part.size(dim) - 1) * part.stride(dim);
+  const auto item = static_cast<int64_t>(part.itemsize());
+  // Types that pack several elements into a byte end earlier than their shape says.
+  return {base + part.storage_offset() * item, base + std::min((last + 1) * item, available)};
+}
+
+size_t payload_bytes(const at::Tensor& tensor) {
+  size_t total = 0;
+  for_each_part(tensor, [&](const at::Tensor& part) { total += part.numel() * part.itemsize(); });
+  return total;
+}
+
+}  // namespace unimem

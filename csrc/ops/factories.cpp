@@ -1,0 +1,68 @@
+// The ops that touch no bytes, and so have no need of the bridge.
+#include <ATen/Context.h>
+#include <ATen/EmptyTensor.h>
+#include <ATen/native/TensorFactories.h>
+#include <ATen/ops/_reshape_alias_native.h>
+#include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/unfold_native.h>
+#include <ATen/ops/view_as_complex_native.h>
+#include <ATen/ops/view_as_real_native.h>
+#include <ATen/ops/view_native.h>
+
+#include "memory/allocators.h"
+#include "memory/devices.h"
+#include "ops/register.h"
+
+namespace unimem {
+namespace {
+
+using std::optional;
+
+constexpr c10::DispatchKeySet kDenseKeys(c10::DispatchKey::PrivateUse1);
+
+c10::Allocator* allocator_of(optional<c10::Device> device, optional<bool> pin_memory) {
+  TORCH_CHECK(!pin_memory.value_or(false), "Only dense CPU tensors can be pinned");
+  return device_allocator(resolve_index(device ? device->index() : -1));
+}
+
+at::Tensor filled_if_deterministic(at::Tensor tensor) {
+  const at::Context& context = at::globalContext();
+  if (context.deterministicAlgorithms() && context.deterministicFillUninitializedMemory()) {
+    at::native::fill_empty_deterministic_(tensor);
+  }
+  return tensor;
+}
+
+at::Tensor empty(at::IntArrayRef size, optional<at::ScalarType> dtype, optional<at::Layout>,
+                 optional<c10::Device> device, optional<bool> pin_memory,
+                 optional<at::MemoryFormat> format) {
+  return filled_if_deterministic(at::detail::empty_generic(
+      size, allocator_of(device, pin_memory), kDenseKeys, c10::dtype_or_default(dtype), format));
+}
+
+at::Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef stride,
+                         optional<at::ScalarType> dtype, optional<at::Layout>,
+                         optional<c10::Device> device, optional<bool> pin_memory) {
+  return filled_if_deterministic(at::detail::empty_strided_generic(
+      size, stride, allocator_of(device, pin_memory), kDenseKeys, c10::dtype_or_default(dtype)));
+}
+
+// All streams share one queue, so a block is never reused ahead of another stream's work.
+void record_stream(at::Tensor&, c10::Stream) {}
+
+}  // namespace
+
+void register_factories_and_views() {
+  auto& kernels = kernels_for("aten", c10::DispatchKey::PrivateUse1);
+  kernels.impl("empty.memory_format", TORCH_FN(empty));
+  kernels.impl("empty_strided", TORCH_FN(empty_strided));
+  kernels.impl("record_stream", TORCH_FN(record_stream));
+  kernels.impl("as_strided", TORCH_FN(at::native::as_strided_tensorimpl));
+  kernels.impl("view", TORCH_FN(at::native::view));
+  kernels.impl("_reshape_alias", TORCH_FN(at::native::_reshape_alias));
+  kernels.impl("unfold", TORCH_FN(at::native::unfold));
+  kernels.impl("view_as_real", TORCH_FN(at::native::view_as_real));
+  kernels.impl("view_as_complex", TORCH_FN(at::native::view_as_complex));
+}
+
+}  // namespace unimem

@@ -1,0 +1,34 @@
+// torch's _lazy_clone refuses a storage behind a reference count, which a move gives its source.
+#include <ATen/ops/_lazy_clone_native.h>
+
+#include "engines/engine.h"
+#include "memory/audit.h"
+#include "memory/lazy_copy.h"
+#include "ops/alias.h"
+#include "ops/register.h"
+
+namespace unimem {
+namespace {
+
+at::Tensor lazy_clone(const at::Tensor& self) {
+  if (on_unimem(self)) active_engine().fence();
+  if (make_exclusive(self.storage())) return at::native::_lazy_clone(self);
+  // A write through another owner would go unseen, so the copy cannot wait.
+  audit::note_copy("_lazy_clone of shared bytes", self.storage().nbytes());
+  at::Tensor clone = alias_on(self, self.device(),
+                              [&](const auto& bytes) { return eager_copy(bytes, self.device()); });
+  if (!clone.is_inference()) {
+    clone.unsafeGetTensorImpl()->set_version_counter(c10::VariableVersion(/*version=*/0));
+  }
+  return clone;
+}
+
+}  // namespace
+
+void register_lazy_clone() {
+  for (auto key : {c10::DispatchKey::CPU, c10::DispatchKey::PrivateUse1}) {
+    kernels_for("aten", key).impl("_lazy_clone", TORCH_FN(lazy_clone));
+  }
+}
+
+}  // namespace unimem

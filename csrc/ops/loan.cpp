@@ -1,0 +1,114 @@
+#include "ops/loan.h"
+
+#include "engines/engine.h"
+#include "memory/allocators.h"
+#include "memory/lazy_copy.h"
+#include "ops/alias.h"
+
+namespace unimem {
+namespace {
+
+// The op's caller keeps the owner alive, so the alias need not.
+c10::DataPtr borrow(const c10::Storage& owner) {
+  const auto* data = static_cast<const char*>(owner.data());
+  Engine& engine = cpu_engine();
+  return {engine.map({data, data + owner.nbytes()})->handle, engine.device()};
+}
+
+bool is_sole_holder(const at::Tensor& result) {
+  const c10::TensorImpl& impl = *result.unsafeGetTensorImpl();
+  return is_dense(result) && result.use_count() == 1 && result.storage().use_count() == 1 &&
+         !impl.autograd_meta();
+}
+
+}  // namespace
+
+Loan::~Loan() {
+  for (LentTensor& lent : tensors_) lent.alias.reset();
+  for (LentStorage& lent : storages_) {
+    if (lent.borrowed && lent.alias.use_count() > 1) {
+      lent.alias.set_data_ptr_noswap(share_bytes(lent.owner, c10::kCPU));
+    }
+  }
+}
+
+at::Tensor Loan::lend(at::Tensor owner, bool written) {
+  if (LentTensor* lent = tensors_.find(owner.unsafeGetTensorImpl())) {
+    lent->written |= written;
+    return lent->alias;
+  }
+  at::Tensor alias = alias_on(owner, c10::kCPU, [this](const auto& bytes) { return lend(bytes); });
+  // Some kernels compute what their backward needs only if an operand requires a gradient.
+  if (owner.requires_grad() && !alias.is_inference()) alias.set_requires_grad(true);
+  return tensors_.add({std::move(owner), std::move(alias), written}).alias;
+}
+
+c10::Storage Loan::lend(const c10::Storage& owner) {
+  if (const LentStorage* lent = storages_.find(owner.unsafeGetStorageImpl())) return lent->alias;
+  c10::Storage alias;
+  bool borrowed = false;
+  if (is_shared(owner) || owner.device().is_cpu()) {
+    alias = share_storage(owner, c10::kCPU);
+  } else if (is_lazy(owner)) {
+    // If the kernel writes although its schema does not say so, the alias copies by itself.
+    alias = lazy_copy(owner, c10::kCPU);
+  } else {
+    alias = c10::Storage(c10::Storage::use_byte_size_t(), owner.nbytes(), borrow(owner),
+                         host_allocator(), owner.resizable());
+    borrowed = true;
+  }
+  return storages_.add({owner, std::move(alias), owner.data(), borrowed}).alias;
+}
+
+void Loan::settle() {
+  for (LentStorage& lent : storages_) {
+    if (lent.alias.data() != lent.data) {
+      c10::DataPtr moved = lent.alias.set_data_ptr({nullptr, c10::kCPU});
+      moved.unsafe_set_device(lent.owner.device());
+      lent.owner.set_data_ptr_noswap(std::move(moved));
+      lent.owner.set_nbytes(lent.alias.nbytes());
+      lent.alias.set_data_ptr_noswap(borrow(lent.owner));
+      lent.borrowed = true;
+    }
+  }
+  for (LentTensor& lent : tensors_) {
+    if (was_changed(lent)) {
+      const at::Tensor updated = rebuild_on(lent.alias, lent.owner.device());
+      lent.owner.unsafeGetTensorImpl()->shallow_copy_from(updated.getIntrusivePtr());
+    }
+  }
+}
+
+at::Tensor Loan::adopt(at::Tensor result, c10::Device device) {
+  if (!result.defined()) return result;
+  if (const LentTensor* lent = tensors_.find(result.unsafeGetTensorImpl())) return lent->owner;
+  if (!result.is_cpu() || device.is_cpu() || !has_plain_bytes(result)) return result;
+  if (!is_sole_holder(result)) return rebuild_on(result, device);
+  retag_in_place_unsafe(result, device);
+  return result;
+}
+
+bool Loan::was_changed(const LentTensor& lent) {
+  if (!is_dense(lent.owner)) return lent.written && !lent.owner.is_nested();
+  const c10::TensorImpl& owner = *lent.owner.unsafeGetTensorImpl();
+  const c10::TensorImpl& alias = *lent.alias.unsafeGetTensorImpl();
+  if (!lent.written && owner.numel() == alias.numel()) return false;
+  const LentStorage* storage = storages_.find(alias.storage().unsafeGetStorageImpl());
+  return !storage || storage->owner_key() != owner.storage().unsafeGetStorageImpl() ||
+         owner.sizes() != alias.sizes() || owner.strides() != alias.strides() ||
+         owner.storage_offset() != alias.storage_offset() || owner.dtype() != alias.dtype() ||
+         owner.is_conj() != alias.is_conj() || owner.is_neg() != alias.is_neg();
+}
+
+at::Tensor Loan::rebuild_on(const at::Tensor& native, c10::Device device) {
+  return alias_on(native, device, [&](const c10::Storage& bytes) {
+    if (const LentStorage* lent = storages_.find(bytes.unsafeGetStorageImpl())) {
+      return lent->owner.device() == device ? lent->owner : share_storage(lent->owner, device);
+    }
+    // Recorded, so that results which view one buffer still do afterwards.
+    c10::Storage owner = is_lazy(bytes) ? lazy_copy(bytes, device) : share_storage(bytes, device);
+    return storages_.add({std::move(owner), bytes, bytes.data(), /*borrowed=*/false}).owner;
+  });
+}
+
+}  // namespace unimem

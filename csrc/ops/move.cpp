@@ -1,0 +1,141 @@
+// Tensor.to: decides between a retag and a copy.
+//
+// Note [Sharing lives in aten::to]
+// `_to_copy` must return fresh values: copy=True reaches it too, and functionalization and Inductor
+// reuse its result. The schema of `aten::to` already allows an alias, so we replace its composite
+// kernels, and hand every call that is not a plain move of ours on to torch's.
+#include <ATen/ops/_has_compatible_shallow_copy_type_native.h>
+#include <ATen/ops/to_native.h>
+
+#include "engines/engine.h"
+#include "flags.h"
+#include "memory/audit.h"
+#include "memory/host_views.h"
+#include "memory/lazy_copy.h"
+#include "ops/alias.h"
+#include "ops/register.h"
+#include "ops/retag.h"
+
+namespace unimem {
+namespace {
+
+using std::optional;
+
+struct Request {
+  c10::Device device;
+  optional<at::ScalarType> dtype;
+  optional<at::Layout> layout;
+  bool pin_memory;
+  bool copy;
+  optional<at::MemoryFormat> memory_format;
+};
+
+bool is_host_memory(c10::Device device) {
+  return device.is_cpu() || device.type() == kUnimem;
+}
+
+bool keeps_format(const at::Tensor& self, optional<at::MemoryFormat> format) {
+  if (!format || format == at::MemoryFormat::Preserve) return true;
+  return self.has_storage() && !self.is_nested() && self.suggest_memory_format() == format &&
+         self.is_contiguous(*format);
+}
+
+bool all_parts_can_copy_lazily(const at::Tensor& self) {
+  bool all = true;
+  for_each_part(self, [&](const at::Tensor& part) { all &= can_copy_lazily(part.storage()); });
+  return all;
+}
+
+// Why this move has to copy, or null if it need not.
+const char* reason_to_copy(const at::Tensor& self, const Request& request, Transfer transfer) {
+  if (!is_host_memory(self.device()) || !is_host_memory(request.device)) {
+    return "move to or from another kind of device";
+  }
+  if (request.copy) return "copy=True";
+  if (request.dtype && request.dtype != self.scalar_type()) return "change of dtype";
+  if (request.layout && request.layout != self.layout()) return "change of layout";
+  if (request.pin_memory) return "pin_memory=True";
+  if (transfer == Transfer::Copy) return "transfer=\"copy\"";
+  if (!can_retag(self)) return "move inside a transform or of a wrapper tensor";
+  if (!keeps_format(self, request.memory_format)) return "change of memory format";
+  if (transfer == Transfer::Cow) {
+    return all_parts_can_copy_lazily(self) ? nullptr : "transfer=\"cow\" cannot see other writers";
+  }
+  return is_unsafe_to_retag_in_backward(self) ? "tensor with other owners in backward" : nullptr;
+}
+
+template <typename Stock>
+at::Tensor move(const at::Tensor& self, Request request, const Stock& stock) {
+  if (request.device.type() == kUnimem) {
+    request.device = resolve_device(request.device.index());
+    if (self.device() == request.device) return stock();
+  } else if (!self.is_privateuseone()) {
+    return stock();
+  } else if (request.device.is_cpu()) {
+    request.device = c10::kCPU;  // "cpu:0" is the same place.
+  }
+
+  const Transfer transfer = flags::transfer;
+  if (const char* reason = reason_to_copy(self, request, transfer)) {
+    const audit::CopyReason why(reason);
+    return stock();
+  }
+  active_engine().fence();
+  audit::note_retag();
+  if (transfer == Transfer::Cow) return retag_lazily(self, request.device);
+  at::Tensor result = retag(self, request.device);
+  if (request.device.is_cpu()) {
+    for_each_part(result,
+                  [](const at::Tensor& part) { watch_host_view(part.storage(), extent_of(part)); });
+  }
+  return result;
+}
+
+at::Tensor to_options(const at::Tensor& self, optional<at::ScalarType> dtype,
+                      optional<at::Layout> layout, optional<c10::Device> device,
+                      optional<bool> pin_memory, bool non_blocking, bool copy,
+                      optional<at::MemoryFormat> format) {
+  const auto stock = [&] {
+    return at::native::to(self, dtype, layout, device, pin_memory, non_blocking, copy, format);
+  };
+  if (!device) return stock();
+  return move(self, {*device, dtype, layout, pin_memory.value_or(false), copy, format}, stock);
+}
+
+at::Tensor to_device(const at::Tensor& self, c10::Device device, at::ScalarType dtype,
+                     bool non_blocking, bool copy, optional<at::MemoryFormat> format) {
+  return move(self, {device, dtype, std::nullopt, false, copy, format},
+              [&] { return at::native::to(self, device, dtype, non_blocking, copy, format); });
+}
+
+at::Tensor to_other(const at::Tensor& self, const at::Tensor& other, bool non_blocking, bool copy,
+                    optional<at::MemoryFormat> format) {
+  return move(self, {other.device(), other.scalar_type(), other.layout(), false, copy, format},
+              [&] { return at::native::to(self, other, non_blocking, copy, format); });
+}
+
+// Module.to keeps its Parameters, and with them tied weights and optimizers, only if this holds.
+bool has_compatible_shallow_copy_type(const at::Tensor& self, const at::Tensor& from) {
+  if (at::native::_has_compatible_shallow_copy_type(self, from)) return true;
+  return is_dense(self) && is_dense(from) && is_host_memory(self.device()) &&
+         is_host_memory(from.device());
+}
+
+// Replacing a kernel is what we mean to do, so torch's warning about it is dropped.
+struct Silence final : c10::WarningHandler {
+  void process(const c10::Warning&) override {}
+};
+
+}  // namespace
+
+void register_moves() {
+  Silence silence;
+  const c10::WarningUtils::WarningHandlerGuard guard(&silence);
+  auto& composite = kernels_for("aten", c10::DispatchKey::CompositeImplicitAutograd);
+  composite.impl("to.dtype_layout", TORCH_FN(to_options));
+  composite.impl("to.device", TORCH_FN(to_device));
+  composite.impl("to.other", TORCH_FN(to_other));
+  composite.impl("_has_compatible_shallow_copy_type", TORCH_FN(has_compatible_shallow_copy_type));
+}
+
+}  // namespace unimem

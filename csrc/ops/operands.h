@@ -1,0 +1,23 @@
+// What an op's operands are, and which mixes of devices it accepts.
+#pragma once
+
+#include <ATen/core/function_schema.h>
+
+namespace unimem {
+
+using Arguments = c10::ArrayRef<c10::IValue>;
+
+// Whether this call writes its argument number `position`.
+bool is_written(const c10::FunctionSchema& schema, Arguments arguments, size_t position);
+
+// Checks a call in which some operand is not on `device`, and throws if it must not run. If a CPU
+// operand would need a gradient should the op have a differentiable result, returns its name.
+std::optional<std::string> check_mixed_devices(const c10::FunctionSchema& schema,
+                                               Arguments arguments, c10::Device device);
+
+bool is_differentiable(const at::Tensor& tensor);
+
+[[noreturn]] void refuse_cpu_gradient(const c10::FunctionSchema& schema,
+                                      const std::string& operand);
+
+}  // namespace unimem

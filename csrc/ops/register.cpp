@@ -1,0 +1,83 @@
+#include "ops/register.h"
+
+#include <map>
+
+#include "ops/alias.h"
+#include "ops/bridge.h"
+
+namespace unimem {
+namespace {
+
+using c10::DispatchKey;
+
+// Each layout's key on the CPU and on the device.
+constexpr std::pair<DispatchKey, DispatchKey> kLayouts[] = {
+    {DispatchKey::CPU, DispatchKey::PrivateUse1},
+    {DispatchKey::SparseCPU, DispatchKey::SparsePrivateUse1},
+    {DispatchKey::SparseCsrCPU, DispatchKey::SparseCsrPrivateUse1},
+    {DispatchKey::QuantizedCPU, DispatchKey::QuantizedPrivateUse1},
+    {DispatchKey::NestedTensorCPU, DispatchKey::NestedTensorPrivateUse1},
+};
+
+template <auto Kernel>
+torch::CppFunction boxed() {
+  return torch::CppFunction::makeFromBoxedFunction<Kernel>();
+}
+
+void register_special_bridges() {
+  for (const auto& [host, device] : kLayouts) {
+    kernels_for("aten", device).impl("copy_", boxed<&bridge_copy>());
+  }
+  auto& nested = kernels_for("aten", DispatchKey::NestedTensorPrivateUse1);
+  nested.impl("_to_copy", boxed<&bridge_copy>());
+  for (const char* name :
+       {"_nested_tensor_size", "_nested_tensor_strides", "_nested_tensor_storage_offsets"}) {
+    nested.impl(name, boxed<&bridge_to_host>());
+  }
+  // Composites that run below autograd and choose their kernel by the device.
+  for (const char* name : {"convolution", "_convolution", "convolution_backward"}) {
+    kernels_for("aten", DispatchKey::PrivateUse1).impl(name, boxed<&bridge>());
+  }
+}
+
+// A composite kernel outranks a backend's fallback. Where the CPU has a kernel of its own as well,
+// only a registration by name reaches it.
+void register_bridge_over_composites() {
+  auto& dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    const auto op = dispatcher.findSchema(name);
+    if (!op) continue;
+    const auto has = [&](DispatchKey key) { return op->hasKernelForDispatchKey(key); };
+    if (!has(DispatchKey::CompositeExplicitAutograd) &&
+        !has(DispatchKey::CompositeExplicitAutogradNonFunctional) &&
+        !has(DispatchKey::CompositeImplicitAutograd)) {
+      continue;
+    }
+    for (const auto& [host, device] : kLayouts) {
+      if (!has(host) || has(device)) continue;
+      kernels_for(std::string(*name.getNamespace()), device)
+          .impl(c10::toString(name).c_str(), boxed<&bridge>());
+    }
+  }
+}
+
+}  // namespace
+
+torch::Library& kernels_for(const std::string& name_space, DispatchKey key) {
+  static auto& libraries = *new std::map<std::pair<std::string, DispatchKey>, torch::Library>();
+  return libraries
+      .try_emplace({name_space, key}, torch::Library::IMPL, name_space, key, __FILE__, __LINE__)
+      .first->second;
+}
+
+void register_ops() {
+  register_moves();
+  register_factories_and_views();
+  register_lazy_clone();
+  register_routes();
+  register_special_bridges();
+  register_bridge_over_composites();
+  for (const auto& [host, device] : kLayouts) kernels_for("_", device).fallback(boxed<&bridge>());
+}
+
+}  // namespace unimem

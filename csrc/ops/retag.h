@@ -1,0 +1,24 @@
+// A move that changes the device tag and nothing else, with its autograd.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace unimem {
+
+// Whether `tensor`, and its tangent if it has one, can be retagged now. A tracer or a transform
+// must see a `_to_copy` instead.
+bool can_retag(const at::Tensor& tensor);
+
+// `source`'s bytes on `device`. To autograd it is a view.
+at::Tensor retag(const at::Tensor& source, c10::Device device);
+
+// `source`'s values on `device`, copied at the first write to either. To autograd it is a copy.
+at::Tensor retag_lazily(const at::Tensor& source, c10::Device device);
+
+// Note [A retag looks unshared]
+// Autograd keeps a gradient as `.grad`, or adds into it, when it believes that it alone holds it.
+// A retag has a tensor and a storage of its own, so it always looks that way. Inside a backward
+// pass a move may therefore retag only what nobody else can see.
+bool is_unsafe_to_retag_in_backward(const at::Tensor& tensor);
+
+}  // namespace unimem

@@ -1,0 +1,71 @@
+// Composites above autograd that branch on the device, steered onto the CPU's branch.
+#include <ATen/native/transformers/attention.h>
+#include <ATen/ops/_fused_sdp_choice_native.h>
+#include <ATen/ops/dropout_native.h>
+#include <ATen/ops/empty_like.h>
+
+#include "memory/allocators.h"
+#include "ops/alias.h"
+#include "ops/host_autocast.h"
+#include "ops/register.h"
+#include "ops/retag.h"
+#include "ops/values.h"
+
+namespace unimem {
+namespace {
+
+// Other devices get native_dropout, which rounds differently.
+at::Tensor dropout(const at::Tensor& input, double p, bool train) {
+  if (!train || !(p > 0 && p < 1) || input.sym_numel() == 0) {
+    return at::native::dropout(input, p, train);
+  }
+  at::Tensor scale = at::empty_like(input);
+  return input * scale.bernoulli_(1 - p).div_(1 - p);
+}
+
+at::Tensor share_with(const at::Tensor& tensor, c10::Device device) {
+  return can_retag(tensor) ? retag(tensor, device) : tensor.to(device);
+}
+
+// Runs a whole composite on differentiable CPU views of its operands.
+void run_as_cpu_composite(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const size_t base = stack->size() - op.schema().arguments().size();
+  std::optional<c10::Device> device;
+  for (size_t i = base; i < stack->size(); ++i) {
+    change_tensors((*stack)[i], [&](at::Tensor operand) {
+      if (!operand.is_privateuseone()) return operand;
+      if (!device) device = operand.device();
+      return share_with(operand, c10::kCPU);
+    });
+  }
+  {
+    const ResultScope results(*device);
+    const HostAutocast autocast;
+    op.callBoxed(stack);
+  }
+  for (size_t i = base; i < stack->size(); ++i) {
+    change_tensors((*stack)[i],
+                   [&](const at::Tensor& result) { return share_with(result, *device); });
+  }
+}
+
+}  // namespace
+
+void register_routes() {
+  // Given the CPU's choice, attention calls the CPU's flash kernel, which the bridge serves.
+  at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(
+      &at::native::_fused_sdp_choice_cpp);
+
+  // Inference mode skips the autograd key, so each route is registered under both.
+  for (auto key : {c10::DispatchKey::AutogradPrivateUse1, c10::DispatchKey::PrivateUse1}) {
+    auto& kernels = kernels_for("aten", key);
+    kernels.impl("dropout", TORCH_FN(dropout));
+    // On a device these call fused cells that have no CPU kernel, and skip oneDNN's LSTM.
+    for (const char* name :
+         {"lstm.input", "lstm.data", "gru.input", "gru.data", "lstm_cell", "gru_cell"}) {
+      kernels.impl(name, torch::CppFunction::makeFromBoxedFunction<&run_as_cpu_composite>());
+    }
+  }
+}
+
+}  // namespace unimem

@@ -1,0 +1,109 @@
+// The current device, streams and events.
+//
+// Note [Streams share one queue]
+// Work runs in the order in which it was issued, whichever stream is current. That satisfies every
+// ordering that streams and events can ask for, so a stream is only a name, and waiting is a fence.
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include <array>
+#include <chrono>
+#include <utility>
+
+#include "engines/engine.h"
+#include "memory/devices.h"
+#include "runtime/runtime.h"
+
+namespace unimem {
+namespace {
+
+using c10::Device;
+using c10::Stream;
+using Clock = std::chrono::steady_clock;
+
+thread_local bool devices_hidden = false;
+thread_local std::array<c10::StreamId, std::numeric_limits<c10::DeviceIndex>::max()>
+    current_streams;
+std::atomic<c10::StreamId> last_stream{0};
+
+Stream stream_on(Device device, c10::StreamId id) {
+  return Stream(Stream::UNSAFE, resolve_device(device.index()), id);
+}
+
+class Guard final : public c10::impl::DeviceGuardImplInterface {
+ public:
+  c10::DeviceType type() const override { return kUnimem; }
+  c10::DeviceIndex deviceCount() const noexcept override {
+    return devices_hidden ? 0 : device_count();
+  }
+  c10::DeviceCapability getDeviceCapability(Device device) const override {
+    resolve_index(device.index());
+    return {};  // Every dtype.
+  }
+
+  Device getDevice() const override { return {kUnimem, current_device()}; }
+  void setDevice(Device device) const override { set_current_device(device.index()); }
+  void uncheckedSetDevice(Device device) const noexcept override {
+    if (device.index() >= 0 && device.index() < device_count()) set_current_device(device.index());
+  }
+  Device exchangeDevice(Device device) const override {
+    const Device previous = getDevice();
+    setDevice(device);
+    return previous;
+  }
+  void synchronizeDevice(c10::DeviceIndex index) const override {
+    resolve_index(index);
+    active_engine().fence();
+  }
+
+  Stream getStream(Device device) const override {
+    return stream_on(device, current_streams[resolve_index(device.index())]);
+  }
+  Stream getDefaultStream(Device device) const override { return stream_on(device, 0); }
+  Stream getNewStream(Device device, int) const override {
+    return stream_on(device, ++last_stream);
+  }
+  Stream getStreamFromGlobalPool(Device device, bool) const override {
+    return getNewStream(device, 0);
+  }
+  Stream exchangeStream(Stream stream) const override {
+    auto& current = current_streams[resolve_index(stream.device_index())];
+    return stream_on(stream.device(), std::exchange(current, stream.id()));
+  }
+  void* getStreamNativeHandle(const Stream) const override { return nullptr; }
+  bool queryStream(const Stream&) const override { return active_engine().idle(); }
+  void synchronizeStream(const Stream&) const override { active_engine().fence(); }
+
+  // An event is the time at which the work before it was done.
+  void record(void** event, const Stream&, c10::DeviceIndex, c10::EventFlag flag) const override {
+    if (flag == c10::EventFlag::BACKEND_DEFAULT) active_engine().fence();  // enable_timing
+    if (!*event) *event = new Clock::time_point();
+    *static_cast<Clock::time_point*>(*event) = Clock::now();
+  }
+  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
+    delete static_cast<Clock::time_point*>(event);
+  }
+  void block(void*, const Stream&) const override {}
+  bool queryEvent(void*) const override { return active_engine().idle(); }
+  void synchronizeEvent(void*) const override { active_engine().fence(); }
+  double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
+    return std::chrono::duration<double, std::milli>(*static_cast<Clock::time_point*>(end) -
+                                                     *static_cast<Clock::time_point*>(start))
+        .count();
+  }
+};
+
+}  // namespace
+
+HideDevices::HideDevices() {
+  devices_hidden = true;
+}
+
+HideDevices::~HideDevices() {
+  devices_hidden = false;
+}
+
+void register_guard() {
+  const c10::impl::DeviceGuardImplRegistrar registrar(kUnimem, new Guard());
+}
+
+}  // namespace unimem

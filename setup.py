@@ -1,0 +1,54 @@
+"""Builds the C++ extension. The package's metadata is in pyproject.toml."""
+
+import os
+import sys
+from pathlib import Path
+
+import torch
+from setuptools import setup
+from torch.utils.cpp_extension import BuildExtension, CppExtension, include_paths
+
+ROOT = Path(__file__).resolve().parent
+
+
+def files(pattern: str) -> list[str]:
+    """Return the C++ files that match `pattern`, relative to this folder as setuptools wants."""
+    return sorted(str(path.relative_to(ROOT)) for path in (ROOT / "csrc").rglob(pattern))
+
+
+def compile_flags() -> list[str]:
+    """Return the compiler's flags. WERROR=1 makes warnings in our own code errors."""
+    flags = ["-std=c++20", "-O2", "-g0", "-fvisibility=hidden", "-Wall", "-Wextra"]
+    flags += ["-DAT_PER_OPERATOR_HEADERS"]  # Keeps ATen's headers narrow and the build short.
+    flags += [f"-isystem{path}" for path in include_paths()]
+    if os.environ.get("WERROR") == "1":
+        flags.append("-Werror")
+    return flags
+
+
+class Build(BuildExtension):
+    """Keeps object files between builds, in a folder for each Python and torch."""
+
+    def finalize_options(self) -> None:
+        """Point every kind of build, editable ones included, at that folder."""
+        super().finalize_options()
+        self.build_temp = str(
+            ROOT / "build" / f"{sys.implementation.cache_tag}-{torch.__version__}"
+        )
+        self.force = True  # ninja knows better than setuptools what is out of date.
+
+
+os.environ.setdefault("MAX_JOBS", str(os.cpu_count() or 1))
+setup(
+    ext_modules=[
+        CppExtension(
+            "torch_unimem._C",
+            sources=files("*.cpp"),
+            depends=files("*.h"),
+            include_dirs=[str(ROOT / "csrc")],
+            libraries=["shm"],
+            extra_compile_args=compile_flags(),
+        )
+    ],
+    cmdclass={"build_ext": Build},
+)

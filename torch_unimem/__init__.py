@@ -1,0 +1,22 @@
+"""A PyTorch device over host memory. After this import, `tensor.to("unimem")` copies nothing."""
+
+import torch  # noqa: F401  (loads the libraries that the extension links against)
+
+from torch_unimem import backend
+from torch_unimem.auditing import AuditReport, audit
+from torch_unimem.settings import flags, get_flags, set_flags
+from torch_unimem.sharing import SharedWriteWarning, shares_memory
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AuditReport",
+    "SharedWriteWarning",
+    "audit",
+    "flags",
+    "get_flags",
+    "set_flags",
+    "shares_memory",
+]
+
+backend.register()

@@ -1,0 +1,117 @@
+"""Counts the retags and the copies that a block of code causes."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch_unimem import _C
+from torch_unimem.call_site import user_frame
+from torch_unimem.units import format_bytes
+
+
+@dataclass
+class CopyRecord:
+    """The copies that one line of code made for one reason."""
+
+    reason: str
+    call_site: str
+    copies: int = 0
+    copied_bytes: int = 0
+
+
+class AuditReport:
+    """What `audit` has seen so far. Printing it gives a table by reason and call site."""
+
+    def __init__(self, forbid_copies: bool) -> None:
+        self._forbid_copies = forbid_copies
+        self._records: dict[tuple[str, str], CopyRecord] = {}
+        self._retags_at_start = _C.retag_count()
+        self._retags_at_end: int | None = None
+
+    @property
+    def retags(self) -> int:
+        """The number of moves that changed only the device tag."""
+        end = _C.retag_count() if self._retags_at_end is None else self._retags_at_end
+        return end - self._retags_at_start
+
+    @property
+    def records(self) -> list[CopyRecord]:
+        """The copies by reason and call site, most bytes first."""
+        with _lock:
+            return sorted(self._records.values(), key=lambda record: -record.copied_bytes)
+
+    @property
+    def copies(self) -> int:
+        """The number of copies to or from the device."""
+        return sum(record.copies for record in self.records)
+
+    @property
+    def copied_bytes(self) -> int:
+        """The bytes that those copies wrote."""
+        return sum(record.copied_bytes for record in self.records)
+
+    def table(self) -> str:
+        """Return the totals, and a line for each reason and call site."""
+        copied = format_bytes(self.copied_bytes)
+        lines = [f"unimem audit: {self.retags} retags, {self.copies} copies ({copied})"]
+        if records := self.records:
+            width = max(len(record.reason) for record in records)
+            lines.append(f"{'copies':>8}  {'bytes':>10}  {'reason':<{width}}  call site")
+            lines += [
+                f"{r.copies:>8}  {format_bytes(r.copied_bytes):>10}  {r.reason:<{width}}  "
+                + r.call_site
+                for r in records
+            ]
+        return "\n".join(lines)
+
+    def __repr__(self) -> str:
+        return self.table()
+
+
+_open_reports: list[AuditReport] = []
+_lock = threading.RLock()
+
+
+def _forbidden(reason: str, nbytes: int, call_site: str) -> RuntimeError:
+    return RuntimeError(
+        f"audit(forbid_copies=True) forbids a copy of {format_bytes(nbytes)} at {call_site}. "
+        f"Its reason: {reason}. Avoid that, or make the copy outside the audit."
+    )
+
+
+def _on_copy(reason: str, nbytes: int, stoppable: bool) -> None:
+    frame, _ = user_frame()
+    site = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    with _lock:
+        if stoppable and any(report._forbid_copies for report in _open_reports):
+            raise _forbidden(reason, nbytes, site)
+        for report in _open_reports:
+            record = report._records.setdefault((reason, site), CopyRecord(reason, site))
+            record.copies += 1
+            record.copied_bytes += nbytes
+
+
+_C.set_copy_listener(_on_copy)
+
+
+@contextlib.contextmanager
+def audit(forbid_copies: bool = False) -> Iterator[AuditReport]:
+    """Count the retags and the copies to or from the device, in every thread.
+
+    With `forbid_copies`, a copy is a RuntimeError before it is made. The copy at the first write
+    to copy-on-write bytes cannot be stopped, so its error comes when the block ends.
+    """
+    report = AuditReport(forbid_copies)
+    with _lock:
+        _open_reports.append(report)
+        _C.set_auditing(True)
+    try:
+        yield report
+    finally:
+        with _lock:
+            _open_reports.remove(report)
+            _C.set_auditing(bool(_open_reports))
+            report._retags_at_end = _C.retag_count()
+    if forbid_copies and (records := report.records):
+        raise _forbidden(records[0].reason, records[0].copied_bytes, records[0].call_site)

@@ -1,0 +1,25 @@
+"""Registers the device with torch."""
+
+import torch
+
+from torch_unimem import _C, device, patches, serialization, settings
+
+_UNNAMED = "privateuseone"
+
+
+def register() -> None:
+    """Register everything in one step: a named backend with a part missing breaks CPU code too."""
+    taken_by = torch._C._get_privateuse1_backend_name()
+    if taken_by != _UNNAMED:
+        raise ImportError(
+            f"torch has room for one out-of-tree device, and {taken_by!r} has taken it. Use "
+            "torch_unimem in a process without that backend; if it loads by itself, set "
+            "TORCH_DEVICE_BACKEND_AUTOLOAD=0."
+        )
+    settings.load_environment()
+    _C.register_backend()
+    torch.utils.rename_privateuse1_backend("unimem")
+    torch._register_device_module("unimem", device)
+    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    serialization.register()
+    patches.apply()

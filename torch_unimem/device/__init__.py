@@ -1,0 +1,110 @@
+"""`torch.unimem`: the names and signatures of `torch.cuda`, and this backend's own additions."""
+
+from torch_unimem.auditing import audit
+from torch_unimem.device.memory import (
+    empty_cache,
+    max_memory_allocated,
+    max_memory_reserved,
+    memory_allocated,
+    memory_reserved,
+    memory_stats,
+    reset_accumulated_memory_stats,
+    reset_peak_memory_stats,
+)
+from torch_unimem.device.properties import (
+    get_amp_supported_dtype,
+    get_device_name,
+    get_device_properties,
+    is_bf16_supported,
+)
+from torch_unimem.device.rng import (
+    default_generators,
+    get_rng_state,
+    get_rng_state_all,
+    initial_seed,
+    manual_seed,
+    manual_seed_all,
+    seed,
+    seed_all,
+    set_rng_state,
+    set_rng_state_all,
+)
+from torch_unimem.device.selection import (
+    current_device,
+    device,
+    device_count,
+    device_of,
+    init,
+    is_available,
+    is_initialized,
+    set_device,
+)
+from torch_unimem.device.streams import (
+    Event,
+    Stream,
+    StreamContext,
+    current_stream,
+    default_stream,
+    is_current_stream_capturing,
+    set_stream,
+    stream,
+    synchronize,
+)
+from torch_unimem.settings import flags, get_flags, set_flags
+from torch_unimem.sharing import SharedWriteWarning, shares_memory
+
+__all__ = [
+    "Event",
+    "SharedWriteWarning",
+    "Stream",
+    "StreamContext",
+    "audit",
+    "current_device",
+    "current_stream",
+    "default_generators",
+    "default_stream",
+    "device",
+    "device_count",
+    "device_of",
+    "empty_cache",
+    "flags",
+    "get_amp_supported_dtype",
+    "get_device_name",
+    "get_device_properties",
+    "get_flags",
+    "get_rng_state",
+    "get_rng_state_all",
+    "init",
+    "initial_seed",
+    "is_available",
+    "is_bf16_supported",
+    "is_current_stream_capturing",
+    "is_initialized",
+    "manual_seed",
+    "manual_seed_all",
+    "max_memory_allocated",
+    "max_memory_reserved",
+    "memory_allocated",
+    "memory_reserved",
+    "memory_stats",
+    "reset_accumulated_memory_stats",
+    "reset_peak_memory_stats",
+    "seed",
+    "seed_all",
+    "set_device",
+    "set_flags",
+    "set_rng_state",
+    "set_rng_state_all",
+    "set_stream",
+    "shares_memory",
+    "stream",
+    "synchronize",
+]
+
+# Activation checkpointing replays the device's random numbers only if it finds this.
+_initialized = True
+
+
+def _is_in_bad_fork() -> bool:
+    """torch.manual_seed asks this first. A forked child can go on using the device."""
+    return False

@@ -1,0 +1,39 @@
+"""What a device is and what it supports."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+
+from torch_unimem.device.selection import DeviceLike, resolve
+
+
+@dataclass(frozen=True)
+class DeviceProperties:
+    """The fields of `torch.cuda.get_device_properties` that make sense for host memory."""
+
+    name: str
+    total_memory: int
+    multi_processor_count: int
+    is_integrated: bool = True
+
+
+def get_device_name(device: DeviceLike = None) -> str:
+    """Return a name for people to read."""
+    return f"unimem host memory {resolve(device).index}"
+
+
+def get_device_properties(device: DeviceLike = None) -> DeviceProperties:
+    """Return the device's name, memory and processor count."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return DeviceProperties(get_device_name(device), memory, os.cpu_count() or 1)
+
+
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    """Return whether bfloat16 works, or works in hardware if emulation does not count."""
+    return including_emulation or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    """Return the dtypes that `torch.autocast("unimem")` accepts."""
+    return [torch.bfloat16, torch.float16]

@@ -1,0 +1,108 @@
+"""Streams and events. See Note [Streams share one queue] in csrc/runtime/guard.cpp."""
+
+from typing import Any
+
+import torch
+
+from torch_unimem.device.selection import DeviceLike, current_device, resolve, set_device
+
+
+class Stream(torch.Stream):
+    """A stream of a unimem device. Work runs in the order issued, whichever stream is current."""
+
+    def __new__(cls, device: DeviceLike = None, priority: int = 0, **kwargs: Any) -> "Stream":
+        """Make a new stream, or name an existing one by `stream_id` and its device."""
+        base: Any = super()
+        if "stream_id" in kwargs:
+            made: Stream = base.__new__(cls, **kwargs)
+        else:
+            made = base.__new__(cls, resolve(device), priority=priority, **kwargs)
+        return made
+
+    def __init__(self, device: DeviceLike = None, priority: int = 0, **kwargs: Any) -> None:
+        pass  # torch.Stream is complete after __new__.
+
+    def record_event(self, event: torch.Event | None = None) -> torch.Event:
+        """Record `event`, or a new one, on this stream and return it."""
+        event = Event() if event is None else event
+        event.record(self)
+        return event
+
+
+class Event(torch.Event):
+    """A point in the device's work, which can be waited for and, with `enable_timing`, timed."""
+
+    def __new__(
+        cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
+    ) -> "Event":
+        """Make an event that has not been recorded."""
+        if interprocess:
+            raise ValueError(
+                "unimem events cannot be shared between processes. Call synchronize(), then "
+                "signal with a multiprocessing.Event."
+            )
+        base: Any = super()
+        made: Event = base.__new__(cls, "unimem", enable_timing=enable_timing, blocking=blocking)
+        return made
+
+    def __init__(
+        self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
+    ) -> None:
+        pass  # torch.Event is complete after __new__.
+
+
+def _with_id(stream: torch.Stream, stream_id: int) -> Stream:
+    return Stream(
+        stream_id=stream_id, device_index=stream.device_index, device_type=stream.device_type
+    )
+
+
+def current_stream(device: DeviceLike = None) -> Stream:
+    """Return the calling thread's current stream on `device`."""
+    current = torch.accelerator.current_stream(resolve(device))
+    return _with_id(current, current.stream_id)
+
+
+def default_stream(device: DeviceLike = None) -> Stream:
+    """Return the stream that is current on `device` until another is set."""
+    return _with_id(current_stream(device), 0)
+
+
+def set_stream(stream: torch.Stream | None) -> None:
+    """Make `stream`, and its device, current. None changes nothing."""
+    if stream is not None:
+        torch.accelerator.set_stream(stream)
+
+
+class StreamContext:
+    """Context manager that makes a stream current. None changes nothing."""
+
+    def __init__(self, stream: torch.Stream | None) -> None:
+        self.stream = stream
+        self._outer: list[tuple[int, Stream]] = []
+
+    def __enter__(self) -> None:
+        if self.stream is not None:
+            self._outer.append((current_device(), current_stream(self.stream.device)))
+            set_stream(self.stream)
+
+    def __exit__(self, *exception: object) -> None:
+        if self.stream is not None:
+            index, previous = self._outer.pop()
+            set_stream(previous)
+            set_device(index)
+
+
+def stream(stream: torch.Stream | None) -> StreamContext:
+    """Return a context manager that makes `stream` current."""
+    return StreamContext(stream)
+
+
+def synchronize(device: DeviceLike = None) -> None:
+    """Wait until all of the device's work is done."""
+    torch.accelerator.synchronize(resolve(device))
+
+
+def is_current_stream_capturing() -> bool:
+    """Return False: the device has no graph capture."""
+    return False

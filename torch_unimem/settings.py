@@ -1,0 +1,78 @@
+"""The process-wide flags."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch_unimem import _C
+
+_PREFIX = "TORCH_UNIMEM_"
+_BOOLEANS = {"0": False, "false": False, "no": False, "off": False}
+_BOOLEANS |= {"1": True, "true": True, "yes": True, "on": True}
+
+
+@dataclass(frozen=True)
+class _Flag:
+    choices: tuple[Any, ...]  # The first is the default.
+    apply: Callable[[Any], None]
+
+
+_FLAGS = {
+    "transfer": _Flag(
+        ("share", "cow", "copy"), lambda name: _C.set_transfer(_C.Transfer.__members__[name])
+    ),
+    "strict_devices": _Flag((False, True), _C.set_strict_devices),
+}
+
+_values = {name: flag.choices[0] for name, flag in _FLAGS.items()}
+_lock = threading.RLock()
+
+
+def _check(name: str, value: object, source: str) -> None:
+    if name not in _FLAGS:
+        raise TypeError(f"Unknown unimem flag {name!r}. The flags are: {', '.join(_FLAGS)}.")
+    choices = _FLAGS[name].choices
+    if not isinstance(value, type(choices[0])) or value not in choices:
+        valid = ", ".join(map(repr, choices))
+        raise ValueError(f"Invalid value {value!r} for {source}. The choices are: {valid}.")
+
+
+def get_flags() -> dict[str, Any]:
+    """Return every flag's current value."""
+    with _lock:
+        return dict(_values)
+
+
+def set_flags(**values: Any) -> None:
+    """Set flags for the whole process. If any name or value is invalid, none is set."""
+    for name, value in values.items():
+        _check(name, value, f"the unimem flag {name!r}")
+    with _lock:
+        for name, value in values.items():
+            _FLAGS[name].apply(value)
+            _values[name] = value
+
+
+@contextlib.contextmanager
+def flags(**values: Any) -> Iterator[None]:
+    """Set flags for the whole process, every thread included, until the block ends."""
+    before = get_flags()
+    set_flags(**values)
+    try:
+        yield
+    finally:
+        set_flags(**{name: before[name] for name in values})
+
+
+def load_environment() -> None:
+    """Take each flag from `TORCH_UNIMEM_<NAME>`, where that is set and not empty."""
+    values: dict[str, Any] = {}
+    for name, flag in _FLAGS.items():
+        variable = _PREFIX + name.upper()
+        if text := os.environ.get(variable, "").strip().lower():
+            values[name] = _BOOLEANS.get(text, text) if isinstance(flag.choices[0], bool) else text
+            _check(name, values[name], variable)
+    set_flags(**values)
