@@ -1,0 +1,1 @@
+"""Benchmarks of the device beside the stock paths."""

@@ -1,0 +1,1 @@
+"""Runs torch's own test databases on the device and compares the results with the CPU's."""

@@ -1,0 +1,109 @@
+"""Run torch's own test databases on the device, against the CPU."""
+
+import argparse
+import os
+from collections import Counter, defaultdict
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from torch_unimem.conformance.results import CaseResult
+from torch_unimem.conformance.selection import select
+from torch_unimem.conformance.trial import Verdict
+from torch_unimem.conformance.workers import Setup, run_cases
+from torch_unimem.reports import describe_machine, new_report, progress_bar
+from torch_unimem.settings import get_flags
+
+COLUMNS = ("cases", *(verdict.value for verdict in Verdict))
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"expected a whole number above 0, not {text!r}")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's options."""
+    add = parser.add_argument
+    add(
+        "-k",
+        dest="patterns",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help='run the cases whose name, like "ops/add/forward/float32", contains TEXT; '
+        "* is a wildcard; may be repeated",
+    )
+    add(
+        "--dtype",
+        action="extend",
+        type=lambda text: text.split(","),
+        default=[],
+        help="run only these dtypes, such as float32,int64",
+    )
+    add("--jobs", "-j", type=_positive, default=os.cpu_count() or 1, help="worker processes")
+    add("--sample", type=_positive, metavar="N", help="run a seeded choice of N cases")
+    add("--most-samples", type=_positive, metavar="N", help="run at most N samples of each case")
+    add("--timeout", type=_positive, default=600, metavar="SECONDS", help="for one case")
+    add(
+        "--import",
+        dest="imports",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="import MODULE in every worker first, to check the kernels that it registers",
+    )
+
+
+def summarize(results: list[CaseResult]) -> dict[str, Any]:
+    """Return the counts by check, and every failure and skip with its reason."""
+    checks: dict[str, Counter[str]] = defaultdict(Counter)
+    for result in results:
+        suite, _, check, _ = result.name.split("/")
+        checks[f"{suite}/{check}"].update(result.samples, cases=1)
+    total = sum(checks.values(), Counter[str]())
+    results = sorted(results, key=lambda result: result.name)
+    return {
+        "ok": total["failed"] == 0,
+        "total": {column: total[column] for column in COLUMNS},
+        "checks": {name: {c: row[c] for c in COLUMNS} for name, row in sorted(checks.items())},
+        "failures": {r.name: r.failures for r in results if r.failures},
+        "skips": {r.name: dict(r.skips) for r in results if r.skips},
+        "same_errors": {r.name: dict(r.same_errors) for r in results if r.same_errors},
+    }
+
+
+def run(options: argparse.Namespace) -> dict[str, Any]:
+    """Run the chosen cases and return the report."""
+    names = select(options.patterns, options.dtype, options.sample)
+    threads = max(1, (os.cpu_count() or 1) // options.jobs)
+    setup = Setup(get_flags(), options.imports, options.most_samples, threads, options.timeout)
+    results = []
+    with progress_bar() as progress:
+        task = progress.add_task("starting", total=len(names))
+        for result in run_cases(names, options.jobs, setup):
+            results.append(result)
+            if result.failures:
+                progress.console.print(f"FAILED {result.name}", markup=False, highlight=False)
+            progress.update(task, advance=1, description=f"{result.name.split('/')[1][:30]:<30}")
+    return new_report("conformance") | summarize(results)
+
+
+def show(report: dict[str, Any], console: Console) -> None:
+    """Print the table of samples by check, then every skip and failure."""
+    console.print(describe_machine(report))
+    table = Table("check", box=box.SIMPLE_HEAD)
+    for column in COLUMNS:
+        table.add_column(column.replace("_", " "), justify="right")
+    for name, row in [*report["checks"].items(), ("total", report["total"])]:
+        table.add_row(name, *(f"{row[column]:,}" for column in COLUMNS))
+    console.print(table)
+    console.print('The last four columns count samples. "same error": both sides refuse it alike.')
+    for name, reasons in report["skips"].items():
+        for reason, count in reasons.items():
+            console.print(f"SKIPPED {name}: {reason} ({count} samples)", soft_wrap=True)
+    for name, messages in report["failures"].items():
+        console.print(f"FAILED {name}: {messages[0]}", soft_wrap=True)

@@ -1,0 +1,111 @@
+"""Finds the first difference between a device's result and the CPU's."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from torch_unimem.conformance.replica import sparse_parts
+
+
+def leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """Yield everything inside nested lists, tuples and dicts, each with the way to it."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from leaves(item, f"{path}[{key!r}]")
+    elif isinstance(value, list | tuple):
+        for position, item in enumerate(value):
+            yield from leaves(item, f"{path}[{position}]")
+    else:
+        yield path, value
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    """Return the tensors inside nested lists, tuples and dicts."""
+    return [leaf for _, leaf in leaves(value, "") if isinstance(leaf, torch.Tensor)]
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor is an ordinary strided one."""
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
+def _facts(tensor: torch.Tensor) -> dict[str, Any]:
+    facts = {"dtype": tensor.dtype, "layout": tensor.layout, "nested": tensor.is_nested}
+    facts["requires_grad"] = tensor.requires_grad
+    if not tensor.is_nested:
+        facts["shape"] = tuple(tensor.shape)
+    if is_dense(tensor):
+        facts |= {"strides": tensor.stride(), "storage offset": tensor.storage_offset()}
+        facts |= {"conj bit": tensor.is_conj(), "neg bit": tensor.is_neg()}
+    if tensor.is_sparse:
+        facts["coalesced"] = tensor.is_coalesced()
+    return facts
+
+
+def _dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    tensor = tensor.detach()
+    if tensor.is_nested:
+        return list(tensor.unbind())
+    if tensor.is_quantized:
+        return [tensor.int_repr(), tensor.dequantize()]
+    return [tensor] if is_dense(tensor) else sparse_parts(tensor)
+
+
+def _bits(part: torch.Tensor) -> torch.Tensor:
+    packed = torch.empty(part.shape, dtype=part.dtype, device="cpu").copy_(part.cpu())
+    return packed.view(-1).view(torch.uint8)
+
+
+def _value_difference(actual: torch.Tensor, expected: torch.Tensor) -> str | None:
+    if actual.shape != expected.shape:
+        return f"has a part of shape {tuple(actual.shape)}, not {tuple(expected.shape)}"
+    if actual.numel() == 0:
+        return None
+    ours, theirs = _bits(actual), _bits(expected)
+    if torch.equal(ours, theirs):
+        return None
+    wrong = (ours != theirs).view(-1, actual.element_size()).any(dim=1).nonzero()
+    first = int(wrong[0])
+    got, wanted = (bits.view(actual.dtype)[first].item() for bits in (ours, theirs))
+    return (
+        f"differs in {len(wrong)} of {actual.numel()} elements; "
+        f"element {first} is {got!r}, not {wanted!r}"
+    )
+
+
+def _tensor_difference(actual: torch.Tensor, expected: torch.Tensor) -> str | None:
+    ours, theirs = _facts(actual), _facts(expected)
+    for fact, wanted in theirs.items():
+        if ours.get(fact) != wanted:
+            return f"has {fact} {ours.get(fact)}, not {wanted}"
+    if expected.is_meta:
+        return None
+    for part, reference in zip(_dense_parts(actual), _dense_parts(expected), strict=True):
+        if found := _value_difference(part, reference):
+            return found
+    return None
+
+
+def difference(actual: Any, expected: Any, name: str) -> str | None:
+    """Return how `actual` first differs from `expected`, bit for bit, or None. Ignores devices."""
+    ours, theirs = dict(leaves(actual, name)), dict(leaves(expected, name))
+    if ours.keys() != theirs.keys():
+        return f"{name} has the parts {list(ours)}, not {list(theirs)}"
+    for path, wanted in theirs.items():
+        got = ours[path]
+        if isinstance(got, torch.Tensor) and isinstance(wanted, torch.Tensor):
+            if found := _tensor_difference(got, wanted):
+                return f"{path} {found}"
+        elif repr(got) != repr(wanted):  # Unlike ==, this equates NaNs and tells 1 from 1.0.
+            return f"{path} is {got!r}, not {wanted!r}"
+    return None
+
+
+def aliasing(result: Any, inputs: list[torch.Tensor]) -> list[int | None]:
+    """Return, for each dense result, the position of the first input whose storage it views."""
+    positions: dict[int, int] = {}
+    for position, tensor in enumerate(inputs):
+        if is_dense(tensor):
+            positions.setdefault(tensor.untyped_storage()._cdata, position)
+    return [positions.get(t.untyped_storage()._cdata) for t in tensors_in(result) if is_dense(t)]

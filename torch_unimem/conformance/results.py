@@ -1,0 +1,56 @@
+"""Runs a case's trials and tallies their verdicts."""
+
+import random
+import traceback
+import warnings
+from collections import Counter
+from dataclasses import dataclass, field
+
+from torch_unimem.conformance.catalog import Case
+from torch_unimem.conformance.trial import SEED, Verdict, judge
+
+FAILURES_KEPT = 3
+
+
+@dataclass
+class CaseResult:
+    """The verdicts of one case's samples."""
+
+    name: str
+    samples: Counter[str] = field(default_factory=Counter)
+    failures: list[str] = field(default_factory=list)
+    skips: Counter[str] = field(default_factory=Counter)
+    same_errors: Counter[str] = field(default_factory=Counter)
+
+    def fail(self, message: str) -> None:
+        """Count a failure, and keep the message if it is among the first."""
+        self.samples[Verdict.FAILED.value] += 1
+        if len(self.failures) < FAILURES_KEPT:
+            self.failures.append(message)
+
+
+def run_case(case: Case, most_samples: int | None = None) -> CaseResult:
+    """Judge every sample of a case, or a seeded choice of `most_samples` of them."""
+    from torch.testing._internal.common_utils import set_rng_seed
+
+    result = CaseResult(case.name)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            set_rng_seed(SEED)
+            trials = list(enumerate(case.trials()))
+            if most_samples is not None and len(trials) > most_samples:
+                trials = random.Random(case.name).sample(trials, most_samples)
+            for position, trial in trials:
+                verdict, reason = judge(trial)
+                if verdict is Verdict.FAILED:
+                    result.fail(f"sample {position}: {reason} [{trial.describe()[:300]}]")
+                    continue
+                result.samples[verdict.value] += 1
+                if verdict is Verdict.SKIPPED:
+                    result.skips[reason] += 1
+                elif verdict is Verdict.SAME_ERROR:
+                    result.same_errors[reason] += 1
+    except Exception:
+        result.fail(f"the check itself raised: {traceback.format_exc(limit=-3)}")
+    return result

@@ -1,0 +1,125 @@
+"""Runs one sample on the CPU and on the device, and judges the two outcomes."""
+
+import contextlib
+import ctypes
+import enum
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torch_unimem.conformance.compare import aliasing, difference, leaves
+from torch_unimem.conformance.replica import Replica
+
+SEED = 1234
+CPU_DISAGREES = "the CPU disagrees with itself"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A computation that must end alike on the CPU and on the device."""
+
+    run: Callable[[Replica], Any]  # Takes its inputs through the replica.
+    describe: Callable[[], str]
+    error_pattern: str | None = None  # If the CPU's error matches, the device's must too.
+    self_checking: bool = False  # It raises when wrong, so the CPU is only asked after a failure.
+
+
+class Verdict(enum.Enum):
+    """How a trial ended."""
+
+    PASSED = "passed"
+    SAME_ERROR = "same_error"  # Both sides refuse the sample, with one type of error.
+    SKIPPED = "skipped"
+    FAILED = "failed"
+
+
+@dataclass
+class _Outcome:
+    replica: Replica
+    result: Any = None
+    error: Exception | None = None
+
+
+def _attempt(trial: Trial, device: str) -> _Outcome:
+    outcome = _Outcome(Replica(device))
+    torch.default_generator.manual_seed(SEED)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            outcome.result = trial.run(outcome.replica)
+        except Exception as error:
+            outcome.error = error
+    return outcome
+
+
+def _describe(error: Exception | None) -> str:
+    if error is None:
+        return "no error"
+    return f"{type(error).__name__} ({str(error).strip().partition(chr(10))[0][:300]})"
+
+
+def _mismatch(trial: Trial, actual: _Outcome, expected: _Outcome) -> str | None:
+    if actual.error or expected.error:
+        pattern = trial.error_pattern or ""
+        matches = [bool(re.search(pattern, str(side.error))) for side in (actual, expected)]
+        if type(actual.error) is type(expected.error) and matches != [False, True]:
+            return None
+        return f"raised {_describe(actual.error)} where the CPU raised {_describe(expected.error)}"
+    ours, theirs = actual.replica.tensors, expected.replica.tensors
+    return (
+        difference(actual.result, expected.result, "result")
+        or difference(ours, theirs, "after the call, input")
+        or difference(
+            aliasing(actual.result, ours), aliasing(expected.result, theirs), "the input viewed by "
+        )
+    )
+
+
+def _misplaced(outcome: _Outcome) -> str | None:
+    wanted = outcome.replica.device.type if outcome.replica.uses_device else "cpu"
+    for path, leaf in leaves(outcome.result, "result"):
+        if isinstance(leaf, torch.Tensor) and leaf.device.type not in (wanted, "meta"):
+            return f"{path} is on {leaf.device}, not on {wanted}"
+    return None
+
+
+@contextlib.contextmanager
+def _malloc_filling(byte: int) -> Iterator[None]:
+    """Have glibc fill new memory, so that a result which is partly uninitialised shows it."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)
+    m_perturb = -6
+    mallopt(m_perturb, byte)
+    try:
+        yield
+    finally:
+        mallopt(m_perturb, 0)
+
+
+def _cpu_disagrees_with_itself(trial: Trial, first: _Outcome) -> bool:
+    for byte in (0xFF, 0x55, 0xAA, 0x01):  # New memory gets the complement, so 0xFF gives zeros.
+        with _malloc_filling(byte):
+            again = _attempt(trial, "cpu")
+        if _mismatch(trial, again, first):
+            return True
+    return False
+
+
+def judge(trial: Trial, device: str = "unimem") -> tuple[Verdict, str]:
+    """Return the trial's verdict, with the reason for anything but a plain pass."""
+    actual = _attempt(trial, device)
+    if trial.self_checking and not actual.error:
+        return Verdict.PASSED, ""
+    expected = _attempt(trial, "cpu")
+    if problem := _misplaced(actual):
+        return Verdict.FAILED, problem
+    if problem := _mismatch(trial, actual, expected):
+        if _cpu_disagrees_with_itself(trial, expected):
+            return Verdict.SKIPPED, CPU_DISAGREES
+        return Verdict.FAILED, problem
+    if expected.error and trial.error_pattern is None:
+        return Verdict.SAME_ERROR, _describe(expected.error)
+    return Verdict.PASSED, ""
