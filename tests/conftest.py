@@ -1,0 +1,15 @@
+import os
+
+import pytest
+import torch
+
+import torch_unimem
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # The workers already fill the cores.
+
+
+@pytest.fixture(autouse=True)
+def restore_flags():
+    with torch_unimem.flags(**torch_unimem.get_flags()):
+        yield

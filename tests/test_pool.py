@@ -1,0 +1,63 @@
+import re
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from helpers import U, assert_same, data
+
+MIB = 2**20
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+def test_results_are_born_in_the_pool_and_adopted_bytes_are_not():
+    before = torch.unimem.memory_allocated()
+    u = data(1024).to(U)
+    cpu_result = data(1024) * 2
+    assert torch.unimem.memory_allocated() == before
+    result = u * 2
+    assert torch.unimem.memory_allocated() == before + 4096
+    assert result.data_ptr() % 256 == 0
+    assert_same(result, cpu_result)
+    host = result.cpu()
+    del result
+    assert torch.unimem.memory_allocated() == before + 4096
+    del host
+    assert torch.unimem.memory_allocated() == before
+
+
+def test_a_steady_loop_maps_nothing_new():
+    u = torch.ones(4 * MIB, device=U)
+    mappings = []
+    for _ in range(10):
+        ((u + u) * u).sum()
+        mappings.append(torch.unimem.memory_stats()["num_device_alloc"])
+    assert len(set(mappings)) == 1
+
+
+@linux_only
+def test_empty_cache_gives_the_pages_back():
+    torch.ones(64 * MIB, device=U)
+    resident = psutil.Process().memory_info().rss
+    torch.unimem.empty_cache()
+    assert resident - psutil.Process().memory_info().rss > 250 * MIB
+
+
+@linux_only
+def test_large_blocks_ask_for_transparent_huge_pages():
+    if not Path("/sys/kernel/mm/transparent_hugepage").exists():
+        pytest.skip("this kernel has no transparent huge pages")
+    u = torch.ones(16 * MIB, device=U)
+    smaps = Path("/proc/self/smaps").read_text()
+    mappings = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", smaps, re.M | re.S)
+    (advice,) = (f for a, b, f in mappings if int(a, 16) <= u.data_ptr() < int(b, 16))
+    assert "hg" in advice.split()
+
+
+def test_an_impossible_request_raises_and_the_device_carries_on():
+    with pytest.raises(torch.OutOfMemoryError, match="unimem is out of memory"):
+        torch.empty(2**60, dtype=torch.uint8, device=U)
+    with pytest.raises(torch.OutOfMemoryError):
+        torch.ones(1, device=U).expand(2**58) + 1
+    assert_same(torch.ones(3, device=U) + 1, torch.full((3,), 2.0))
