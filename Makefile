@@ -11,13 +11,16 @@ CXX_FILES = $(shell find csrc -name '*.cpp' -o -name '*.h')
 export PATH := $(abspath $(BIN)):$(PATH)
 export WERROR ?= 1
 
-.PHONY: bench test lint format build clean
+.PHONY: bench test conformance lint format build clean
 
 bench: build
 	$(BIN)/python -m torch_unimem bench transfer $(ARGS)
 
 test: build $(VENV)/.extra-test
 	$(BIN)/python -m pytest --numprocesses auto $(ARGS)
+
+conformance: build $(VENV)/.extra-conformance
+	$(BIN)/python -m torch_unimem conformance $(ARGS)
 
 # The build is the compiler's share of the lint: it treats warnings as errors.
 lint: build $(VENV)/.extra-lint

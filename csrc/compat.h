@@ -21,4 +21,12 @@ auto make_node() {
 #endif
 }
 
+// Drops a storage's bytes without first copying them, should they be copy-on-write. Newer versions
+// mark that state apart from the data pointer.
+template <typename StorageImpl, typename DataPtr>
+void replace_bytes(StorageImpl& storage, DataPtr bytes) {
+  storage.set_data_ptr_noswap(std::move(bytes));
+  if constexpr (requires { storage.clear_materializer(); }) storage.clear_materializer();
+}
+
 }  // namespace unimem::compat

@@ -61,8 +61,63 @@ def _name_the_dlpack_device() -> None:
     torch.Tensor.__dlpack_device__ = dlpack_device  # type: ignore[method-assign]
 
 
+def _let_dlpack_say_whether_to_copy() -> None:
+    """`Tensor.__dlpack__` takes any change of device for a copy.
+
+    It would hand out an alias for `copy=True`, and refuse `copy=False`.
+    """
+    stock = torch.Tensor.__dlpack__
+    ours = {DLDeviceType.kDLCPU: "cpu", DLDeviceType.kDLExtDev: "unimem"}
+
+    @functools.wraps(stock)
+    def dlpack(self: torch.Tensor, **options: Any) -> Any:
+        kind, index = options.get("dl_device") or (None, 0)
+        if kind in ours and {ours[kind], self.device.type} == {"cpu", "unimem"}:
+            self = self.to(torch.device(ours[kind], index), copy=bool(options.get("copy")))
+            options |= {"dl_device": None, "copy": None}
+        return stock(self, **options)
+
+    torch.Tensor.__dlpack__ = dlpack  # type: ignore[method-assign]
+
+
+def _give_the_profiler_device_times() -> None:
+    """The profiler waits for device times from a vendor's tracer. Have it time each op itself."""
+    profile: Any = torch.autograd.profiler.profile
+    stock = profile.__init__
+
+    @functools.wraps(stock)
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        stock(self, *args, **kwargs)
+        if self.enabled and self.use_device == "unimem" and self.use_cpu:
+            self.profiler_kind = torch.autograd.ProfilerState.KINETO_PRIVATEUSE1_FALLBACK
+            self.kineto_activities.discard(torch.autograd.ProfilerActivity.PrivateUse1)
+
+    profile.__init__ = init
+
+
+def _give_linear_cross_entropy_the_cpus_defaults() -> None:
+    """Its chunked form picks an accumulation dtype by the device's name, coarsely for ours."""
+    options = getattr(torch.nn, "LinearCrossEntropyOptions", None)  # New in torch 2.13.
+    stock = getattr(options, "_adjust", None)
+    if options is None or stock is None:
+        return
+
+    def as_cpu(value: Any) -> Any:
+        ours = isinstance(value, torch.device) and value.type == "unimem"
+        return torch.device("cpu") if ours else value
+
+    @functools.wraps(stock)
+    def adjust(*args: Any, **kwargs: Any) -> Any:
+        return stock(*map(as_cpu, args), **{name: as_cpu(v) for name, v in kwargs.items()})
+
+    options._adjust = adjust
+
+
 def apply() -> None:
     """Apply them all."""
     _keep_backward_on_the_calling_thread()
     _give_optimizers_the_cpus_default()
     _name_the_dlpack_device()
+    _let_dlpack_say_whether_to_copy()
+    _give_the_profiler_device_times()
+    _give_linear_cross_entropy_the_cpus_defaults()

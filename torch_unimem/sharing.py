@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from torch_unimem import _C
 from torch_unimem.call_site import user_frame
@@ -42,6 +43,13 @@ def _as_array(layout: _C.ByteLayout) -> Any:
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
+def _layouts(tensor: torch.Tensor) -> list[_C.ByteLayout]:
+    if is_traceable_wrapper_subclass(tensor):
+        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return [found for t in inner if isinstance(t, torch.Tensor) for found in _layouts(t)]
+    return _C.byte_layouts(tensor)
+
+
 def shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Return whether any byte belongs to an element of both tensors. Never causes a copy."""
     import numpy as np
@@ -56,6 +64,6 @@ def shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
         return False
     return any(
         np.shares_memory(_as_array(first), _as_array(second))
-        for first in _C.byte_layouts(a)
-        for second in _C.byte_layouts(b)
+        for first in _layouts(a)
+        for second in _layouts(b)
     )

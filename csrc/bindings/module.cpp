@@ -70,6 +70,7 @@ void bind_runtime(py::module_& module) {
                register_hooks();
                register_ops();
                register_autocast();
+               register_profiler();
              }));
   module.def("start_autograd_without_device_thread", checked(start_autograd_without_device_thread));
   module.def("device_count", checked(device_count));

@@ -7,6 +7,7 @@
 #include "memory/audit.h"
 #include "memory/devices.h"
 #include "memory/pool.h"
+#include "memory/system_memory.h"
 
 namespace unimem {
 namespace {
@@ -44,6 +45,11 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   void recordStream(const c10::DataPtr&, c10::Stream) override {}
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override {
     return pool::stats(resolve_index(device));
+  }
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
+    resolve_index(device);
+    const SystemMemory memory = system_memory();
+    return {memory.available, memory.total};
   }
   void resetAccumulatedStats(c10::DeviceIndex device) override {
     pool::reset_accumulated_stats(resolve_index(device));

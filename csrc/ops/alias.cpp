@@ -122,8 +122,24 @@ at::Tensor alias_on(const at::Tensor& source, c10::Device device, StorageMap sto
   Impl impl = is_dense(source) ? dense_alias(source, storage_for)
                                : structured_alias(source, device, keys, storage_for);
   Internals::set_tag(*impl, device, keys);
-  impl->set_version_counter(source.unsafeGetTensorImpl()->version_counter());
+  if (!source.is_inference()) {
+    impl->set_version_counter(source.unsafeGetTensorImpl()->version_counter());
+  }
   return at::Tensor(std::move(impl));
+}
+
+void give_own_version(const at::Tensor& alias) {
+  if (alias.is_inference()) return;
+  alias.unsafeGetTensorImpl()->set_version_counter(c10::VariableVersion(/*version=*/0));
+}
+
+void become(const at::Tensor& tensor, const at::Tensor& model) {
+  tensor.unsafeGetTensorImpl()->shallow_copy_from(model.getIntrusivePtr());
+  if (is_compressed(tensor)) {  // Its shallow copy leaves the parts out.
+    const auto& csr = impl_as<at::SparseCsrTensorImpl>(model);
+    impl_as<at::SparseCsrTensorImpl>(tensor).set_member_tensors(
+        csr.compressed_indices(), csr.plain_indices(), csr.values(), model.sizes());
+  }
 }
 
 void retag_in_place_unsafe(const at::Tensor& tensor, c10::Device device) {

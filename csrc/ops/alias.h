@@ -26,6 +26,12 @@ inline bool is_dense(const at::Tensor& tensor) {
 // shares the source's version counter, and is an inference tensor if the source is one.
 at::Tensor alias_on(const at::Tensor& source, c10::Device device, StorageMap storage_for);
 
+// For an alias whose bytes are its own, or will be before they are written.
+void give_own_version(const at::Tensor& alias);
+
+// Gives `tensor` the shape, storage and parts of `model`, and keeps its identity.
+void become(const at::Tensor& tensor, const at::Tensor& model);
+
 // Changes the tag of a dense tensor and of its storage. Nobody else may hold either.
 void retag_in_place_unsafe(const at::Tensor& tensor, c10::Device device);
 

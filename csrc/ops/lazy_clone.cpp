@@ -17,9 +17,7 @@ at::Tensor lazy_clone(const at::Tensor& self) {
   audit::note_copy("_lazy_clone of shared bytes", self.storage().nbytes());
   at::Tensor clone = alias_on(self, self.device(),
                               [&](const auto& bytes) { return eager_copy(bytes, self.device()); });
-  if (!clone.is_inference()) {
-    clone.unsafeGetTensorImpl()->set_version_counter(c10::VariableVersion(/*version=*/0));
-  }
+  give_own_version(clone);
   return clone;
 }
 

@@ -1,5 +1,6 @@
 #include "ops/loan.h"
 
+#include "compat.h"
 #include "engines/engine.h"
 #include "memory/allocators.h"
 #include "memory/lazy_copy.h"
@@ -65,17 +66,14 @@ void Loan::settle() {
     if (lent.alias.data() != lent.data) {
       c10::DataPtr moved = lent.alias.set_data_ptr({nullptr, c10::kCPU});
       moved.unsafe_set_device(lent.owner.device());
-      lent.owner.set_data_ptr_noswap(std::move(moved));
+      compat::replace_bytes(*lent.owner.unsafeGetStorageImpl(), std::move(moved));
       lent.owner.set_nbytes(lent.alias.nbytes());
       lent.alias.set_data_ptr_noswap(borrow(lent.owner));
       lent.borrowed = true;
     }
   }
   for (LentTensor& lent : tensors_) {
-    if (was_changed(lent)) {
-      const at::Tensor updated = rebuild_on(lent.alias, lent.owner.device());
-      lent.owner.unsafeGetTensorImpl()->shallow_copy_from(updated.getIntrusivePtr());
-    }
+    if (was_changed(lent)) become(lent.owner, rebuild_on(lent.alias, lent.owner.device()));
   }
 }
 

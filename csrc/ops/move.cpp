@@ -13,6 +13,7 @@
 #include "memory/host_views.h"
 #include "memory/lazy_copy.h"
 #include "ops/alias.h"
+#include "ops/jagged.h"
 #include "ops/register.h"
 #include "ops/retag.h"
 
@@ -41,6 +42,7 @@ bool keeps_format(const at::Tensor& self, optional<at::MemoryFormat> format) {
 }
 
 bool all_parts_can_copy_lazily(const at::Tensor& self) {
+  if (is_jagged(self)) return true;  // Each part decides for itself.
   bool all = true;
   for_each_part(self, [&](const at::Tensor& part) { all &= can_copy_lazily(part.storage()); });
   return all;
@@ -84,7 +86,7 @@ at::Tensor move(const at::Tensor& self, Request request, const Stock& stock) {
   audit::note_retag();
   if (transfer == Transfer::Cow) return retag_lazily(self, request.device);
   at::Tensor result = retag(self, request.device);
-  if (request.device.is_cpu()) {
+  if (request.device.is_cpu() && !is_jagged(self)) {
     for_each_part(result,
                   [](const at::Tensor& part) { watch_host_view(part.storage(), extent_of(part)); });
   }
@@ -116,7 +118,10 @@ at::Tensor to_other(const at::Tensor& self, const at::Tensor& other, bool non_bl
 
 // Module.to keeps its Parameters, and with them tied weights and optimizers, only if this holds.
 bool has_compatible_shallow_copy_type(const at::Tensor& self, const at::Tensor& from) {
-  if (at::native::_has_compatible_shallow_copy_type(self, from)) return true;
+  if (self.is_privateuseone() == from.is_privateuseone()) {
+    return at::native::_has_compatible_shallow_copy_type(self, from);
+  }
+  // The other layouts cannot be assigned across devices: they assert, or keep their old parts.
   return is_dense(self) && is_dense(from) && is_host_memory(self.device()) &&
          is_host_memory(from.device());
 }

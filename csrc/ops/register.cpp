@@ -34,8 +34,12 @@ void register_special_bridges() {
        {"_nested_tensor_size", "_nested_tensor_strides", "_nested_tensor_storage_offsets"}) {
     nested.impl(name, boxed<&bridge_to_host>());
   }
-  // Composites that run below autograd and choose their kernel by the device.
-  for (const char* name : {"convolution", "_convolution", "convolution_backward"}) {
+  // Composites that run below autograd and choose their kernel by the device, or call a CPU kernel
+  // without going through the dispatcher.
+  for (const char* name :
+       {"convolution", "_convolution", "convolution_backward", "conj_physical_", "mode.values",
+        "mkldnn_convolution", "_nnpack_spatial_convolution", "_grid_sampler_2d_cpu_fallback",
+        "_grid_sampler_2d_cpu_fallback_backward"}) {
     kernels_for("aten", DispatchKey::PrivateUse1).impl(name, boxed<&bridge>());
   }
 }
@@ -73,6 +77,7 @@ torch::Library& kernels_for(const std::string& name_space, DispatchKey key) {
 void register_ops() {
   register_moves();
   register_factories_and_views();
+  register_jagged_moves();
   register_lazy_clone();
   register_routes();
   register_special_bridges();

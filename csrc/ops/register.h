@@ -10,6 +10,7 @@ torch::Library& kernels_for(const std::string& name_space, c10::DispatchKey key)
 
 void register_moves();
 void register_factories_and_views();
+void register_jagged_moves();
 void register_lazy_clone();
 void register_routes();
 

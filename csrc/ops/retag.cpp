@@ -9,6 +9,7 @@
 #include "compat.h"
 #include "memory/lazy_copy.h"
 #include "ops/alias.h"
+#include "ops/jagged.h"
 
 namespace unimem {
 namespace {
@@ -76,11 +77,28 @@ at::Tensor as_view_of(const at::Tensor& source, const at::Tensor& alias) {
   using autograd::CreationMeta;
   // Autograd can rebase only dense views. Marking the others makes an in-place op an error.
   const CreationMeta creation = !c10::GradMode::is_enabled() ? CreationMeta::NO_GRAD_MODE
-                                : is_dense(source)           ? CreationMeta::DEFAULT
-                                                             : CreationMeta::MULTI_OUTPUT_NODE;
+                                : is_dense(source) && !source.is_nested()
+                                    ? CreationMeta::DEFAULT
+                                    : CreationMeta::MULTI_OUTPUT_NODE;
   return autograd::as_view(
       source, alias, /*is_bw_differentiable=*/true, /*is_fw_differentiable=*/true,
       std::make_unique<RetagView>(alias.device()), RetagView(source.device()), creation);
+}
+
+bool has_bytes_to_share(const at::Tensor& tensor) {
+  return has_plain_bytes(tensor) ? !tensor._is_zerotensor() : is_jagged(tensor);
+}
+
+at::Tensor shared_alias(const at::Tensor& source, c10::Device device) {
+  if (!is_jagged(source)) {
+    return alias_on(source, device,
+                    [&](const auto& bytes) { return share_storage(bytes, device); });
+  }
+  at::Tensor alias = move_jagged_parts(source, device);
+  if (!alias.is_inference() && !source.is_inference()) {
+    autograd::impl::set_version_counter(alias, autograd::impl::version_counter(source));
+  }
+  return alias;
 }
 
 bool has_python_object(const at::Tensor& tensor) {
@@ -100,14 +118,13 @@ bool is_sole_holder(const at::Tensor& tensor) {
 }  // namespace
 
 bool can_retag(const at::Tensor& tensor) {
-  if (!has_plain_bytes(tensor) || tensor._is_zerotensor() || is_being_traced()) return false;
+  if (!has_bytes_to_share(tensor) || is_being_traced()) return false;
   const at::Tensor tangent = tangent_of(tensor);
-  return !tangent.defined() || (has_plain_bytes(tangent) && !tangent._is_zerotensor());
+  return !tangent.defined() || has_bytes_to_share(tangent);
 }
 
 at::Tensor retag(const at::Tensor& source, c10::Device device) {
-  at::Tensor result =
-      alias_on(source, device, [&](const auto& bytes) { return share_storage(bytes, device); });
+  at::Tensor result = shared_alias(source, device);
   const bool backward = needs_gradient(source);
   const at::Tensor tangent = tangent_of(source);
   // Anything else only shares the version counter, as after detach().
@@ -121,10 +138,10 @@ at::Tensor retag(const at::Tensor& source, c10::Device device) {
 
 at::Tensor retag_lazily(const at::Tensor& source, c10::Device device) {
   at::Tensor result =
-      alias_on(source, device, [&](const auto& bytes) { return lazy_copy(bytes, device); });
-  if (!result.is_inference()) {
-    result.unsafeGetTensorImpl()->set_version_counter(c10::VariableVersion(/*version=*/0));
-  }
+      is_jagged(source)
+          ? move_jagged_parts(source, device)
+          : alias_on(source, device, [&](const auto& bytes) { return lazy_copy(bytes, device); });
+  give_own_version(result);
   if (needs_gradient(source)) record_history(source, result);
   if (const at::Tensor tangent = tangent_of(source); tangent.defined()) {
     result._set_fw_grad(tangent.to(device), kForwardLevel, /*is_inplace_op=*/false);

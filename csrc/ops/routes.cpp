@@ -60,9 +60,11 @@ void register_routes() {
   for (auto key : {c10::DispatchKey::AutogradPrivateUse1, c10::DispatchKey::PrivateUse1}) {
     auto& kernels = kernels_for("aten", key);
     kernels.impl("dropout", TORCH_FN(dropout));
-    // On a device these call fused cells that have no CPU kernel, and skip oneDNN's LSTM.
+    // On a device these call fused cells that have no CPU kernel, skip oneDNN's LSTM, and multiply
+    // their input one step at a time.
     for (const char* name :
-         {"lstm.input", "lstm.data", "gru.input", "gru.data", "lstm_cell", "gru_cell"}) {
+         {"lstm.input", "lstm.data", "gru.input", "gru.data", "rnn_tanh.input", "rnn_tanh.data",
+          "rnn_relu.input", "rnn_relu.data", "lstm_cell", "gru_cell"}) {
       kernels.impl(name, torch::CppFunction::makeFromBoxedFunction<&run_as_cpu_composite>());
     }
   }

@@ -4,6 +4,7 @@
 
 #include <cstring>
 
+#include "compat.h"
 #include "engines/engine.h"
 #include "engines/generator.h"
 #include "memory/allocators.h"
@@ -66,7 +67,7 @@ class Hooks final : public at::PrivateUse1HooksInterface {
     if (const size_t kept = std::min(nbytes, storage.nbytes()); kept > 0 && storage.data()) {
       std::memcpy(bytes.get(), storage.data(), kept);
     }
-    storage.set_data_ptr(std::move(bytes));
+    compat::replace_bytes(*storage.unsafeGetStorageImpl(), std::move(bytes));
     storage.set_nbytes(nbytes);
   }
 };

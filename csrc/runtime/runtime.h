@@ -6,6 +6,7 @@ namespace unimem {
 void register_guard();
 void register_hooks();
 void register_autocast();
+void register_profiler();
 
 // Starts torch's autograd engine without a thread for this device. See Note [No device thread].
 void start_autograd_without_device_thread();

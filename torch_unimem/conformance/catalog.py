@@ -15,6 +15,16 @@ from torch_unimem.conformance.trial import Trial
 FOREACH_KINDS = ("unary", "binary", "pointwise", "reduce", "other")
 
 
+NEGATABLE = (
+    torch.float16,
+    torch.bfloat16,
+    torch.float32,
+    torch.float64,
+    torch.complex64,
+    torch.complex128,
+)
+
+
 def dtype_name(dtype: torch.dtype | None) -> str:
     """Return "float32" for torch.float32, and "any" for a check that takes no dtype."""
     return "any" if dtype is None else str(dtype).removeprefix("torch.")
@@ -59,7 +69,7 @@ def _op_cases(suite: str, op: Any) -> Iterator[Case]:
         plan |= {
             op_checks.out: dtypes if op.supports_out else [],
             op_checks.conj_view: [d for d in dtypes if d.is_complex],
-            op_checks.neg_view: [d for d in dtypes if d.is_floating_point or d.is_complex],
+            op_checks.neg_view: [d for d in dtypes if d in NEGATABLE],
             op_checks.gradcheck: [d for d in differentiable if d == torch.float64],
             op_checks.autocast: [d for d in dtypes if d in (torch.float32, torch.bfloat16)],
             op_checks.sparse: dtypes if op_checks.sparse_layouts(op) else [],

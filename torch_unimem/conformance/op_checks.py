@@ -98,8 +98,9 @@ def _lazily(view: Callable[[torch.Tensor], torch.Tensor], op: Any, dtype: torch.
     for sample in _samples(op, dtype):
         inputs = tensors_in(sample.input)
         if inputs and all(is_dense(tensor) and tensor.dtype == dtype for tensor in inputs):
-            sample.input = tree_map_only(torch.Tensor, view, sample.input)
-            yield _trial(op, sample)
+            lazy = copy.copy(sample)
+            lazy.input = tree_map_only(torch.Tensor, view, sample.input)
+            yield _trial(op, lazy, equivalent=_trial(op, sample))
 
 
 def conj_view(op: Any, dtype: torch.dtype) -> Trials:
@@ -136,7 +137,8 @@ def _gradcheck(op: Any, sample: Any, replica: Replica) -> None:
     def function(*values: torch.Tensor) -> Any:
         swap = {id(tensor): value for tensor, value in zip(inputs, values, strict=True)}
         a, k = tree_map_only(torch.Tensor, lambda t: swap.get(id(t), t), (args, kwargs))
-        return sample.output_process_fn_grad(op.gradcheck_wrapper(op.get_op(), *a, **k))
+        result = sample.output_process_fn_grad(op.gradcheck_wrapper(op.get_op(), *a, **k))
+        return tree_map_only(torch.Tensor, lambda t: t if is_dense(t) else t.to_dense(), result)
 
     torch.autograd.gradcheck(
         function,
@@ -176,7 +178,7 @@ def sparse(op: Any, dtype: torch.dtype) -> Trials:
     """Sparse inputs, in each layout that the op supports."""
     for layout in sparse_layouts(op):
         name = str(layout).removeprefix("torch.")
-        if getattr(op, f"sample_inputs_{name}_func"):
+        if getattr(op, f"sample_inputs_{name}_func").__name__ != "_sample_inputs_unspecified":
             samples = list(getattr(op, f"sample_inputs_{name}")("cpu", dtype))
         else:
             samples = _made_sparse(op, dtype, layout)

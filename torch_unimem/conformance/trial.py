@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from torch_unimem.conformance.compare import aliasing, difference, leaves
+from torch_unimem.conformance.compare import aliasing, difference, leaves, tensors_in
 from torch_unimem.conformance.replica import Replica
 
 SEED = 1234
@@ -26,6 +26,7 @@ class Trial:
     describe: Callable[[], str]
     error_pattern: str | None = None  # If the CPU's error matches, the device's must too.
     self_checking: bool = False  # It raises when wrong, so the CPU is only asked after a failure.
+    equivalent: "Trial | None" = None  # The same computation on the same values, held differently.
 
 
 class Verdict(enum.Enum):
@@ -99,7 +100,12 @@ def _malloc_filling(byte: int) -> Iterator[None]:
         mallopt(m_perturb, 0)
 
 
-def _cpu_disagrees_with_itself(trial: Trial, first: _Outcome) -> bool:
+def _cpu_disagrees_with_itself(trial: Trial, actual: _Outcome, first: _Outcome) -> bool:
+    if trial.equivalent and not (actual.error or first.error):
+        # The device agrees with the CPU's other answer to the same question.
+        other = _attempt(trial.equivalent, "cpu").result
+        if difference(first.result, other, "") and not difference(actual.result, other, ""):
+            return not any(t.is_neg() or t.is_conj() for t in tensors_in(first.result))
     for byte in (0xFF, 0x55, 0xAA, 0x01):  # New memory gets the complement, so 0xFF gives zeros.
         with _malloc_filling(byte):
             again = _attempt(trial, "cpu")
@@ -117,7 +123,7 @@ def judge(trial: Trial, device: str = "unimem") -> tuple[Verdict, str]:
     if problem := _misplaced(actual):
         return Verdict.FAILED, problem
     if problem := _mismatch(trial, actual, expected):
-        if _cpu_disagrees_with_itself(trial, expected):
+        if _cpu_disagrees_with_itself(trial, actual, expected):
             return Verdict.SKIPPED, CPU_DISAGREES
         return Verdict.FAILED, problem
     if expected.error and trial.error_pattern is None:

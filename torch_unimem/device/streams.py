@@ -22,33 +22,28 @@ class Stream(torch.Stream):
     def __init__(self, device: DeviceLike = None, priority: int = 0, **kwargs: Any) -> None:
         pass  # torch.Stream is complete after __new__.
 
-    def record_event(self, event: torch.Event | None = None) -> torch.Event:
-        """Record `event`, or a new one, on this stream and return it."""
-        event = Event() if event is None else event
-        event.record(self)
-        return event
+
+class _EventType(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, torch.Event) and instance.device.type == "unimem"
 
 
-class Event(torch.Event):
-    """A point in the device's work, which can be waited for and, with `enable_timing`, timed."""
+class Event(metaclass=_EventType):
+    """A point in the device's work, which can be waited for and, with `enable_timing`, timed.
 
-    def __new__(
+    Instances are plain `torch.Event`s, because `torch.Event.elapsed_time` refuses a subclass.
+    """
+
+    def __new__(  # type: ignore[misc]
         cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
-    ) -> "Event":
+    ) -> torch.Event:
         """Make an event that has not been recorded."""
         if interprocess:
             raise ValueError(
                 "unimem events cannot be shared between processes. Call synchronize(), then "
                 "signal with a multiprocessing.Event."
             )
-        base: Any = super()
-        made: Event = base.__new__(cls, "unimem", enable_timing=enable_timing, blocking=blocking)
-        return made
-
-    def __init__(
-        self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
-    ) -> None:
-        pass  # torch.Event is complete after __new__.
+        return torch.Event("unimem", enable_timing=enable_timing, blocking=blocking)
 
 
 def _with_id(stream: torch.Stream, stream_id: int) -> Stream:

@@ -1,0 +1,52 @@
+// Device times for torch's profiler, which marks the start and the end of each op.
+#include <torch/csrc/profiler/stubs/base.h>
+
+#include <chrono>
+
+#include "engines/engine.h"
+#include "memory/devices.h"
+#include "runtime/runtime.h"
+
+namespace unimem {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using Mark = torch::profiler::impl::ProfilerVoidEventStub;
+
+Clock::time_point time_of(const Mark* mark) {
+  return *static_cast<const Clock::time_point*>(mark->get());
+}
+
+class Profiler final : public torch::profiler::impl::ProfilerStubs {
+ public:
+  bool enabled() const override { return true; }
+
+  void record(c10::DeviceIndex* device, Mark* mark, int64_t* cpu_ns) const override {
+    active_engine().fence();
+    const Clock::time_point now = Clock::now();
+    *mark = std::make_shared<Clock::time_point>(now);
+    if (device) *device = current_device();
+    if (cpu_ns) *cpu_ns = std::chrono::nanoseconds(now.time_since_epoch()).count();
+  }
+  float elapsed(const Mark* start, const Mark* end) const override {
+    return std::chrono::duration<float, std::micro>(time_of(end) - time_of(start)).count();
+  }
+
+  void onEachDevice(std::function<void(int)> visit) const override {
+    for (int index = 0; index < device_count(); ++index) visit(index);
+  }
+  void synchronize() const override { active_engine().fence(); }
+
+  // These annotate a vendor's own profiler, and there is none.
+  void mark(const char*) const override {}
+  void rangePush(const char*) const override {}
+  void rangePop() const override {}
+};
+
+}  // namespace
+
+void register_profiler() {
+  torch::profiler::impl::registerPrivateUse1Methods(new Profiler());
+}
+
+}  // namespace unimem

@@ -1,0 +1,211 @@
+"""Sparse, quantized and nested tensors."""
+
+import copy
+import io
+
+import pytest
+import torch
+from helpers import U, data
+from torch import nn
+
+from torch_unimem import audit, flags, shares_memory
+from torch_unimem.conformance.compare import difference
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def pieces():
+    return [data(2, 4), data(3, 4, seed=1)]
+
+
+SPARSE = {
+    "coo": lambda: data(4, 4).relu().to_sparse(),
+    "uncoalesced": lambda: torch.sparse_coo_tensor([[1, 1, 0], [2, 2, 3]], data(3), (4, 4)),
+    "csr": lambda: data(4, 4).relu().to_sparse_csr(),
+    "csc": lambda: data(4, 4).relu().to_sparse_csc(),
+    "bsr": lambda: data(4, 4).relu().to_sparse_bsr((2, 2)),
+    "bsc": lambda: data(4, 4).relu().to_sparse_bsc((2, 2)),
+}
+QUANTIZED = {
+    "per tensor": lambda: torch.quantize_per_tensor(data(4, 4), 0.1, 3, torch.quint8),
+    "per channel": lambda: torch.quantize_per_channel(
+        data(4, 4), data(4).abs(), torch.arange(4), 0, torch.qint8
+    ),
+}
+LAYOUTS = SPARSE | QUANTIZED | {"nested": lambda: torch.nested.nested_tensor(pieces())}
+every_layout = pytest.mark.parametrize("make", LAYOUTS.values(), ids=LAYOUTS)
+
+
+def assert_matches(actual, expected, device=U):
+    assert actual.device.type == device
+    assert not shares_memory(actual, expected)
+    assert difference(actual, expected, "result") is None
+
+
+@every_layout
+def test_a_move_shares_the_bytes(make):
+    x = make()
+    with audit(forbid_copies=True):
+        u = x.to(U)
+        back = u.cpu()
+    assert shares_memory(u, x)
+    assert shares_memory(back, x)
+    del x
+    assert_matches(u, make())
+    assert_matches(back, make(), device="cpu")
+
+
+@every_layout
+@pytest.mark.parametrize("transfer", ["share", "copy"])
+@pytest.mark.parametrize(("start", "end"), [("cpu", U), (U, "cpu")])
+def test_a_copy_is_independent_and_counted(make, transfer, start, end):
+    x = make().to(start)
+    with flags(transfer=transfer), audit() as report:
+        copied = x.to(end, copy=transfer == "share")
+    assert report.copies > 0
+    assert not shares_memory(copied, x)
+    assert_matches(copied, make(), device=end)
+
+
+@every_layout
+def test_clone_and_copy_on_write(make):
+    with flags(transfer="cow"):
+        u = make().to(U)
+    assert_matches(u.clone(), make())
+
+
+@pytest.mark.parametrize("make", (SPARSE | QUANTIZED).values(), ids=SPARSE | QUANTIZED)
+def test_save_and_load(make):
+    file = io.BytesIO()
+    torch.save(make().to(U), file)
+    for location, device in ((None, U), ("cpu", "cpu")):
+        file.seek(0)
+        assert_matches(torch.load(file, map_location=location), make(), device)
+
+
+@pytest.mark.parametrize("name", ["coo", *QUANTIZED])
+def test_deepcopy(name):
+    u = LAYOUTS[name]().to(U)
+    twin = copy.deepcopy(u)
+    assert not shares_memory(twin, u)
+    assert_matches(twin, LAYOUTS[name]())
+
+
+@pytest.mark.parametrize("name", ["coo", "csr"])
+def test_sparse_ops(name):
+    def compute(device):
+        sparse, dense = SPARSE[name]().to(device), data(4, 3, seed=2).to(device)
+        grown = SPARSE[name]().to(device)
+        grown.add_(torch.eye(4, device=device).to_sparse(layout=grown.layout))
+        sparse.values().mul_(2)
+        return [sparse @ dense, sparse.to_dense(), sparse + sparse, grown]
+
+    for actual, expected in zip(compute(U), compute("cpu"), strict=True):
+        assert_matches(actual, expected)
+
+
+def test_sparse_constructors_take_the_device():
+    for device in (U, "cpu"):
+        coo = torch.sparse_coo_tensor([[0, 1]], [3.0, 4.0], (3,), device=device)
+        csr = torch.sparse_csr_tensor([0, 1, 2], [1, 0], [3.0, 4.0], (2, 2), device=device)
+        assert coo.device.type == csr.device.type == device
+        assert (coo.to_dense().tolist(), csr.to_dense().tolist()) == ([3, 4, 0], [[0, 3], [4, 0]])
+
+
+def test_sparse_gradients_train_an_embedding():
+    def train(device):
+        table = nn.Embedding.from_pretrained(data(6, 3), freeze=False, sparse=True).to(device)
+        optimizer = torch.optim.SparseAdam(table.parameters(), lr=0.1)
+        for _ in range(2):
+            table(torch.tensor([1, 4, 1], device=device)).square().sum().backward()
+            optimizer.step()
+        return table.weight
+
+    assert_matches(train(U), train("cpu"))
+
+
+def test_a_gradient_crosses_the_move_of_a_sparse_tensor():
+    def gradient(device):
+        x = SPARSE["coo"]().requires_grad_()
+        torch.sparse.mm(x.to(device), data(4, 2).to(device)).square().sum().backward()
+        return x.grad
+
+    assert_matches(gradient(U), gradient("cpu"), device="cpu")
+    with pytest.raises(RuntimeError, match="inplace"):
+        (SPARSE["coo"]().requires_grad_() * 2).to(U).mul_(2)
+
+
+@pytest.mark.parametrize("name", ["coo", "csr"])
+def test_module_to_moves_a_sparse_parameter(name):
+    module = nn.Module()
+    module.weight = nn.Parameter(SPARSE[name]())
+    with audit(forbid_copies=True):
+        module.to(U)
+    assert module.weight.detach().values().device.type == U
+    assert_matches(module.weight, SPARSE[name]().requires_grad_())
+
+
+def test_quantized_ops():
+    def compute(device):
+        x = data(4, 4).to(device)
+        q = torch.quantize_per_tensor(x, 0.05, 100, torch.quint8)
+        channels = torch.quantize_per_channel(
+            x, x[0].abs(), torch.zeros(4, dtype=torch.int64, device=device), 0, torch.qint8
+        )
+        packed = torch.ops.quantized.linear_prepack(channels, None)
+        return [
+            q.relu(),
+            q.t()[1:],
+            q.clone().relu_(),
+            torch.ops.quantized.add(q, q, 0.1, 90),
+            torch.ops.quantized.linear(q, packed, 0.2, 80),
+            torch.ops.quantized.linear_dynamic(x, packed),
+            channels.q_per_channel_scales(),
+        ]
+
+    for actual, expected in zip(compute(U), compute("cpu"), strict=True):
+        assert_matches(actual, expected)
+
+
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged], ids=str)
+def test_nested_ops_and_gradients(layout):
+    def compute(device):
+        weight = data(5, 4, seed=3).to(device).requires_grad_()
+        nested = torch.nested.nested_tensor(pieces(), layout=layout, device=device)
+        output = nn.functional.gelu(nn.functional.linear(nested, weight))
+        padded = output.to_padded_tensor(0.0)
+        padded.square().sum().backward()
+        return [padded, weight.grad, *nested.unbind()]
+
+    for actual, expected in zip(compute(U), compute("cpu"), strict=True):
+        assert_matches(actual, expected)
+
+
+def test_a_jagged_tensor_moves_without_a_copy():
+    x = torch.nested.nested_tensor(pieces(), layout=torch.jagged)
+    with audit(forbid_copies=True):
+        u = x.to(U)
+        back = u.cpu()
+    assert u.device.type == U
+    assert u.shape == x.shape
+    for moved in (u, back):
+        assert shares_memory(moved, x)
+    assert_matches(u.values(), torch.cat(pieces()))
+
+
+def test_a_gradient_crosses_the_move_of_a_jagged_tensor():
+    x = torch.nested.nested_tensor(pieces(), layout=torch.jagged, requires_grad=True)
+    x.to(U).values().square().sum().backward()
+    assert_matches(x.grad.values(), 2 * torch.cat(pieces()), device="cpu")
+
+
+def test_the_transformers_nested_fast_path():
+    def encode(device):
+        torch.manual_seed(0)
+        layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+        encoder = nn.TransformerEncoder(layer, 2).eval().to(device)
+        padding = torch.tensor([[False] * 5, [False] * 3 + [True] * 2], device=device)
+        with torch.no_grad():
+            return encoder(data(2, 5, 8).to(device), src_key_padding_mask=padding)
+
+    assert_matches(encode(U), encode("cpu"))
