@@ -2,16 +2,18 @@
 TORCH ?= 2.13.0
 PYTHON ?= python3
 ARGS ?=
+REPORT ?= build/gpu-report.json
 
 VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
-CXX_FILES = $(shell find csrc -name '*.cpp' -o -name '*.h')
+SOURCES = $(shell find csrc third_party -name '*.cpp' -o -name '*.h')
+CXX_FILES = $(SOURCES) $(shell find tests -name '*.cpp' -o -name '*.h')
 
 export PATH := $(abspath $(BIN)):$(PATH)
 export WERROR ?= 1
 
-.PHONY: bench test conformance lint format build clean
+.PHONY: bench test conformance check-macos test-gpu lint format build clean
 
 bench: build
 	$(BIN)/python -m torch_unimem bench transfer $(ARGS)
@@ -21,6 +23,14 @@ test: build $(VENV)/.extra-test
 
 conformance: build $(VENV)/.extra-conformance
 	$(BIN)/python -m torch_unimem conformance $(ARGS)
+
+check-macos: $(VENV)/.extra-macos-check
+	$(BIN)/python tools/check_macos.py
+
+# Installs nothing: it builds in place, offline, against the torch that $(PYTHON) has.
+test-gpu:
+	WERROR=0 $(PYTHON) setup.py --quiet build_ext --inplace
+	$(PYTHON) tools/gpu_report.py $(REPORT)
 
 # The build is the compiler's share of the lint: it treats warnings as errors.
 lint: build $(VENV)/.extra-lint
@@ -45,7 +55,7 @@ $(VENV)/.torch-$(TORCH):
 	rm -f $(VENV)/.torch-*
 	touch $@
 
-$(VENV)/.built: $(VENV)/.torch-$(TORCH) pyproject.toml setup.py $(CXX_FILES)
+$(VENV)/.built: $(VENV)/.torch-$(TORCH) pyproject.toml setup.py $(SOURCES)
 	@echo "Compiling the extension; the first time takes a few minutes."
 	$(PIP) --no-build-isolation --editable .
 	touch $@

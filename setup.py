@@ -9,11 +9,12 @@ from setuptools import setup
 from torch.utils.cpp_extension import BuildExtension, CppExtension, include_paths
 
 ROOT = Path(__file__).resolve().parent
+SOURCES = [ROOT / "csrc", ROOT / "third_party"]
 
 
 def files(pattern: str) -> list[str]:
     """Return the C++ files that match `pattern`, relative to this folder as setuptools wants."""
-    return sorted(str(path.relative_to(ROOT)) for path in (ROOT / "csrc").rglob(pattern))
+    return sorted(str(p.relative_to(ROOT)) for folder in SOURCES for p in folder.rglob(pattern))
 
 
 def compile_flags() -> list[str]:
@@ -45,7 +46,7 @@ setup(
             "torch_unimem._C",
             sources=files("*.cpp"),
             depends=files("*.h"),
-            include_dirs=[str(ROOT / "csrc")],
+            include_dirs=[str(folder) for folder in SOURCES],
             libraries=["shm"],
             extra_compile_args=compile_flags(),
         )

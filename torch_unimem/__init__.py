@@ -4,6 +4,7 @@ import torch  # noqa: F401  (loads the libraries that the extension links agains
 
 from torch_unimem import backend
 from torch_unimem.auditing import AuditReport, audit
+from torch_unimem.engines.lending import lend
 from torch_unimem.settings import flags, get_flags, set_flags
 from torch_unimem.sharing import SharedWriteWarning, shares_memory
 
@@ -15,6 +16,7 @@ __all__ = [
     "audit",
     "flags",
     "get_flags",
+    "lend",
     "set_flags",
     "shares_memory",
 ]

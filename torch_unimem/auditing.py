@@ -1,7 +1,8 @@
-"""Counts the retags and the copies that a block of code causes."""
+"""Counts the retags, copies and fallbacks that a block of code causes."""
 
 import contextlib
 import threading
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -26,14 +27,25 @@ class AuditReport:
     def __init__(self, forbid_copies: bool) -> None:
         self._forbid_copies = forbid_copies
         self._records: dict[tuple[str, str], CopyRecord] = {}
-        self._retags_at_start = _C.retag_count()
-        self._retags_at_end: int | None = None
+        self._fallbacks: Counter[tuple[str, str]] = Counter()
+        self._at_start = _C.audit_counts()
+        self._at_end: tuple[int, int] | None = None
 
     @property
     def retags(self) -> int:
         """The number of moves that changed only the device tag."""
-        end = _C.retag_count() if self._retags_at_end is None else self._retags_at_end
-        return end - self._retags_at_start
+        return (self._at_end or _C.audit_counts())[0] - self._at_start[0]
+
+    @property
+    def launches(self) -> int:
+        """The number of ops that ran on a GPU engine."""
+        return (self._at_end or _C.audit_counts())[1] - self._at_start[1]
+
+    @property
+    def fallbacks(self) -> dict[tuple[str, str], int]:
+        """How often each op ran on the cpu engine in a GPU engine's place, by (op, reason)."""
+        with _lock:
+            return dict(self._fallbacks.most_common())
 
     @property
     def records(self) -> list[CopyRecord]:
@@ -63,6 +75,10 @@ class AuditReport:
                 + r.call_site
                 for r in records
             ]
+        if (fallbacks := self.fallbacks) or self.launches:
+            on_cpu = sum(fallbacks.values())
+            lines.append(f"{self.launches} ops on the GPU engine, {on_cpu} on the cpu engine")
+            lines += [f"{count:>8}  {op}: {reason}" for (op, reason), count in fallbacks.items()]
         return "\n".join(lines)
 
     def __repr__(self) -> str:
@@ -92,7 +108,13 @@ def _on_copy(reason: str, nbytes: int, stoppable: bool) -> None:
             record.copied_bytes += nbytes
 
 
-_C.set_copy_listener(_on_copy)
+def _on_fallback(op: str, reason: str) -> None:
+    with _lock:
+        for report in _open_reports:
+            report._fallbacks[op, reason] += 1
+
+
+_C.set_audit_listeners(_on_copy, _on_fallback)
 
 
 @contextlib.contextmanager
@@ -112,6 +134,6 @@ def audit(forbid_copies: bool = False) -> Iterator[AuditReport]:
         with _lock:
             _open_reports.remove(report)
             _C.set_auditing(bool(_open_reports))
-            report._retags_at_end = _C.retag_count()
+            report._at_end = _C.audit_counts()
     if forbid_copies and (records := report.records):
         raise _forbidden(records[0].reason, records[0].copied_bytes, records[0].call_site)

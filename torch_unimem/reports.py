@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
 import torch_unimem
+from torch_unimem.engines import choice
 from torch_unimem.units import format_bytes
 
 # Raise it when a field is renamed, removed or changes its meaning. Adding a field does not.
@@ -40,6 +41,7 @@ def new_report(kind: str) -> dict[str, Any]:
             "torch_unimem": torch_unimem.__version__,
         },
         "flags": torch_unimem.get_flags(),
+        "engine": choice.resolve(),
     }
 
 
@@ -48,7 +50,8 @@ def describe_machine(report: dict[str, Any]) -> str:
     machine = report["machine"]
     return (
         f"{machine['processor']}, {machine['cores']} cores, "
-        f"{format_bytes(machine['memory_bytes'])}, {machine['system']}, torch {machine['torch']}"
+        f"{format_bytes(machine['memory_bytes'])}, {machine['system']}, torch {machine['torch']}, "
+        f"the {report['engine']} engine"
     )
 
 

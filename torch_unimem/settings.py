@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch_unimem import _C
+from torch_unimem.engines import choice
 
 _PREFIX = "TORCH_UNIMEM_"
 _BOOLEANS = {"0": False, "false": False, "no": False, "off": False}
@@ -20,7 +21,9 @@ class _Flag:
     apply: Callable[[Any], None]
 
 
+# Only the engine can fail to apply, so it is first.
 _FLAGS = {
+    "engine": _Flag(choice.NAMES, choice.select),
     "transfer": _Flag(
         ("share", "cow", "copy"), lambda name: _C.set_transfer(_C.Transfer.__members__[name])
     ),
@@ -51,9 +54,10 @@ def set_flags(**values: Any) -> None:
     for name, value in values.items():
         _check(name, value, f"the unimem flag {name!r}")
     with _lock:
-        for name, value in values.items():
-            _FLAGS[name].apply(value)
-            _values[name] = value
+        for name, flag in _FLAGS.items():
+            if name in values:
+                flag.apply(values[name])
+                _values[name] = values[name]
 
 
 @contextlib.contextmanager
@@ -69,7 +73,7 @@ def flags(**values: Any) -> Iterator[None]:
 
 def load_environment() -> None:
     """Take each flag from `TORCH_UNIMEM_<NAME>`, where that is set and not empty."""
-    values: dict[str, Any] = {}
+    values = get_flags()
     for name, flag in _FLAGS.items():
         variable = _PREFIX + name.upper()
         if text := os.environ.get(variable, "").strip().lower():

@@ -3,13 +3,16 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "engines/generator.h"
+#include "engines/queue.h"
 #include "flags.h"
 #include "memory/allocators.h"
 #include "memory/audit.h"
 #include "memory/devices.h"
 #include "memory/shared_bytes.h"
+#include "ops/offload.h"
 #include "ops/overlap.h"
 #include "ops/register.h"
+#include "ops/user_loan.h"
 #include "ops/writes.h"
 #include "runtime/runtime.h"
 
@@ -18,18 +21,17 @@ namespace py = pybind11;
 namespace unimem {
 namespace {
 
-// Leaked, like every Python object that C++ may call during shutdown.
-py::handle copy_listener, shared_write_listener;
+// Python's side of our callbacks. Leaked, since C++ may call it during shutdown.
+py::handle copy_listener, fallback_listener, shared_write_listener, engine_chooser;
 
-void call_copy_listener(std::string_view reason, size_t nbytes, bool stoppable) {
+template <py::handle& Callback, typename... Arguments>
+void call_python(Arguments... arguments) {
   const py::gil_scoped_acquire gil;
-  copy_listener(reason, nbytes, stoppable);
+  Callback(arguments...);
 }
 
-void call_shared_write_listener(const std::string& op) {
-  const py::gil_scoped_acquire gil;
-  shared_write_listener(op);
-}
+constexpr audit::Listener kAuditListener{&call_python<copy_listener>,
+                                         &call_python<fallback_listener>};
 
 // Turns torch's C++ errors into their Python types, without a C++ stack trace.
 template <typename Function>
@@ -53,14 +55,48 @@ void bind_sharing(py::module_& module) {
       .def_readonly("sizes", &ByteLayout::sizes)
       .def_readonly("strides", &ByteLayout::strides);
   module.def("byte_layouts", checked(byte_layouts));
-  module.def("set_copy_listener", [](py::function call) { copy_listener = call.release(); });
-  module.def("set_auditing",
-             [](bool on) { audit::set_listener(on ? &call_copy_listener : nullptr); });
-  module.def("retag_count", &audit::retag_count);
+  module.def("set_audit_listeners", [](py::function on_copy, py::function on_fallback) {
+    copy_listener = on_copy.release();
+    fallback_listener = on_fallback.release();
+  });
+  module.def("set_auditing", [](bool on) { audit::set_listener(on ? &kAuditListener : nullptr); });
+  module.def("audit_counts", [] { return std::pair(audit::retag_count(), audit::launch_count()); });
   module.def("set_shared_write_listener", [](py::function call) {
     shared_write_listener = call.release();
-    set_shared_write_handler(&call_shared_write_listener);
+    set_shared_write_handler(&call_python<shared_write_listener>);
   });
+}
+
+void bind_engines(py::module_& module) {
+  using without_gil = py::call_guard<py::gil_scoped_release>;
+  constexpr auto kept = py::return_value_policy::reference;
+  py::class_<Engine, std::unique_ptr<Engine, py::nodelete>>(module, "Engine")
+      .def_property_readonly("device", &Engine::device)
+      .def_property_readonly("unified", [](const Engine& engine) { return engine.facts().unified; })
+      .def_property_readonly("maps_host_memory",
+                             [](const Engine& engine) { return engine.facts().maps_host_memory; })
+      .def_property_readonly("driver_version",
+                             [](const Engine& engine) { return engine.facts().driver_version; });
+  module.def("open_cuda_engine", checked([] { return &open_cuda_engine(); }), kept);
+  module.def("open_mps_engine", checked([] { return &open_metal_engine(); }), kept);
+  module.def("open_xpu_engine", checked([] { return &open_xpu_engine(); }), kept);
+  module.def(
+      "engine_at_unsafe", [](uintptr_t address) { return reinterpret_cast<Engine*>(address); },
+      kept);
+  module.def("set_active_engine", &queue::set_active_engine, without_gil());
+  module.def("choose_engine_lazily", [](py::function chooser) {
+    engine_chooser = chooser.release();
+    queue::choose_lazily(&call_python<engine_chooser>);
+  });
+  module.def("exchange_smallest_offload",
+             [](size_t nbytes) { return smallest_offload.exchange(nbytes); });
+  module.def("set_fences_removed_unsafe", &queue::set_fences_removed_unsafe);
+  py::class_<UserLoan>(module, "UserLoan")
+      .def_property_readonly("aliases", &UserLoan::aliases)
+      .def("close", &UserLoan::close, without_gil());
+  module.def("lend", checked([](const std::vector<at::Tensor>& tensors, Engine* engine) {
+               return std::make_unique<UserLoan>(tensors, engine);
+             }));
 }
 
 void bind_runtime(py::module_& module) {
@@ -85,5 +121,6 @@ void bind_runtime(py::module_& module) {
 PYBIND11_MODULE(_C, module) {
   unimem::bind_flags(module);
   unimem::bind_sharing(module);
+  unimem::bind_engines(module);
   unimem::bind_runtime(module);
 }

@@ -2,41 +2,58 @@
 //
 // Note [Engines may be late and elsewhere]
 // An engine may reach the bytes at another address than the host does, and its kernels may still
-// be running when the call that launched them returns. So an alias is made only from what map()
-// returns, and the host calls fence() before it touches bytes that queued work may use.
+// be running when the call that launched them returns. So an alias is made only from what the
+// mapper returns, and the host calls queue::fence() before it touches bytes that a kernel may use.
 #pragma once
 
-#include <c10/core/Device.h>
+#include <ATen/core/stack.h>
+#include <c10/core/DispatchKeySet.h>
 
-#include <optional>
-#include <string_view>
+#include "engines/mapper.h"
 
-#include "memory/shared_bytes.h"
+namespace c10 {
+class OperatorHandle;
+}
 
 namespace unimem {
 
-// Where an engine's kernels find a range of host bytes.
-struct NativeBytes {
-  void* handle;   // A native storage's data pointer: an address, or a buffer object.
-  size_t offset;  // From the start of that storage to the first byte.
+struct EngineFacts {
+  bool unified;  // It shares the host's memory, or has a coherent link to it.
+  bool maps_host_memory;
+  std::string driver_version;
 };
 
+// Engines are never destroyed, because mappings refer to them until exit.
 class Engine {
  public:
   virtual ~Engine() = default;
 
-  virtual std::string_view name() const = 0;
   // The device that aliases are tagged with.
   virtual c10::Device device() const = 0;
-  // Empty if the engine cannot reach these bytes in place.
-  virtual std::optional<NativeBytes> map(Extent bytes) = 0;
-  // Returns when all queued work is done.
+  virtual EngineFacts facts() const = 0;
+  virtual Mapper& mapper() = 0;
+
+  virtual bool supports(c10::ScalarType) const { return true; }
+  // Storages at other addresses are staged.
+  virtual size_t alignment() const { return 1; }
+  // The host's address of a storage that a kernel allocated, or null if the host cannot see it.
+  virtual void* host_address(const c10::Storage&) const { return nullptr; }
+
+  // Launches an op on native tensors, in order after all earlier ones.
+  virtual void launch(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                      torch::jit::Stack* stack) = 0;
+  // Returns when all launched work is done.
   virtual void fence() = 0;
-  // Whether fence() would return at once.
-  virtual bool idle() = 0;
+  // Whether all launched work is done. It may wait, where the device cannot be asked.
+  virtual bool idle() {
+    fence();
+    return true;
+  }
 };
 
-Engine& cpu_engine();
-Engine& active_engine();
+// Each throws std::runtime_error, which says what is missing.
+Engine& open_cuda_engine();
+Engine& open_metal_engine();
+Engine& open_xpu_engine();
 
 }  // namespace unimem

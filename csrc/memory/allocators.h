@@ -1,7 +1,7 @@
 // The pool, as the allocators that torch asks for.
 #pragma once
 
-#include <c10/core/Allocator.h>
+#include <c10/core/Storage.h>
 
 namespace unimem {
 
@@ -12,6 +12,9 @@ c10::Allocator* pinned_allocator();
 c10::Allocator* host_allocator();
 
 c10::Allocator* allocator_for(c10::Device device);
+
+// Gives a unimem storage new bytes, which start with its old values.
+void resize_storage(const c10::Storage& storage, size_t nbytes);
 
 void register_allocators();
 

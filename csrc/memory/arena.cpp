@@ -74,7 +74,8 @@ void Arena::release(Block* block) {
     count(ledger_.stats.segment, -1);
     count(ledger_.stats.reserved_bytes, -signed_size(segment.size));
     ++ledger_.stats.num_device_free;
-    segments_.erase(segments_.find(segment.base));
+    auto released = std::move(segments_.extract(segment.base).mapped());
+    if (!released->attachments.empty()) ledger_.dying.push_back(std::move(released));
     return;
   }
   forget_idle(block);
@@ -86,10 +87,10 @@ void Arena::release_all() {
   for (auto next = free_.begin(); next != free_.end();) release(*next++);
 }
 
-const Segment* Arena::segment_at(const void* address) const {
+Segment* Arena::segment_at(const void* address) const {
   const auto after = segments_.upper_bound(address);
   if (after == segments_.begin()) return nullptr;
-  const Segment* segment = std::prev(after)->second.get();
+  Segment* segment = std::prev(after)->second.get();
   return address < segment->base + segment->size ? segment : nullptr;
 }
 

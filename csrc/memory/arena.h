@@ -20,6 +20,9 @@ struct Ledger {
   size_t committed = 0;
   // Free blocks that may hold pages worth giving back, the longest unused first.
   std::list<Block*> idle;
+  // Released segments that the pool destroys once it is unlocked.
+  // See Note [Mappings die before their bytes].
+  std::vector<std::unique_ptr<Segment>> dying;
 };
 
 class Arena {
@@ -39,7 +42,7 @@ class Arena {
   void release_all();
 
   // The segment that holds `address`, or null.
-  const Segment* segment_at(const void* address) const;
+  Segment* segment_at(const void* address) const;
 
   // Adds to the total and to this arena's pool of a statistic.
   void count(StatArray& stat, int64_t change) const;

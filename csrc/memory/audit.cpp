@@ -6,17 +6,18 @@
 namespace unimem::audit {
 namespace {
 
-std::atomic<Listener> listener{nullptr};
-std::atomic<uint64_t> retags{0};
+std::atomic<const Listener*> listener{nullptr};
+std::atomic<uint64_t> retags{0}, launches{0};
 thread_local std::string_view copy_reason;
 
 void notify(std::string_view reason, size_t nbytes, bool stoppable) {
-  if (const Listener call = listener.load(); call && nbytes > 0) call(reason, nbytes, stoppable);
+  const Listener* current = listener;
+  if (current && nbytes > 0) current->on_copy(reason, nbytes, stoppable);
 }
 
 }  // namespace
 
-void set_listener(Listener replacement) {
+void set_listener(const Listener* replacement) {
   listener = replacement;
 }
 
@@ -26,6 +27,18 @@ uint64_t retag_count() {
 
 void note_retag() {
   if (listener.load(std::memory_order_relaxed)) ++retags;
+}
+
+uint64_t launch_count() {
+  return launches;
+}
+
+void note_launch() {
+  if (listener.load(std::memory_order_relaxed)) ++launches;
+}
+
+void note_fallback(std::string_view op, std::string_view reason) {
+  if (const Listener* current = listener) current->on_fallback(op, reason);
 }
 
 void note_copy(std::string_view reason, size_t nbytes) {

@@ -1,4 +1,4 @@
-// Tells a listener about every retag and every copy, while an audit is open.
+// Tells a listener about every retag, copy and fallback, while an audit is open.
 #pragma once
 
 #include <cstddef>
@@ -9,19 +9,26 @@ namespace unimem::audit {
 
 constexpr std::string_view kCopyOnWrite = "first write to copy-on-write bytes";
 
-// Called before the copy. If `stoppable`, it may throw to forbid it.
-using Listener = void (*)(std::string_view reason, size_t nbytes, bool stoppable);
+struct Listener {
+  // Called before the copy. If `stoppable`, it may throw to forbid it.
+  void (*on_copy)(std::string_view reason, size_t nbytes, bool stoppable);
+  void (*on_fallback)(std::string_view op, std::string_view reason);
+};
 
 // Null ends the listening.
-void set_listener(Listener listener);
+void set_listener(const Listener* listener);
 
-// Retags made while anyone was listening.
+// Retags, and launches on a GPU engine, made while anyone was listening.
 uint64_t retag_count();
+uint64_t launch_count();
 void note_retag();
+void note_launch();
 
 // Call these with no lock held: the listener takes the GIL.
 void note_copy(std::string_view reason, size_t nbytes);
 void note_unstoppable_copy(std::string_view reason, size_t nbytes);
+// An op runs on the cpu engine although another is active.
+void note_fallback(std::string_view op, std::string_view reason);
 
 // Says why this thread is about to copy, for code further down that knows only how much.
 class CopyReason {

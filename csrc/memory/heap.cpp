@@ -69,8 +69,8 @@ void Heap::empty_cache() {
   high_water_ = in_use();
 }
 
-const Segment* Heap::segment_at(const void* address) const {
-  const Segment* segment = small_.segment_at(address);
+Segment* Heap::segment_at(const void* address) const {
+  Segment* segment = small_.segment_at(address);
   return segment ? segment : large_.segment_at(address);
 }
 

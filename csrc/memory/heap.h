@@ -18,7 +18,8 @@ class Heap {
   void free(Block* block);
   void empty_cache();
 
-  const Segment* segment_at(const void* address) const;
+  Segment* segment_at(const void* address) const;
+  std::vector<std::unique_ptr<Segment>>& dying() { return ledger_.dying; }
   DeviceStats& stats() { return ledger_.stats; }
   size_t in_use() const { return ledger_.stats.allocated_bytes[0].current; }
   size_t reserved() const { return ledger_.stats.reserved_bytes[0].current; }

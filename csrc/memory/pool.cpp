@@ -28,13 +28,22 @@ struct State {
 // The pool's state, for as long as the lock is held.
 class Locked {
  public:
+  Locked() { mutex_for(Lock::Pool).lock(); }
+  Locked(const Locked&) = delete;
+  Locked& operator=(const Locked&) = delete;
+  ~Locked() {
+    std::vector<std::unique_ptr<Segment>> dying;
+    for (Heap& heap : (*this)->heaps) {
+      std::move(heap.dying().begin(), heap.dying().end(), std::back_inserter(dying));
+      heap.dying().clear();
+    }
+    mutex_for(Lock::Pool).unlock();
+  }
+
   State* operator->() const {
     static State* const state = new State();  // Leaked: tensors outlive static destructors.
     return state;
   }
-
- private:
-  std::lock_guard<std::mutex> guard_{mutex_for(Lock::Pool)};
 };
 
 c10::Device device_of(c10::DeviceIndex heap) {
@@ -118,6 +127,17 @@ std::optional<c10::DeviceIndex> heap_of(const void* address) {
     if (pool->heap(index).segment_at(address)) return index;
   }
   return std::nullopt;
+}
+
+bool with_segment(const void* address, c10::function_ref<void(Extent, Attachments&)> visit) {
+  const Locked pool;
+  for (const Heap& heap : pool->heaps) {
+    if (Segment* segment = heap.segment_at(address)) {
+      visit({segment->base, segment->base + segment->size}, segment->attachments);
+      return true;
+    }
+  }
+  return false;
 }
 
 DeviceStats stats(c10::DeviceIndex device) {

@@ -2,8 +2,12 @@
 #pragma once
 
 #include <c10/core/CachingDeviceAllocator.h>
+#include <c10/util/FunctionRef.h>
 
 #include <optional>
+
+#include "memory/attachments.h"
+#include "memory/extent.h"
 
 namespace unimem::pool {
 
@@ -20,6 +24,9 @@ void empty_cache();
 
 // The heap whose segments hold `address`, which may point into the middle of a block.
 std::optional<c10::DeviceIndex> heap_of(const void* address);
+
+// Calls `visit`, with the lock held, on the segment that holds `address`. False if none does.
+bool with_segment(const void* address, c10::function_ref<void(Extent, Attachments&)> visit);
 
 c10::CachingDeviceAllocator::DeviceStats stats(c10::DeviceIndex device);
 void reset_peak_stats(c10::DeviceIndex device);

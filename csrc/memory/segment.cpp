@@ -8,6 +8,7 @@ Segment::Segment(Arena& arena, char* base, size_t size, PageKind kind)
     : arena(arena), base(base), size(size), granule(granule_of(kind)), granules_(size / granule) {}
 
 Segment::~Segment() {
+  attachments = {};
   unmap_pages(base, size);
 }
 
@@ -30,7 +31,8 @@ void Segment::discard(const char* data, size_t nbytes) {
   const size_t offset = data - base;
   const size_t begin = round_up(offset, granule) / granule;
   const size_t end = (offset + nbytes) / granule;
-  if (begin >= end) return;
+  // A GPU would go on using the old pages.
+  if (begin >= end || !attachments.empty()) return;
   uint8_t* flags = granules_.data();
   const size_t count = std::count(flags + begin, flags + end, 1);
   if (count == 0) return;

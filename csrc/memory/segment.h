@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "memory/attachments.h"
 #include "memory/pages.h"
 
 namespace unimem {
@@ -34,6 +35,7 @@ class Segment {
   const size_t size;
   const size_t granule;
   Block* first = nullptr;
+  Attachments attachments;
 
  private:
   std::vector<uint8_t> granules_;

@@ -48,7 +48,7 @@ Count& install_count(c10::StorageImpl& storage) {
   const c10::DataPtr& data_ptr = storage.data_ptr();
   // Everything that can throw comes before the storage is touched.
   std::unique_ptr<StandIn> stand_in = make_stand_in(data_ptr);
-  std::unique_ptr<SharedBytes> bytes(new SharedBytes{{nullptr, data_ptr.get_deleter()}, {}});
+  std::unique_ptr<SharedBytes> bytes(new SharedBytes{{nullptr, data_ptr.get_deleter()}});
   auto* count = new Count(bytes.get(), &delete_shared_bytes);
   bytes.release()->original.reset(data_ptr.get_context());
   if (stand_in) {
@@ -137,14 +137,28 @@ bool has_other_owners(const c10::Storage& storage) {
   return count && count->refcount > 1;
 }
 
-bool make_exclusive(const c10::Storage& storage) {
+bool host_may_look(const c10::Storage& storage) {
+  if (!is_shared(storage)) return !storage.resizable();
   const std::lock_guard lock(mutex_for(Lock::Ownership));
+  Count* count = find_count(storage.data_ptr());
+  return !count || (!bytes_of(*count).promised && (count->refcount > 1 || !storage.resizable()));
+}
+
+void set_promise(const c10::Storage& storage, bool promised) {
+  static std::atomic<bool> any_made{false};  // Spares most programs a lock for each move.
+  if (promised) any_made = true;
+  if (any_made) with_shared_bytes(storage, [&](SharedBytes& bytes) { bytes.promised = promised; });
+}
+
+bool make_exclusive(const c10::Storage& storage) {
+  std::unique_lock lock(mutex_for(Lock::Ownership));
   Count* count = find_count(storage.data_ptr());
   if (!count) return true;
   if (count->refcount > 1) return false;
   if (behind_stand_in(storage.data_ptr())) return true;  // It never lost its deleter.
   Context& original = bytes_of(*count).original;
   replace_context(*storage.unsafeGetStorageImpl(), original.release(), original.get_deleter());
+  lock.unlock();
   retire(count);
   return true;
 }

@@ -13,17 +13,10 @@
 
 #include <vector>
 
+#include "memory/attachments.h"
+#include "memory/extent.h"
+
 namespace unimem {
-
-// A range of addresses.
-struct Extent {
-  const char* begin = nullptr;
-  const char* end = nullptr;
-
-  bool overlaps(const Extent& other) const {
-    return std::max(begin, other.begin) < std::min(end, other.end);
-  }
-};
 
 // What is known about shared bytes. Guarded by Lock::Ownership.
 struct SharedBytes {
@@ -34,7 +27,10 @@ struct SharedBytes {
   };
 
   std::unique_ptr<void, c10::DeleterFnPtr> original;
-  std::vector<HostView> host_views;
+  Attachments attachments = {};  // After `original`, so that it dies first.
+  std::vector<HostView> host_views = {};
+  // The latest move had non_blocking=True: the host will synchronize before it looks.
+  bool promised = false;
 };
 
 // A new storage on `device` that owns `source`'s bytes jointly with it.
@@ -48,6 +44,12 @@ bool is_shared(const c10::Storage& storage);
 
 // Whether any other storage owns these bytes too.
 bool has_other_owners(const c10::Storage& storage);
+
+// Whether the host could look at the bytes without asking the device first: through another
+// owner, or because they are foreign memory.
+bool host_may_look(const c10::Storage& storage);
+
+void set_promise(const c10::Storage& storage, bool promised);
 
 // Gives a sole owner its original deleter back. False if the bytes have other owners.
 bool make_exclusive(const c10::Storage& storage);

@@ -128,6 +128,10 @@ at::Tensor alias_on(const at::Tensor& source, c10::Device device, StorageMap sto
   return at::Tensor(std::move(impl));
 }
 
+at::Tensor shared_alias(const at::Tensor& source, c10::Device device) {
+  return alias_on(source, device, [&](const auto& bytes) { return share_storage(bytes, device); });
+}
+
 void give_own_version(const at::Tensor& alias) {
   if (alias.is_inference()) return;
   alias.unsafeGetTensorImpl()->set_version_counter(c10::VariableVersion(/*version=*/0));

@@ -26,6 +26,21 @@ inline bool is_dense(const at::Tensor& tensor) {
 // shares the source's version counter, and is an inference tensor if the source is one.
 at::Tensor alias_on(const at::Tensor& source, c10::Device device, StorageMap storage_for);
 
+// The same, as a joint owner of the source's bytes.
+at::Tensor shared_alias(const at::Tensor& source, c10::Device device);
+
+// Some kernels compute what their backward needs only if an operand requires a gradient.
+inline void mirror_requires_grad(const at::Tensor& owner, const at::Tensor& alias) {
+  if (owner.requires_grad() && !alias.is_inference()) alias.set_requires_grad(true);
+}
+
+// Whether two dense tensors would show the same elements of one storage.
+inline bool same_view(const at::Tensor& a, const at::Tensor& b) {
+  return a.sizes() == b.sizes() && a.strides() == b.strides() &&
+         a.storage_offset() == b.storage_offset() && a.dtype() == b.dtype() &&
+         a.is_conj() == b.is_conj() && a.is_neg() == b.is_neg();
+}
+
 // For an alias whose bytes are its own, or will be before they are written.
 void give_own_version(const at::Tensor& alias);
 

@@ -1,13 +1,14 @@
 #include "ops/bridge.h"
 
-#include "engines/engine.h"
 #include "engines/generator.h"
+#include "engines/queue.h"
 #include "memory/allocators.h"
 #include "memory/audit.h"
 #include "memory/stand_in.h"
 #include "ops/alias.h"
 #include "ops/host_autocast.h"
 #include "ops/loan.h"
+#include "ops/offload.h"
 #include "ops/operands.h"
 #include "ops/values.h"
 #include "ops/writes.h"
@@ -41,11 +42,6 @@ Placement place(Arguments arguments) {
   return {requested->type() == kUnimem ? resolve_device(requested->index()) : *requested, false};
 }
 
-// set_ and the like are declared as writes but leave the bytes alone.
-bool writes_bytes(const c10::OperatorHandle& op) {
-  return !op.hasTag(at::Tag::inplace_view);
-}
-
 // A stand-in hides from torch's overlap checks that a CPU operand shares its bytes. An alias does
 // not. See Note [Mapped memory keeps its deleter].
 bool needs_lending(const at::Tensor& operand) {
@@ -55,23 +51,13 @@ bool needs_lending(const at::Tensor& operand) {
 
 void lend_arguments(const c10::OperatorHandle& op, c10::IValue* arguments, size_t count,
                     Loan& loan) {
-  const c10::FunctionSchema& schema = op.schema();
-  // All writes are prepared first, because that can move bytes which another operand views.
-  uint64_t written = 0;
-  for (size_t i = 0; i < count; ++i) {
-    if (!is_written(schema, Arguments(arguments, count), i)) continue;
-    written |= uint64_t{1} << (i % 64);
-    if (!writes_bytes(op)) continue;
-    visit_tensors(arguments[i], [&](const at::Tensor& operand) {
-      if (on_unimem(operand)) prepare_write(schema.name(), operand);
-    });
-  }
+  prepare_writes(op, Arguments(arguments, count));
   for (size_t i = 0; i < count; ++i) {
     c10::IValue& argument = arguments[i];
     if (argument.isTensor() || argument.isList()) {
+      const bool written = is_written(op.schema(), Arguments(arguments, count), i);
       change_tensors(argument, [&](at::Tensor operand) {
-        return needs_lending(operand) ? loan.lend(std::move(operand), written >> (i % 64) & 1)
-                                      : operand;
+        return needs_lending(operand) ? loan.lend(std::move(operand), written) : operand;
       });
     } else if (argument.isDevice()) {
       if (argument.toDevice().type() == kUnimem) argument = c10::Device(c10::kCPU);
@@ -91,7 +77,7 @@ void run_on_cpu(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* 
                 c10::Device device) {
   const c10::FunctionSchema& schema = op.schema();
   const size_t base = stack->size() - schema.arguments().size();
-  active_engine().fence();
+  queue::fence();
   Loan loan;
   lend_arguments(op, stack->data() + base, stack->size() - base, loan);
   try {
@@ -113,6 +99,13 @@ void run_on_cpu(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* 
   }
 }
 
+void run(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack,
+         c10::Device device) {
+  Engine* engine = queue::active_engine();
+  if (engine && !device.is_cpu() && try_offload(*engine, op, keys, stack, device)) return;
+  run_on_cpu(op, keys, stack, device);
+}
+
 Arguments arguments_of(const c10::OperatorHandle& op, const Stack& stack) {
   return torch::jit::last(stack, op.schema().arguments().size());
 }
@@ -123,10 +116,10 @@ void bridge(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stac
   const c10::FunctionSchema& schema = op.schema();
   const Arguments arguments = arguments_of(op, *stack);
   const Placement placement = place(arguments);
-  if (!placement.mixed) return run_on_cpu(op, keys, stack, placement.device);
+  if (!placement.mixed) return run(op, keys, stack, placement.device);
 
   const auto needs_gradient = check_mixed_devices(schema, arguments, placement.device);
-  run_on_cpu(op, keys, stack, placement.device);
+  run(op, keys, stack, placement.device);
   if (!needs_gradient) return;
   for (const c10::IValue& value : torch::jit::last(*stack, schema.returns().size())) {
     visit_tensors(value, [&](const at::Tensor& result) {
@@ -155,6 +148,8 @@ void bridge_copy(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack*
     } else if (!source.is_cpu() || source.dim() > 0) {  // `u[i] = 1` arrives as a 0-dim source.
       audit::note_copy("copy_ between devices", nbytes);
     }
+  } else {
+    return run(op, keys, stack, device);
   }
   run_on_cpu(op, keys, stack, device);
 }

@@ -1,7 +1,7 @@
 // torch's _lazy_clone refuses a storage behind a reference count, which a move gives its source.
 #include <ATen/ops/_lazy_clone_native.h>
 
-#include "engines/engine.h"
+#include "engines/queue.h"
 #include "memory/audit.h"
 #include "memory/lazy_copy.h"
 #include "ops/alias.h"
@@ -11,7 +11,7 @@ namespace unimem {
 namespace {
 
 at::Tensor lazy_clone(const at::Tensor& self) {
-  if (on_unimem(self)) active_engine().fence();
+  if (on_unimem(self)) queue::fence();
   if (make_exclusive(self.storage())) return at::native::_lazy_clone(self);
   // A write through another owner would go unseen, so the copy cannot wait.
   audit::note_copy("_lazy_clone of shared bytes", self.storage().nbytes());

@@ -1,7 +1,6 @@
 #include "ops/loan.h"
 
 #include "compat.h"
-#include "engines/engine.h"
 #include "memory/allocators.h"
 #include "memory/lazy_copy.h"
 #include "ops/alias.h"
@@ -11,9 +10,7 @@ namespace {
 
 // The op's caller keeps the owner alive, so the alias need not.
 c10::DataPtr borrow(const c10::Storage& owner) {
-  const auto* data = static_cast<const char*>(owner.data());
-  Engine& engine = cpu_engine();
-  return {engine.map({data, data + owner.nbytes()})->handle, engine.device()};
+  return {const_cast<void*>(owner.data()), c10::kCPU};
 }
 
 bool is_sole_holder(const at::Tensor& result) {
@@ -39,8 +36,7 @@ at::Tensor Loan::lend(at::Tensor owner, bool written) {
     return lent->alias;
   }
   at::Tensor alias = alias_on(owner, c10::kCPU, [this](const auto& bytes) { return lend(bytes); });
-  // Some kernels compute what their backward needs only if an operand requires a gradient.
-  if (owner.requires_grad() && !alias.is_inference()) alias.set_requires_grad(true);
+  mirror_requires_grad(owner, alias);
   return tensors_.add({std::move(owner), std::move(alias), written}).alias;
 }
 
@@ -93,9 +89,7 @@ bool Loan::was_changed(const LentTensor& lent) {
   if (!lent.written && owner.numel() == alias.numel()) return false;
   const LentStorage* storage = storages_.find(alias.storage().unsafeGetStorageImpl());
   return !storage || storage->owner_key() != owner.storage().unsafeGetStorageImpl() ||
-         owner.sizes() != alias.sizes() || owner.strides() != alias.strides() ||
-         owner.storage_offset() != alias.storage_offset() || owner.dtype() != alias.dtype() ||
-         owner.is_conj() != alias.is_conj() || owner.is_neg() != alias.is_neg();
+         !same_view(lent.owner, lent.alias);
 }
 
 at::Tensor Loan::rebuild_on(const at::Tensor& native, c10::Device device) {

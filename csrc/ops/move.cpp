@@ -7,7 +7,7 @@
 #include <ATen/ops/_has_compatible_shallow_copy_type_native.h>
 #include <ATen/ops/to_native.h>
 
-#include "engines/engine.h"
+#include "engines/queue.h"
 #include "flags.h"
 #include "memory/audit.h"
 #include "memory/host_views.h"
@@ -27,6 +27,7 @@ struct Request {
   optional<at::ScalarType> dtype;
   optional<at::Layout> layout;
   bool pin_memory;
+  bool non_blocking;
   bool copy;
   optional<at::MemoryFormat> memory_format;
 };
@@ -63,7 +64,8 @@ const char* reason_to_copy(const at::Tensor& self, const Request& request, Trans
   if (transfer == Transfer::Cow) {
     return all_parts_can_copy_lazily(self) ? nullptr : "transfer=\"cow\" cannot see other writers";
   }
-  return is_unsafe_to_retag_in_backward(self) ? "tensor with other owners in backward" : nullptr;
+  return is_in_backward() && !is_sole_owner(self) ? "tensor with other owners in backward"
+                                                  : nullptr;
 }
 
 template <typename Stock>
@@ -78,14 +80,15 @@ at::Tensor move(const at::Tensor& self, Request request, const Stock& stock) {
   }
 
   const Transfer transfer = flags::transfer;
+  // Lazy bytes are copied by the host, and the queue's hold on a gradient would count as an owner.
+  if (transfer == Transfer::Cow || is_in_backward()) queue::fence();
   if (const char* reason = reason_to_copy(self, request, transfer)) {
     const audit::CopyReason why(reason);
     return stock();
   }
-  active_engine().fence();
   audit::note_retag();
   if (transfer == Transfer::Cow) return retag_lazily(self, request.device);
-  at::Tensor result = retag(self, request.device);
+  at::Tensor result = retag(self, request.device, request.non_blocking);
   if (request.device.is_cpu() && !is_jagged(self)) {
     for_each_part(result,
                   [](const at::Tensor& part) { watch_host_view(part.storage(), extent_of(part)); });
@@ -101,19 +104,23 @@ at::Tensor to_options(const at::Tensor& self, optional<at::ScalarType> dtype,
     return at::native::to(self, dtype, layout, device, pin_memory, non_blocking, copy, format);
   };
   if (!device) return stock();
-  return move(self, {*device, dtype, layout, pin_memory.value_or(false), copy, format}, stock);
+  return move(self,
+              {*device, dtype, layout, pin_memory.value_or(false), non_blocking, copy, format},
+              stock);
 }
 
 at::Tensor to_device(const at::Tensor& self, c10::Device device, at::ScalarType dtype,
                      bool non_blocking, bool copy, optional<at::MemoryFormat> format) {
-  return move(self, {device, dtype, std::nullopt, false, copy, format},
+  return move(self, {device, dtype, std::nullopt, false, non_blocking, copy, format},
               [&] { return at::native::to(self, device, dtype, non_blocking, copy, format); });
 }
 
 at::Tensor to_other(const at::Tensor& self, const at::Tensor& other, bool non_blocking, bool copy,
                     optional<at::MemoryFormat> format) {
-  return move(self, {other.device(), other.scalar_type(), other.layout(), false, copy, format},
-              [&] { return at::native::to(self, other, non_blocking, copy, format); });
+  return move(
+      self,
+      {other.device(), other.scalar_type(), other.layout(), false, non_blocking, copy, format},
+      [&] { return at::native::to(self, other, non_blocking, copy, format); });
 }
 
 // Module.to keeps its Parameters, and with them tied weights and optimizers, only if this holds.

@@ -11,7 +11,16 @@
 namespace unimem {
 namespace {
 
-// Arguments that other devices also take from the CPU.
+// The batch norm kernels update their running statistics, and their schemas do not say so.
+bool updates_statistics(const c10::FunctionSchema& schema, Arguments arguments, size_t position) {
+  if (!schema.arguments()[position].name().starts_with("running_")) return false;
+  if (schema.name() == "aten::batch_norm_update_stats") return true;
+  return schema.name() == "aten::native_batch_norm" &&
+         arguments[*schema.argumentIndexWithName("training")].toBool();
+}
+
+}  // namespace
+
 bool belongs_on_host(const c10::Argument& argument) {
   constexpr std::array<std::string_view, 10> names = {
       "batch_sizes",        "input_lengths",
@@ -22,16 +31,6 @@ bool belongs_on_host(const c10::Argument& argument) {
   const bool index_list = argument.name() == "indices" && argument.type()->cast<c10::ListType>();
   return index_list || std::find(names.begin(), names.end(), argument.name()) != names.end();
 }
-
-// The batch norm kernels update their running statistics, and their schemas do not say so.
-bool updates_statistics(const c10::FunctionSchema& schema, Arguments arguments, size_t position) {
-  if (!schema.arguments()[position].name().starts_with("running_")) return false;
-  if (schema.name() == "aten::batch_norm_update_stats") return true;
-  return schema.name() == "aten::native_batch_norm" &&
-         arguments[*schema.argumentIndexWithName("training")].toBool();
-}
-
-}  // namespace
 
 bool is_written(const c10::FunctionSchema& schema, Arguments arguments, size_t position) {
   const c10::AliasInfo* alias = schema.arguments()[position].alias_info();

@@ -7,6 +7,9 @@ namespace unimem {
 
 using Arguments = c10::ArrayRef<c10::IValue>;
 
+// Whether other devices also take this argument from the CPU.
+bool belongs_on_host(const c10::Argument& argument);
+
 // Whether this call writes its argument number `position`.
 bool is_written(const c10::FunctionSchema& schema, Arguments arguments, size_t position);
 

@@ -7,6 +7,7 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "compat.h"
+#include "engines/queue.h"
 #include "memory/lazy_copy.h"
 #include "ops/alias.h"
 #include "ops/jagged.h"
@@ -89,11 +90,8 @@ bool has_bytes_to_share(const at::Tensor& tensor) {
   return has_plain_bytes(tensor) ? !tensor._is_zerotensor() : is_jagged(tensor);
 }
 
-at::Tensor shared_alias(const at::Tensor& source, c10::Device device) {
-  if (!is_jagged(source)) {
-    return alias_on(source, device,
-                    [&](const auto& bytes) { return share_storage(bytes, device); });
-  }
+at::Tensor any_alias(const at::Tensor& source, c10::Device device) {
+  if (!is_jagged(source)) return shared_alias(source, device);
   at::Tensor alias = move_jagged_parts(source, device);
   if (!alias.is_inference() && !source.is_inference()) {
     autograd::impl::set_version_counter(alias, autograd::impl::version_counter(source));
@@ -105,16 +103,6 @@ bool has_python_object(const at::Tensor& tensor) {
   return tensor.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() != nullptr;
 }
 
-bool is_sole_holder(const at::Tensor& tensor) {
-  if (tensor.use_count() > 1 || has_python_object(tensor) || !is_dense(tensor)) return false;
-  // A view holds its base, which holds the storage too.
-  const bool private_base = tensor.is_view() && tensor._base().use_count() == 1 &&
-                            tensor._base().storage().is_alias_of(tensor.storage());
-  const c10::Storage& storage = tensor.storage();
-  return storage.use_count() == (private_base ? 2 : 1) && storage.resizable() &&
-         !has_other_owners(storage);
-}
-
 }  // namespace
 
 bool can_retag(const at::Tensor& tensor) {
@@ -123,8 +111,13 @@ bool can_retag(const at::Tensor& tensor) {
   return !tangent.defined() || has_bytes_to_share(tangent);
 }
 
-at::Tensor retag(const at::Tensor& source, c10::Device device) {
-  at::Tensor result = shared_alias(source, device);
+at::Tensor retag(const at::Tensor& source, c10::Device device, bool non_blocking) {
+  if (device.is_cpu() && !non_blocking) queue::fence();
+  at::Tensor result = any_alias(source, device);
+  if (!is_jagged(source)) {
+    for_each_part(result,
+                  [&](const at::Tensor& part) { set_promise(part.storage(), non_blocking); });
+  }
   const bool backward = needs_gradient(source);
   const at::Tensor tangent = tangent_of(source);
   // Anything else only shares the version counter, as after detach().
@@ -149,8 +142,18 @@ at::Tensor retag_lazily(const at::Tensor& source, c10::Device device) {
   return result;
 }
 
-bool is_unsafe_to_retag_in_backward(const at::Tensor& tensor) {
-  return autograd::get_current_graph_task_id() != -1 && !is_sole_holder(tensor);
+bool is_in_backward() {
+  return autograd::get_current_graph_task_id() != -1;
+}
+
+bool is_sole_owner(const at::Tensor& tensor) {
+  if (tensor.use_count() > 1 || has_python_object(tensor) || !is_dense(tensor)) return false;
+  // A view holds its base, which holds the storage too.
+  const bool private_base = tensor.is_view() && tensor._base().use_count() == 1 &&
+                            tensor._base().storage().is_alias_of(tensor.storage());
+  const c10::Storage& storage = tensor.storage();
+  return storage.use_count() == (private_base ? 2 : 1) && storage.resizable() &&
+         !has_other_owners(storage);
 }
 
 }  // namespace unimem

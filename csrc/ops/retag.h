@@ -9,8 +9,9 @@ namespace unimem {
 // must see a `_to_copy` instead.
 bool can_retag(const at::Tensor& tensor);
 
-// `source`'s bytes on `device`. To autograd it is a view.
-at::Tensor retag(const at::Tensor& source, c10::Device device);
+// `source`'s bytes on `device`. To autograd it is a view. With `non_blocking`, the caller promises
+// to synchronize before the host looks at them.
+at::Tensor retag(const at::Tensor& source, c10::Device device, bool non_blocking = false);
 
 // `source`'s values on `device`, copied at the first write to either. To autograd it is a copy.
 at::Tensor retag_lazily(const at::Tensor& source, c10::Device device);
@@ -19,6 +20,7 @@ at::Tensor retag_lazily(const at::Tensor& source, c10::Device device);
 // Autograd keeps a gradient as `.grad`, or adds into it, when it believes that it alone holds it.
 // A retag has a tensor and a storage of its own, so it always looks that way. Inside a backward
 // pass a move may therefore retag only what nobody else can see.
-bool is_unsafe_to_retag_in_backward(const at::Tensor& tensor);
+bool is_in_backward();
+bool is_sole_owner(const at::Tensor& tensor);
 
 }  // namespace unimem

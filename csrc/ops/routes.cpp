@@ -4,7 +4,10 @@
 #include <ATen/ops/dropout_native.h>
 #include <ATen/ops/empty_like.h>
 
+#include "engines/engine.h"
+#include "engines/queue.h"
 #include "memory/allocators.h"
+#include "memory/audit.h"
 #include "ops/alias.h"
 #include "ops/host_autocast.h"
 #include "ops/register.h"
@@ -23,6 +26,19 @@ at::Tensor dropout(const at::Tensor& input, double p, bool train) {
   return input * scale.bernoulli_(1 - p).div_(1 - p);
 }
 
+// Given the CPU's choice, attention calls the CPU's flash kernel, which the bridge serves. A GPU
+// engine lacks that kernel, and has those of the math route.
+int64_t choose_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                         const std::optional<at::Tensor>& mask, double dropout_p, bool is_causal,
+                         std::optional<double> scale, bool enable_gqa) {
+  const Engine* engine = queue::active_engine();
+  if (engine && !engine->device().is_cpu() && at::globalContext().userEnabledMathSDP()) {
+    return static_cast<int64_t>(at::SDPBackend::math);
+  }
+  return at::native::_fused_sdp_choice_cpp(query, key, value, mask, dropout_p, is_causal, scale,
+                                           enable_gqa);
+}
+
 at::Tensor share_with(const at::Tensor& tensor, c10::Device device) {
   return can_retag(tensor) ? retag(tensor, device) : tensor.to(device);
 }
@@ -30,6 +46,8 @@ at::Tensor share_with(const at::Tensor& tensor, c10::Device device) {
 // Runs a whole composite on differentiable CPU views of its operands.
 void run_as_cpu_composite(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const size_t base = stack->size() - op.schema().arguments().size();
+  if (queue::active_engine())
+    audit::note_fallback(op.schema().name(), "it has only the CPU's route");
   std::optional<c10::Device> device;
   for (size_t i = base; i < stack->size(); ++i) {
     change_tensors((*stack)[i], [&](at::Tensor operand) {
@@ -52,9 +70,7 @@ void run_as_cpu_composite(const c10::OperatorHandle& op, torch::jit::Stack* stac
 }  // namespace
 
 void register_routes() {
-  // Given the CPU's choice, attention calls the CPU's flash kernel, which the bridge serves.
-  at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(
-      &at::native::_fused_sdp_choice_cpp);
+  at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(&choose_attention);
 
   // Inference mode skips the autograd key, so each route is registered under both.
   for (auto key : {c10::DispatchKey::AutogradPrivateUse1, c10::DispatchKey::PrivateUse1}) {

@@ -3,17 +3,12 @@
 #include "memory/host_views.h"
 #include "memory/lazy_copy.h"
 #include "ops/alias.h"
+#include "ops/values.h"
 
 namespace unimem {
 namespace {
 
 SharedWriteHandler shared_write_handler = nullptr;
-
-}  // namespace
-
-void set_shared_write_handler(SharedWriteHandler handler) {
-  shared_write_handler = handler;
-}
 
 void prepare_write(const std::string& op, const at::Tensor& tensor) {
   for_each_part(tensor, [&](const at::Tensor& part) {
@@ -24,6 +19,22 @@ void prepare_write(const std::string& op, const at::Tensor& tensor) {
       shared_write_handler(op);
     }
   });
+}
+
+}  // namespace
+
+void set_shared_write_handler(SharedWriteHandler handler) {
+  shared_write_handler = handler;
+}
+
+void prepare_writes(const c10::OperatorHandle& op, Arguments arguments) {
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    // set_ and the like are declared as writes but leave the bytes alone.
+    if (!is_written(op.schema(), arguments, i) || op.hasTag(at::Tag::inplace_view)) continue;
+    visit_tensors(arguments[i], [&](const at::Tensor& operand) {
+      if (on_unimem(operand)) prepare_write(op.schema().name(), operand);
+    });
+  }
 }
 
 }  // namespace unimem

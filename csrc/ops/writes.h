@@ -1,7 +1,9 @@
 // What has to happen before an op writes a unimem tensor.
 #pragma once
 
-#include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "ops/operands.h"
 
 namespace unimem {
 
@@ -9,7 +11,8 @@ namespace unimem {
 using SharedWriteHandler = void (*)(const std::string& op);
 void set_shared_write_handler(SharedWriteHandler handler);
 
-// Parts the tensor from its lazy copies, and warns if a `.cpu()` result will see the write.
-void prepare_write(const std::string& op, const at::Tensor& tensor);
+// Parts each tensor that the call writes from its lazy copies, and warns if a `.cpu()` result will
+// see the write. It comes before any lending, since it can move bytes that another operand views.
+void prepare_writes(const c10::OperatorHandle& op, Arguments arguments);
 
 }  // namespace unimem

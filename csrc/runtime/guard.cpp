@@ -9,7 +9,7 @@
 #include <chrono>
 #include <utility>
 
-#include "engines/engine.h"
+#include "engines/queue.h"
 #include "memory/devices.h"
 #include "runtime/runtime.h"
 
@@ -52,7 +52,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   }
   void synchronizeDevice(c10::DeviceIndex index) const override {
     resolve_index(index);
-    active_engine().fence();
+    queue::fence();
   }
 
   Stream getStream(Device device) const override {
@@ -70,12 +70,12 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     return stream_on(stream.device(), std::exchange(current, stream.id()));
   }
   void* getStreamNativeHandle(const Stream) const override { return nullptr; }
-  bool queryStream(const Stream&) const override { return active_engine().idle(); }
-  void synchronizeStream(const Stream&) const override { active_engine().fence(); }
+  bool queryStream(const Stream&) const override { return queue::idle(); }
+  void synchronizeStream(const Stream&) const override { queue::fence(); }
 
   // An event is the time at which the work before it was done.
   void record(void** event, const Stream&, c10::DeviceIndex, c10::EventFlag flag) const override {
-    if (flag == c10::EventFlag::BACKEND_DEFAULT) active_engine().fence();  // enable_timing
+    if (flag == c10::EventFlag::BACKEND_DEFAULT) queue::fence();  // enable_timing
     if (!*event) *event = new Clock::time_point();
     *static_cast<Clock::time_point*>(*event) = Clock::now();
   }
@@ -83,8 +83,8 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     delete static_cast<Clock::time_point*>(event);
   }
   void block(void*, const Stream&) const override {}
-  bool queryEvent(void*) const override { return active_engine().idle(); }
-  void synchronizeEvent(void*) const override { active_engine().fence(); }
+  bool queryEvent(void*) const override { return queue::idle(); }
+  void synchronizeEvent(void*) const override { queue::fence(); }
   double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
     return std::chrono::duration<double, std::milli>(*static_cast<Clock::time_point*>(end) -
                                                      *static_cast<Clock::time_point*>(start))

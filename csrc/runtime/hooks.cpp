@@ -2,11 +2,8 @@
 #include <ATen/Context.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 
-#include <cstring>
-
-#include "compat.h"
-#include "engines/engine.h"
 #include "engines/generator.h"
+#include "engines/queue.h"
 #include "memory/allocators.h"
 #include "memory/devices.h"
 #include "memory/pool.h"
@@ -61,14 +58,8 @@ class Hooks final : public at::PrivateUse1HooksInterface {
   }
 
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t nbytes) const override {
-    TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
-    active_engine().fence();
-    c10::DataPtr bytes = allocator_for(storage.device())->allocate(nbytes);
-    if (const size_t kept = std::min(nbytes, storage.nbytes()); kept > 0 && storage.data()) {
-      std::memcpy(bytes.get(), storage.data(), kept);
-    }
-    compat::replace_bytes(*storage.unsafeGetStorageImpl(), std::move(bytes));
-    storage.set_nbytes(nbytes);
+    queue::fence();
+    resize_storage(storage, nbytes);
   }
 };
 

@@ -3,7 +3,7 @@
 
 #include <chrono>
 
-#include "engines/engine.h"
+#include "engines/queue.h"
 #include "memory/devices.h"
 #include "runtime/runtime.h"
 
@@ -22,7 +22,7 @@ class Profiler final : public torch::profiler::impl::ProfilerStubs {
   bool enabled() const override { return true; }
 
   void record(c10::DeviceIndex* device, Mark* mark, int64_t* cpu_ns) const override {
-    active_engine().fence();
+    queue::fence();
     const Clock::time_point now = Clock::now();
     *mark = std::make_shared<Clock::time_point>(now);
     if (device) *device = current_device();
@@ -35,7 +35,7 @@ class Profiler final : public torch::profiler::impl::ProfilerStubs {
   void onEachDevice(std::function<void(int)> visit) const override {
     for (int index = 0; index < device_count(); ++index) visit(index);
   }
-  void synchronize() const override { active_engine().fence(); }
+  void synchronize() const override { queue::fence(); }
 
   // These annotate a vendor's own profiler, and there is none.
   void mark(const char*) const override {}

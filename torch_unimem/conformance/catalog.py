@@ -1,6 +1,10 @@
 """Every case: one check of one entry of torch's databases, in one dtype."""
 
 import functools
+import importlib.util
+import sys
+import types
+import unittest
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -94,9 +98,17 @@ def _optimizer_cases(info: Any) -> Iterator[Case]:
             yield Case("optimizers", info.name, name, dtype, trials)
 
 
+def _do_without_expecttest() -> None:
+    """The databases import it only for the base class of torch's TestCase, which we never run."""
+    if "expecttest" not in sys.modules and not importlib.util.find_spec("expecttest"):
+        module = sys.modules["expecttest"] = types.ModuleType("expecttest")
+        vars(module)["TestCase"] = unittest.TestCase
+
+
 @functools.cache
 def all_cases() -> dict[str, Case]:
     """Return every case by name. Loading torch's databases takes several seconds."""
+    _do_without_expecttest()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         from torch.testing._internal import common_methods_invocations as ops

@@ -13,8 +13,10 @@ from torch_unimem.conformance.results import CaseResult
 from torch_unimem.conformance.selection import select
 from torch_unimem.conformance.trial import Verdict
 from torch_unimem.conformance.workers import Setup, run_cases
+from torch_unimem.engines import choice
+from torch_unimem.errors import CommandError
 from torch_unimem.reports import describe_machine, new_report, progress_bar
-from torch_unimem.settings import get_flags
+from torch_unimem.settings import get_flags, set_flags
 
 COLUMNS = ("cases", *(verdict.value for verdict in Verdict))
 
@@ -48,6 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--sample", type=_positive, metavar="N", help="run a seeded choice of N cases")
     add("--most-samples", type=_positive, metavar="N", help="run at most N samples of each case")
     add("--timeout", type=_positive, default=600, metavar="SECONDS", help="for one case")
+    add("--engine", choices=choice.NAMES, help="in place of the engine flag")
     add(
         "--import",
         dest="imports",
@@ -78,6 +81,10 @@ def summarize(results: list[CaseResult]) -> dict[str, Any]:
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
     """Run the chosen cases and return the report."""
+    try:
+        set_flags(engine=options.engine or choice.resolve())
+    except RuntimeError as error:
+        raise CommandError(str(error)) from None
     names = select(options.patterns, options.dtype, options.sample)
     threads = max(1, (os.cpu_count() or 1) // options.jobs)
     setup = Setup(get_flags(), options.imports, options.most_samples, threads, options.timeout)

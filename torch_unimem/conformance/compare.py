@@ -7,6 +7,16 @@ import torch
 
 from torch_unimem.conformance.replica import sparse_parts
 
+# A GPU sums in another order, and its convolutions may use TF32.
+GPU_TOLERANCES = {
+    torch.float64: 1e-7,
+    torch.complex128: 1e-7,
+    torch.float32: 1e-3,
+    torch.complex64: 1e-3,
+    torch.float16: 1e-2,
+    torch.bfloat16: 5e-2,
+}
+
 
 def leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     """Yield everything inside nested lists, tuples and dicts, each with the way to it."""
@@ -57,13 +67,21 @@ def _bits(part: torch.Tensor) -> torch.Tensor:
     return packed.view(-1).view(torch.uint8)
 
 
-def _value_difference(actual: torch.Tensor, expected: torch.Tensor) -> str | None:
+def _is_close(actual: torch.Tensor, expected: torch.Tensor) -> bool:
+    if not (expected.is_floating_point() or expected.is_complex()):
+        return False
+    tolerance = GPU_TOLERANCES.get(expected.dtype, 1e-1)
+    ours, theirs = (t.cpu().to(torch.complex128) for t in (actual, expected))
+    return torch.allclose(ours, theirs, rtol=tolerance, atol=tolerance, equal_nan=True)
+
+
+def _value_difference(actual: torch.Tensor, expected: torch.Tensor, exact: bool) -> str | None:
     if actual.shape != expected.shape:
         return f"has a part of shape {tuple(actual.shape)}, not {tuple(expected.shape)}"
     if actual.numel() == 0:
         return None
     ours, theirs = _bits(actual), _bits(expected)
-    if torch.equal(ours, theirs):
+    if torch.equal(ours, theirs) or (not exact and _is_close(actual, expected)):
         return None
     wrong = (ours != theirs).view(-1, actual.element_size()).any(dim=1).nonzero()
     first = int(wrong[0])
@@ -74,28 +92,31 @@ def _value_difference(actual: torch.Tensor, expected: torch.Tensor) -> str | Non
     )
 
 
-def _tensor_difference(actual: torch.Tensor, expected: torch.Tensor) -> str | None:
+def _tensor_difference(actual: torch.Tensor, expected: torch.Tensor, exact: bool) -> str | None:
     ours, theirs = _facts(actual), _facts(expected)
     for fact, wanted in theirs.items():
-        if ours.get(fact) != wanted:
+        if ours.get(fact) != wanted and (exact or fact not in ("strides", "storage offset")):
             return f"has {fact} {ours.get(fact)}, not {wanted}"
     if expected.is_meta:
         return None
     for part, reference in zip(_dense_parts(actual), _dense_parts(expected), strict=True):
-        if found := _value_difference(part, reference):
+        if found := _value_difference(part, reference, exact):
             return found
     return None
 
 
-def difference(actual: Any, expected: Any, name: str) -> str | None:
-    """Return how `actual` first differs from `expected`, bit for bit, or None. Ignores devices."""
+def difference(actual: Any, expected: Any, name: str, exact: bool = True) -> str | None:
+    """Return how `actual` first differs from `expected`, or None. Ignores devices.
+
+    The comparison is bit for bit. Without `exact`, it allows a GPU's rounding and strides.
+    """
     ours, theirs = dict(leaves(actual, name)), dict(leaves(expected, name))
     if ours.keys() != theirs.keys():
         return f"{name} has the parts {list(ours)}, not {list(theirs)}"
     for path, wanted in theirs.items():
         got = ours[path]
         if isinstance(got, torch.Tensor) and isinstance(wanted, torch.Tensor):
-            if found := _tensor_difference(got, wanted):
+            if found := _tensor_difference(got, wanted, exact):
                 return f"{path} {found}"
         elif repr(got) != repr(wanted):  # Unlike ==, this equates NaNs and tells 1 from 1.0.
             return f"{path} is {got!r}, not {wanted!r}"

@@ -23,8 +23,7 @@ def select(
         cases = all_cases()
     except ModuleNotFoundError as error:
         raise CommandError(
-            f"torch's test databases need {error.name}. "
-            "Run: pip install expecttest hypothesis scipy"
+            f"torch's test databases need {error.name}. Run: pip install hypothesis scipy"
         ) from None
     known = {case.dtype for case in cases.values()} - {None}
     wanted = [getattr(torch, name.strip().removeprefix("torch."), None) for name in dtypes]

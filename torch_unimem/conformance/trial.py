@@ -13,6 +13,7 @@ import torch
 
 from torch_unimem.conformance.compare import aliasing, difference, leaves, tensors_in
 from torch_unimem.conformance.replica import Replica
+from torch_unimem.engines import choice
 
 SEED = 1234
 CPU_DISAGREES = "the CPU disagrees with itself"
@@ -63,7 +64,13 @@ def _describe(error: Exception | None) -> str:
     return f"{type(error).__name__} ({str(error).strip().partition(chr(10))[0][:300]})"
 
 
+def _runs_cpu_kernels() -> bool:
+    engine = choice.open_engine(choice.resolve())
+    return engine is None or engine.device.type == "cpu"
+
+
 def _mismatch(trial: Trial, actual: _Outcome, expected: _Outcome) -> str | None:
+    exact = _runs_cpu_kernels()
     if actual.error or expected.error:
         pattern = trial.error_pattern or ""
         matches = [bool(re.search(pattern, str(side.error))) for side in (actual, expected)]
@@ -72,8 +79,8 @@ def _mismatch(trial: Trial, actual: _Outcome, expected: _Outcome) -> str | None:
         return f"raised {_describe(actual.error)} where the CPU raised {_describe(expected.error)}"
     ours, theirs = actual.replica.tensors, expected.replica.tensors
     return (
-        difference(actual.result, expected.result, "result")
-        or difference(ours, theirs, "after the call, input")
+        difference(actual.result, expected.result, "result", exact)
+        or difference(ours, theirs, "after the call, input", exact)
         or difference(
             aliasing(actual.result, ours), aliasing(expected.result, theirs), "the input viewed by "
         )

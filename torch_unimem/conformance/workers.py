@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from torch_unimem import _C
 from torch_unimem.conformance.catalog import all_cases
 from torch_unimem.conformance.results import CaseResult, run_case
 from torch_unimem.errors import CommandError
@@ -36,6 +37,7 @@ def _serve(connection: Connection, setup: Setup) -> None:
     try:
         torch.set_num_threads(setup.threads)
         set_flags(**setup.flags)
+        _C.exchange_smallest_offload(0)  # The samples are small, and the engine is what we check.
         for module in setup.imports:
             importlib.import_module(module)
         cases = all_cases()

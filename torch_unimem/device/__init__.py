@@ -50,6 +50,7 @@ from torch_unimem.device.streams import (
     stream,
     synchronize,
 )
+from torch_unimem.engines.lending import lend
 from torch_unimem.settings import flags, get_flags, set_flags
 from torch_unimem.sharing import SharedWriteWarning, shares_memory
 
@@ -80,6 +81,7 @@ __all__ = [
     "is_bf16_supported",
     "is_current_stream_capturing",
     "is_initialized",
+    "lend",
     "manual_seed",
     "manual_seed_all",
     "max_memory_allocated",

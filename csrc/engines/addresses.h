@@ -1,0 +1,20 @@
+// Finds a storage's bytes on an engine, mapping each segment or foreign buffer only once.
+#pragma once
+
+#include <c10/core/Storage.h>
+
+#include "engines/regions.h"
+
+namespace unimem {
+
+class Engine;
+
+// Empty if the engine cannot reach the bytes in place.
+std::optional<NativeBytes> locate(Engine& engine, const c10::Storage& storage);
+
+// A storage on `device` that takes over one which a kernel allocated. The host must be able to see
+// that one at `address`.
+c10::Storage adopt_native(Engine& engine, const c10::Storage& native, void* address,
+                          c10::Device device);
+
+}  // namespace unimem

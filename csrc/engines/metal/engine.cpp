@@ -1,0 +1,67 @@
+// Apple's GPUs, through torch's MPS kernels. An MPS storage's data pointer is an id<MTLBuffer>.
+#include <ATen/Context.h>
+
+#ifdef __APPLE__
+#include <ATen/mps/MPSDevice.h>
+#endif
+
+#include <mutex>
+
+#include "engines/metal/mapper.h"
+#include "engines/torch_gpu.h"
+
+namespace unimem {
+namespace {
+
+void* torchs_metal_device() {
+#ifdef __APPLE__
+  return at::mps::MPSDevice::getInstance()->device();
+#else
+  return nullptr;
+#endif
+}
+
+class MetalEngine final : public TorchGpuEngine {
+ public:
+  MetalEngine() : TorchGpuEngine(c10::kMPS), mapper_(drivers::Metal(torchs_metal_device())) {}
+
+  EngineFacts facts() const override { return {mapper_.driver().has_unified_memory(), true, ""}; }
+  Mapper& mapper() override { return mapper_; }
+
+  bool supports(c10::ScalarType dtype) const override {
+    if (dtype == at::kDouble || dtype == at::kComplexDouble) return false;
+    return c10::isIntegralType(dtype, /*includeBool=*/true) || c10::isComplexType(dtype) ||
+           dtype == at::kFloat || dtype == at::kHalf || dtype == at::kBFloat16;
+  }
+
+  // Results are in shared storage from torch 2.12, and in private storage before.
+  void* host_address(const c10::Storage& storage) const override {
+    return mapper_.driver().shared_contents(const_cast<void*>(storage.data()));
+  }
+
+  void launch(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+              torch::jit::Stack* stack) override {
+    const std::lock_guard lock(mutex_);
+    TorchGpuEngine::launch(op, keys, stack);
+  }
+  void fence() override {
+    const std::lock_guard lock(mutex_);
+    TorchGpuEngine::fence();
+  }
+  bool idle() override { return Engine::idle(); }  // An MPS stream cannot be queried.
+
+ private:
+  MetalMapper mapper_;
+  // torch's synchronize commits the command buffer outside the stream's serial queue.
+  std::recursive_mutex mutex_;
+};
+
+}  // namespace
+
+Engine& open_metal_engine() {
+  TORCH_CHECK(at::hasMPS(), "torch finds no Metal device");
+  static auto* const engine = new MetalEngine();
+  return *engine;
+}
+
+}  // namespace unimem

@@ -1,0 +1,73 @@
+// Shares a driver's regions among the ranges that need them, within the driver's rules.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "engines/mapper.h"
+
+namespace unimem {
+
+// Where an engine's kernels find a host address.
+struct NativeBytes {
+  void* handle;   // A native storage's data pointer: an address, or a buffer object.
+  size_t offset;  // From the start of that storage.
+};
+
+class Regions;
+
+// Keeps a range mapped. It must die before the bytes do.
+class Mapping {
+ public:
+  // For bytes that are mapped by other means, or with a null `handle`, not at all.
+  Mapping(const char* base, void* handle, bool handle_is_address)
+      : base_(base), handle_(handle), handle_is_address_(handle_is_address) {}
+  Mapping(const Mapping&) = delete;
+  Mapping& operator=(const Mapping&) = delete;
+  ~Mapping();
+
+  // Empty if the driver refused the range.
+  std::optional<NativeBytes> locate(const void* address) const;
+
+ private:
+  friend class Regions;
+  struct Entry {
+    Extent range;
+    Mapper::Region region;
+    int users;
+  };
+
+  const char* base_;
+  void* handle_;
+  bool handle_is_address_;
+  Regions* regions_ = nullptr;
+  std::vector<Entry*> entries_;
+};
+
+class Regions {
+ public:
+  // `wait` returns when no kernel is running. It is called before every unmapping.
+  Regions(Mapper& mapper, std::function<void()> wait);
+
+  // Never null: a refusal is a mapping that locates nothing.
+  std::shared_ptr<Mapping> acquire(Extent bytes);
+
+ private:
+  friend class Mapping;
+  using Entry = Mapping::Entry;
+
+  bool cover(Extent range, Mapping& mapping);
+  bool add(Extent range, Mapping& mapping);
+  Entry* first_ending_after(const char* address) const;
+  void release(const std::vector<Entry*>& entries);
+
+  Mapper& mapper_;
+  const Mapper::Rules rules_;
+  const std::function<void()> wait_;
+  const int process_;
+  std::map<const char*, Entry*> by_end_;  // Unused where overlap is allowed.
+};
+
+}  // namespace unimem

@@ -1,0 +1,28 @@
+// What the engines on torch's own GPU devices have in common.
+#pragma once
+
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include "engines/engine.h"
+
+namespace unimem {
+
+// Launches on the device's default stream, whichever stream the calling thread has set.
+class TorchGpuEngine : public Engine {
+ public:
+  c10::Device device() const override { return stream_.device(); }
+  void launch(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+              torch::jit::Stack* stack) override;
+  void fence() override { guard_.synchronizeDevice(device().index()); }
+  bool idle() override { return guard_.queryStream(stream_); }
+
+ protected:
+  // Starts torch's support for `type`, and takes its current device.
+  explicit TorchGpuEngine(c10::DeviceType type);
+
+ private:
+  const c10::impl::VirtualGuardImpl guard_;
+  const c10::Stream stream_;
+};
+
+}  // namespace unimem

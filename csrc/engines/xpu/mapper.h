@@ -1,0 +1,30 @@
+#pragma once
+
+#include "engines/mapper.h"
+#include "level_zero.h"
+#include "memory/pages.h"
+
+namespace unimem {
+
+// Maps whole pages at their own address. Freeing either of two overlapping regions would unmap the
+// pages for both, so they are tiled.
+class XpuMapper final : public Mapper {
+ public:
+  explicit XpuMapper(drivers::LevelZero driver) : driver_(driver) {}
+
+  const drivers::LevelZero::Facts& facts() const { return driver_.facts(); }
+
+  Rules rules() const override { return {.granule = base_page_size(), .overlap = Overlap::Tiled}; }
+
+  std::optional<Region> map(Extent range) override {
+    void* pages = const_cast<char*>(range.begin);
+    return driver_.map(pages, range.size()) ? std::optional(Region{pages, true}) : std::nullopt;
+  }
+
+  void unmap(Extent, void* pages) override { driver_.unmap(pages); }
+
+ private:
+  const drivers::LevelZero driver_;
+};
+
+}  // namespace unimem

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+
+namespace unimem {
+
+// A range of addresses.
+struct Extent {
+  const char* begin = nullptr;
+  const char* end = nullptr;
+
+  size_t size() const { return end - begin; }
+  bool overlaps(const Extent& other) const {
+    return std::max(begin, other.begin) < std::min(end, other.end);
+  }
+  bool contains(const Extent& other) const { return begin <= other.begin && other.end <= end; }
+};
+
+}  // namespace unimem

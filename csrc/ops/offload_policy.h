@@ -1,0 +1,18 @@
+// Which calls a GPU engine takes.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "engines/engine.h"
+#include "ops/operands.h"
+
+namespace unimem {
+
+// Whether the op computes tensors from tensors. The others read or change metadata, or a scalar.
+bool is_computation(const c10::OperatorHandle& op, Arguments arguments);
+
+// Why this call has to run on the cpu engine, or empty if it need not.
+std::string reason_to_stay(const Engine& engine, const c10::OperatorHandle& op,
+                           Arguments arguments);
+
+}  // namespace unimem

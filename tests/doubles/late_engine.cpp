@@ -1,0 +1,216 @@
+// An engine that does what makes a GPU hard, with the CPU's kernels: it runs them late, on a worker
+// thread, and reaches the pool's bytes through a second mapping. Linux only.
+#include <ATen/Parallel.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/CPUAllocator.h>
+#include <pthread.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <condition_variable>
+#include <cstring>
+#include <deque>
+#include <map>
+#include <thread>
+
+#include "engines/engine.h"
+
+namespace {
+
+using torch::jit::Stack;
+using unimem::Extent;
+
+enum class Kind {
+  Addresses,  // As CUDA.
+  Buffers,    // As Metal: handles with offsets, results that the host can see, no float64.
+  Refusing,   // Maps nothing.
+};
+
+std::atomic<int64_t> maps, unmaps, late_launches;
+
+struct Twin {
+  Extent range;
+  int file;
+};
+std::mutex twins_mutex;
+auto& twins = *new std::map<void*, Twin>();
+
+// A forked child must not write its parent's pool.
+void unshare_in_child() {
+  for (const auto& [second, twin] : twins) {
+    mmap(const_cast<char*>(twin.range.begin), twin.range.size(), PROT_READ | PROT_WRITE,
+         MAP_PRIVATE | MAP_FIXED, twin.file, 0);
+  }
+}
+
+class TwinMapper final : public unimem::Mapper {
+ public:
+  explicit TwinMapper(Kind kind) : kind_(kind) {}
+
+  Rules rules() const override {
+    if (kind_ != Kind::Buffers) return {};
+    return {.granule = 4096, .overlap = Overlap::Allowed, .handles_are_addresses = false};
+  }
+
+  // Private memory cannot be mapped twice, so a segment is moved into a file first. Others' memory
+  // cannot be moved, and keeps its address.
+  std::optional<Region> map(Extent range) override {
+    if (kind_ == Kind::Refusing) return std::nullopt;
+    ++maps;
+    void* first = const_cast<char*>(range.begin);
+    const size_t size = range.size();
+    const bool segment =
+        reinterpret_cast<uintptr_t>(first) % (64 << 10) == 0 && size % (2 << 20) == 0;
+    if (!segment) return Region{first, true};
+    const int file = memfd_create("twin", MFD_CLOEXEC);
+    TORCH_CHECK(ftruncate(file, size) == 0);
+    void* second = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    std::memcpy(second, first, size);
+    mmap(first, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file, 0);
+    const std::lock_guard lock(twins_mutex);
+    twins[second] = {range, file};
+    return Region{second, true};
+  }
+
+  void unmap(Extent range, void* second) override {
+    ++unmaps;
+    const std::lock_guard lock(twins_mutex);
+    if (const auto twin = twins.extract(second)) {
+      munmap(second, range.size());
+      close(twin.mapped().file);
+    }
+  }
+
+ private:
+  const Kind kind_;
+};
+
+// A GPU checks shapes and sizes outputs at once, and computes later. Trying the op on zeros stands
+// in for the first half, for ops whose errors and shapes do not depend on values.
+bool can_run_late(const c10::OperatorHandle& op, c10::DispatchKeySet keys, const Stack& stack) {
+  const c10::FunctionSchema& schema = op.schema();
+  const std::set<std::string> others = {"aten::copy_", "aten::fill_", "aten::zero_", "aten::mm",
+                                        "aten::addmm", "aten::sum",   "aten::mean"};
+  if (!op.hasTag(at::Tag::pointwise) && !others.contains(schema.name())) return false;
+  if (schema.returns().size() != 1 || !schema.returns()[0].alias_info()) return false;
+  Stack trial = stack;
+  std::map<const void*, c10::Storage> zeros;
+  for (c10::IValue& value : trial) {
+    if (!value.isTensor() || !value.toTensor().defined()) continue;
+    const at::Tensor real = value.toTensor();
+    if (real.unsafeGetTensorImpl()->is_wrapped_number()) continue;
+    if (!real.is_floating_point() && schema.name() != "aten::copy_") return false;
+    c10::Storage& storage = zeros[real.storage().unsafeGetStorageImpl()];
+    if (!storage) {
+      storage = {{}, real.storage().nbytes(), c10::GetDefaultCPUAllocator(), /*resizable=*/true};
+      if (storage.nbytes() > 0) std::memset(storage.mutable_data(), 0, storage.nbytes());
+    }
+    value = at::Tensor(real.unsafeGetTensorImpl()->shallow_copy_and_detach(0, true));
+    value.toTensor().unsafeGetTensorImpl()->set_storage_keep_dtype(storage);
+  }
+  const Stack tried = trial;
+  op.redispatchBoxed(keys, &trial);
+  for (size_t i = 0; i < stack.size(); ++i) {
+    if (!stack[i].isTensor() || !stack[i].toTensor().defined()) continue;
+    const at::Tensor &before = stack[i].toTensor(), &after = tried[i].toTensor();
+    if (before.sizes() != after.sizes() || before.strides() != after.strides()) return false;
+  }
+  return true;
+}
+
+class LateEngine final : public unimem::Engine {
+ public:
+  LateEngine(Kind kind, bool unified) : kind_(kind), unified_(unified), mapper_(kind) {
+    std::thread([this] { work(); }).detach();
+  }
+
+  c10::Device device() const override { return c10::kCPU; }
+  unimem::EngineFacts facts() const override {
+    const char* version = getenv("LATE_ENGINE_DRIVER");
+    return {unified_, kind_ != Kind::Refusing, version ? version : "1"};
+  }
+  unimem::Mapper& mapper() override { return mapper_; }
+  bool supports(c10::ScalarType dtype) const override {
+    return kind_ != Kind::Buffers || dtype != at::kDouble;
+  }
+  void* host_address(const c10::Storage& storage) const override {
+    return kind_ == Kind::Buffers ? const_cast<void*>(storage.data()) : nullptr;
+  }
+
+  void launch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) override {
+    const char* lost = getenv("LATE_ENGINE_LOSES");
+    const bool loses = lost && op.schema().name() == lost;
+    if (!loses && !can_run_late(op, keys, *stack)) {
+      fence();
+      return op.redispatchBoxed(keys, stack);
+    }
+    size_t written = 0;
+    while (!op.schema().arguments()[written].alias_info()) ++written;
+    Job job{op, keys, c10::impl::tls_local_dispatch_key_set(), *stack};
+    *stack = {job.stack[written]};
+    if (loses) return;
+    ++late_launches;
+    const std::lock_guard lock(mutex_);
+    jobs_.push_back(std::move(job));
+    changed_.notify_all();
+  }
+
+  void fence() override {
+    std::unique_lock lock(mutex_);
+    ++waiting_;
+    changed_.notify_all();
+    changed_.wait(lock, [&] { return jobs_.empty(); });
+    --waiting_;
+  }
+
+  bool idle() override {
+    const std::lock_guard lock(mutex_);
+    return jobs_.empty();
+  }
+
+ private:
+  struct Job {
+    c10::OperatorHandle op;
+    c10::DispatchKeySet keys;
+    c10::impl::LocalDispatchKeySet local;
+    Stack stack;
+  };
+
+  // Nothing runs until somebody waits, so a missing fence shows every time.
+  [[noreturn]] void work() {
+    const c10::AutoGradMode no_grad(false);
+    for (std::unique_lock lock(mutex_);;) {
+      changed_.wait(lock, [&] { return waiting_ > 0 && !jobs_.empty(); });
+      Job& job = jobs_.front();
+      lock.unlock();
+      at::init_num_threads();
+      const c10::impl::ForceDispatchKeyGuard as_launched(job.local);
+      job.op.redispatchBoxed(job.keys, &job.stack);
+      job.stack.clear();
+      lock.lock();
+      jobs_.pop_front();
+      changed_.notify_all();
+    }
+  }
+
+  const Kind kind_;
+  const bool unified_;
+  TwinMapper mapper_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<Job> jobs_;
+  int waiting_ = 0;
+};
+
+}  // namespace
+
+extern "C" unimem::Engine* late_engine_open(Kind kind, bool unified) {
+  [[maybe_unused]] static const int once = pthread_atfork(nullptr, nullptr, unshare_in_child);
+  return new LateEngine(kind, unified);
+}
+
+extern "C" void late_engine_counts(int64_t* counts) {
+  counts[0] = maps;
+  counts[1] = unmaps;
+  counts[2] = late_launches;
+}

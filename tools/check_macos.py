@@ -1,0 +1,74 @@
+"""Compiles and links the extension for arm64 macOS, with zig, against the real torch wheel.
+
+The result carries zig's C++ runtime, so it is a check and cannot be shipped.
+"""
+
+import os
+import subprocess
+import sys
+import sysconfig
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
+from pathlib import Path
+
+from macholib.MachO import MachO
+from macholib.SymbolTable import SymbolTable
+
+ROOT = Path(__file__).resolve().parent.parent
+TORCH = version("torch").partition("+")[0]
+WORK = ROOT / "build" / f"macos-{TORCH}"
+ZIG = [sys.executable, "-m", "ziglang", "c++", "-target", "aarch64-macos.14.0"]
+FLAT_LOOKUP = 0xFE  # The library ordinal of a symbol that no linked library has.
+
+
+def fetch_torch() -> Path:
+    """Return the folder of the unpacked macOS wheel."""
+    if not (WORK / "torch").exists():
+        options = ["--no-deps", "--only-binary=:all:", "--platform", "macosx_14_0_arm64"]
+        download = ["pip", "download", "--quiet", *options, "--dest", WORK, f"torch=={TORCH}"]
+        subprocess.run([sys.executable, "-m", *map(str, download)], check=True)
+        with zipfile.ZipFile(next(WORK.glob("torch-*.whl"))) as wheel:
+            wheel.extractall(WORK)
+    return WORK / "torch"
+
+
+def compile_source(source: Path, torch: Path) -> Path:
+    """Return the object file."""
+    target = WORK / "-".join(source.relative_to(ROOT).with_suffix(".o").parts)
+    flags = ["-std=c++20", "-O0", "-g0", "-fno-sanitize=undefined", "-fPIC", "-Wall", "-Werror"]
+    flags += ["-DAT_PER_OPERATOR_HEADERS", f"-I{ROOT / 'csrc'}", f"-I{ROOT / 'third_party'}"]
+    system = [torch / "include", torch / "include/torch/csrc/api/include"]
+    flags += [f"-isystem{path}" for path in (*system, sysconfig.get_path("include"))]
+    subprocess.run([*ZIG, *flags, "-c", str(source), "-o", str(target)], check=True)
+    return target
+
+
+def unresolved(module: Path) -> list[str]:
+    """Return the symbols left for the loader to find, apart from Python's own."""
+    image = MachO(str(module))
+    names = [
+        n.decode() for s, n in SymbolTable(image).undefsyms if s.n_desc >> 8 & 0xFF == FLAT_LOOKUP
+    ]
+    assert names, "Python's symbols should be among them"
+    return [name for name in names if not name.startswith(("_Py", "__Py"))]
+
+
+def main() -> None:
+    """Exit with an error if a file does not compile or a symbol is missing."""
+    os.environ.setdefault("ZIG_GLOBAL_CACHE_DIR", str(ROOT / "build" / "zig"))
+    torch = fetch_torch()
+    sources = [*ROOT.glob("csrc/**/*.cpp"), *ROOT.glob("third_party/*.cpp")]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        objects = list(pool.map(lambda source: compile_source(source, torch), sources))
+    module = WORK / "_C.so"
+    libraries = [f"-L{torch / 'lib'}", "-ltorch_cpu", "-lc10", "-ltorch_python", "-lshm"]
+    link = ["-shared", "-w", *objects, *libraries, "-Wl,-undefined,dynamic_lookup", "-o", module]
+    subprocess.run([*ZIG, *map(str, link)], check=True)
+    if missing := unresolved(module):
+        sys.exit(f"torch {TORCH} for macOS lacks: {', '.join(missing)}")
+    print(f"{len(sources)} files compile and link for arm64 macOS against torch {TORCH}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+"""Turns the `engine` flag into an active engine."""
+
+import functools
+import threading
+
+from torch_unimem import _C
+from torch_unimem.engines.gpus import GPUS
+from torch_unimem.engines.verdicts import verdict_on
+
+NAMES = ("auto", "cpu", *GPUS)
+_lock = threading.RLock()
+_selected = "auto"
+
+
+@functools.cache
+def open_engine(name: str) -> _C.Engine | None:
+    """Return an engine that has passed its self-check, or None for the cpu engine."""
+    if name == "cpu":
+        return None
+    remedy = 'Use engine="auto" or "cpu"; `python -m torch_unimem info` lists the engines.'
+    if missing := GPUS[name].missing():
+        raise RuntimeError(f"The {name} engine is absent: {missing}. {remedy}")
+    verdict = verdict_on(name)
+    if not verdict.failure:
+        engine = GPUS[name].open()
+        if engine.driver_version != verdict.driver_version:
+            verdict = verdict_on(name, fresh=True)
+    if verdict.failure:
+        raise RuntimeError(f"The {name} engine failed its self-check: {verdict.failure}. {remedy}")
+    return engine
+
+
+@functools.cache
+def why_not_automatic(name: str) -> str | None:
+    """Return why `engine="auto"` passes over a GPU engine, or None if it need not."""
+    if missing := GPUS[name].missing():
+        return missing
+    verdict = verdict_on(name)
+    if verdict.failure:
+        return f"its self-check failed: {verdict.failure}"
+    if not verdict.unified:
+        return f'the GPU has memory of its own and no coherent link; engine="{name}" forces it'
+    if not verdict.maps_host_memory:
+        return f'the driver cannot map host memory; engine="{name}" forces it, with staged copies'
+    try:
+        open_engine(name)
+    except RuntimeError as error:
+        return str(error)
+    return None
+
+
+def resolve(name: str | None = None) -> str:
+    """Return the engine that a value of the flag stands for. None is the current value."""
+    with _lock:
+        name = name or _selected
+        if name != "auto":
+            return name
+        return next((gpu for gpu in GPUS if not why_not_automatic(gpu)), "cpu")
+
+
+def _activate() -> None:
+    with _lock:
+        _C.set_active_engine(open_engine(resolve()))
+
+
+def select(name: str) -> None:
+    """Make an engine active. "auto" waits for the first op, so that the import starts no driver."""
+    global _selected
+    with _lock:
+        if name == "auto" and any(gpu.is_built() for gpu in GPUS.values()):
+            _C.choose_engine_lazily(_activate)
+        else:
+            _C.set_active_engine(open_engine(resolve(name)))
+        _selected = name

@@ -1,0 +1,29 @@
+"""Native aliases for kernels that the user launches."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from torch_unimem import _C
+from torch_unimem.engines import choice
+
+
+@contextlib.contextmanager
+def lend(*tensors: torch.Tensor, engine: str | None = None) -> Iterator[tuple[torch.Tensor, ...]]:
+    """Yield a tensor on the engine's own device over each unimem tensor's bytes.
+
+    The device's work is done when the block starts, and the engine's when it ends. Autograd does
+    not see the aliases. `engine` defaults to the active one.
+    """
+    if engine is not None and engine not in choice.NAMES:
+        choices = ", ".join(map(repr, choice.NAMES))
+        raise ValueError(f"Invalid engine {engine!r}. The choices are: {choices}.")
+    for tensor in tensors:
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"lend() takes tensors, not {type(tensor).__name__}: lend(a, b).")
+    loan = _C.lend(tensors, choice.open_engine(choice.resolve(engine)))
+    try:
+        yield tuple(loan.aliases)
+    finally:
+        loan.close()
