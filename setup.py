@@ -5,11 +5,16 @@ import sys
 from pathlib import Path
 
 import torch
-from setuptools import setup
+from setuptools import Extension, setup
 from torch.utils.cpp_extension import BuildExtension, CppExtension, include_paths
 
 ROOT = Path(__file__).resolve().parent
 SOURCES = [ROOT / "csrc", ROOT / "third_party"]
+
+
+# Each group of folders is compiled as one file, so that torch's headers are parsed twice and not
+# forty times, and the path of an op is inlined. `make check-macos` compiles every file on its own.
+UNITS = {"core": ("memory", "engines", "ops"), "front": ("runtime", "bindings")}
 
 
 def files(pattern: str) -> list[str]:
@@ -37,6 +42,21 @@ class Build(BuildExtension):
             ROOT / "build" / f"{sys.implementation.cache_tag}-{torch.__version__}"
         )
         self.force = True  # ninja knows better than setuptools what is out of date.
+
+    def build_extension(self, extension: Extension) -> None:
+        """Replace the sources in csrc by the units that include them."""
+        original = extension.sources
+        extension.sources = [name for name in original if not name.startswith("csrc")]
+        for unit, folders in UNITS.items():
+            members = [Path(name) for name in original if Path(name).parts[1] in folders]
+            text = "".join(f'#include "{member.relative_to("csrc")}"\n' for member in members)
+            path = Path(self.build_temp, f"{unit}.cpp")
+            if not path.exists() or path.read_text() != text:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_text(text)
+            extension.sources.insert(0, os.path.relpath(path))
+        super().build_extension(extension)
+        extension.sources = original
 
 
 os.environ.setdefault("MAX_JOBS", str(os.cpu_count() or 1))

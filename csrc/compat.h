@@ -1,6 +1,8 @@
 // Every difference between the torch versions that we build against.
 #pragma once
 
+#include <c10/core/StorageImpl.h>
+#include <c10/core/impl/COW.h>
 #include <c10/util/intrusive_ptr.h>
 #include <torch/version.h>
 
@@ -27,6 +29,17 @@ template <typename StorageImpl, typename DataPtr>
 void replace_bytes(StorageImpl& storage, DataPtr bytes) {
   storage.set_data_ptr_noswap(std::move(bytes));
   if constexpr (requires { storage.clear_materializer(); }) storage.clear_materializer();
+}
+
+// Newer versions leave that mark behind when the CPU's resize_ replaces the bytes, and then assert
+// at the next write. This makes a copy-on-write storage look before it copies.
+inline void survive_resizing([[maybe_unused]] c10::StorageImpl& storage) {
+#if __has_include(<c10/core/StorageMaterializer.h>)
+  storage.clear_materializer();
+  storage.set_materializer([](c10::StorageImpl* self) {
+    if (c10::impl::cow::is_cow_data_ptr(self->data_ptr())) c10::impl::cow::materialize_cow(self);
+  });
+#endif
 }
 
 }  // namespace unimem::compat

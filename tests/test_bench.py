@@ -1,32 +1,82 @@
+import copy
 import json
 
 import pytest
-from helpers import run
+from helpers import ROOT, run
 
-from torch_unimem.bench.transfer import QUICK_SIZES, SIZES, sizes_that_fit
+from torch_unimem.bench import contest
+from torch_unimem.bench.probes.networks import Gpt, resnet
+from torch_unimem.bench.transfer import SIZES, sizes_that_fit, verdicts
+from torch_unimem.cli import main
 from torch_unimem.errors import CommandError
+from torch_unimem.units import parse_bytes
 
 GIB = 2**30
+SAVED = ROOT / "tests" / "formats" / "bench-1.json"
 
 
 def test_the_transfer_suite_tells_a_retag_from_a_copy(tmp_path):
-    done = run("-m", "torch_unimem", "bench", "transfer", "--quick", "--json", tmp_path / "r.json")
+    arguments = ["--sizes", "4k,64 MiB", "--json", tmp_path / "r.json"]
+    done = run("-m", "torch_unimem", "bench", *arguments, env={"TORCH_UNIMEM_DEVICES": "2"})
     assert done.returncode == 0, done.stderr
-    assert "unimem: no, it shares the bytes" in done.stdout
-    assert "host copy: yes, it copies" in done.stdout
+    assert "does not copy" in done.stdout
     report = json.loads((tmp_path / "r.json").read_text())
     assert (report["kind"], report["version"]) == ("bench", 1)
-    moves = {(m["path"], m["bytes"]): m for m in report["suites"]["transfer"]["moves"]}
-    for size in QUICK_SIZES:
-        assert moves["unimem", size]["same_pointer"]
-        assert moves["unimem", size]["added_resident_bytes"] < 2**20
-        assert not moves["host copy", size]["shared"]
-    assert moves["host copy", size]["added_resident_bytes"] > size / 2
+    result = report["suites"]["transfer"]
+    assert (
+        verdicts(result).items()
+        >= {
+            "unimem": "does not copy",
+            "unimem cow": "copies, at the first write",
+            "unimem copy": "copies",
+            "host copy": "copies",
+        }.items()
+    )
+    ours = [move for move in result["moves"] if move["path"] == "unimem"]
+    assert len(ours) == 4
+    assert all(move["same_pointer"] and move["added_resident_bytes"] < 2**20 for move in ours)
+    assert {"from": "unimem:1", "to": "unimem:0"} in [
+        {k: c[k] for k in ("from", "to")} for c in result["matrix"]
+    ]
 
 
-def test_the_verdict_is_measured():
-    done = run("-m", "torch_unimem", "bench", "--quick", env={"TORCH_UNIMEM_TRANSFER": "copy"})
-    assert "unimem: yes, it copies" in done.stdout
+def test_the_other_suites_run_and_are_drawn(tmp_path):
+    arguments = ["--quick", "--markdown", "--plot", tmp_path / "plot.svg"]
+    done = run("-m", "torch_unimem", "bench", "ops", "memory", "models", *arguments)
+    assert done.returncode == 0, done.stderr
+    for row in (
+        "| cat, 16 elements | cpu |",
+        "| unimem, normal_only |",
+        "| tiny distilgpt2 training |",
+    ):
+        assert row in done.stdout
+    assert "models: speed over the stock CPU" in (tmp_path / "plot.svg").read_text()
+
+
+def test_a_path_with_other_values_ends_the_run():
+    contest._check("add", "unimem", "cpu", [1.0, 2.0], [1.0, 2.0])
+    for wrong in (2.01, float("nan")):
+        with pytest.raises(CommandError, match="add on unimem gave other values"):
+            contest._check("add", "unimem", "cpu", [1.0, wrong], [1.0, 2.0])
+
+
+def test_the_models_have_their_namesakes_sizes():
+    sizes = [sum(p.numel() for p in model.parameters()) for model in (resnet(), Gpt())]
+    assert sizes == [25_557_032, 81_912_576]
+
+
+def test_a_saved_report_opens_and_compares(tmp_path, capsys):
+    slower = copy.deepcopy(json.loads(SAVED.read_text()))
+    times = slower["suites"]["ops"]["seconds"].pop("add, 16 elements")
+    slower["suites"]["ops"]["seconds"] = {
+        "add, 16 elements": {"cpu": {k: 9 * v for k, v in times["cpu"].items()}}
+    }
+    (tmp_path / "b.json").write_text(json.dumps(slower))
+    assert main(["bench", "compare", str(SAVED), str(tmp_path / "b.json"), "--markdown"]) == 0
+    shown = capsys.readouterr().out
+    assert shown.count("| 9.00 | slower |") == 1
+    assert "| 1.00 | within the spread |" in shown
+    assert "in only one report" in shown
 
 
 def test_short_memory_drops_the_largest_sizes_and_says_so():
@@ -39,12 +89,33 @@ def test_short_memory_drops_the_largest_sizes_and_says_so():
         sizes_that_fit(SIZES, 100)
 
 
+def test_sizes_read_as_people_type_them():
+    sizes = ["4G", "4 GiB", "512mb", "1.5k", " 4096 ", "12B", 7]
+    assert list(map(parse_bytes, sizes)) == [4 * GIB, 4 * GIB, GIB // 2, 1536, 4096, 12, 7]
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
-    [(["bench", "nothing"], "transfer"), (["bench", "--json", "no/such/r.json"], "cannot write")],
+    [
+        (["nothing"], "transfer, ops"),
+        (["--json", "no/such/r.json"], "cannot write"),
+        (["--plot", "plot.doc"], "image format"),
+        (["--sizes", "4 parsecs"], "not a size"),
+        (["--sizes", "0"], "at least 4"),
+        (["--sizes", "900T"], "RAM"),
+        (["compare", SAVED], "two files"),
+        (["compare", SAVED, "none.json"], "cannot read none.json"),
+        (["compare", SAVED, __file__], "not a report"),
+        (["compare", SAVED, "newer.json"], "Upgrade"),
+    ],
 )
-def test_a_bad_option_is_a_one_line_error(arguments, cause):
-    done = run("-m", "torch_unimem", *arguments)
-    assert done.returncode == 2
-    assert cause in done.stderr
-    assert len(done.stderr.splitlines()) == 1
+def test_a_bad_option_or_file_is_a_one_line_error(arguments, cause, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "newer.json").write_text('{"kind": "bench", "version": 99}')
+    try:
+        status = main(["bench", *map(str, arguments)])
+    except SystemExit as end:
+        status = end.code
+    (line,) = capsys.readouterr().err.splitlines()
+    assert status == 2
+    assert cause in line

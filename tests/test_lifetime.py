@@ -159,3 +159,15 @@ def test_threads_make_the_first_move_of_one_source_together():
         thread.join()
     for result in results:
         assert_same(torch.stack(result), torch.stack(sources) * 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*(overrid|Overrid)")
+def test_an_operand_that_a_hot_ops_kernel_keeps_or_returns_stays_valid():
+    kept = []
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("silu", lambda x: kept.append(x) or x[1:], "CPU")
+        result = torch.nn.functional.silu(data(N).to(U) + 0)
+    assert_same(result, data(N)[1:])
+    del result
+    _filler = [t + 0 for t in overwrite_freed_memory(N)]
+    assert_same(kept[0], data(N), device="cpu")

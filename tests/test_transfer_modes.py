@@ -138,3 +138,13 @@ class TestSharedWriteWarning:
         _kept = [u[0].cpu(), u.to("cpu", copy=True), u.cpu().resize_(999)]
         u[1].add_(1)
         assert source.tolist() == [[0] * 4, [1] * 4]
+
+
+@pytest.mark.parametrize("grown", [0, 1])
+def test_either_side_of_a_cow_move_can_grow(grown):
+    x = data(8)
+    with flags(transfer="cow"):
+        sides = [x, x.to(U)]
+    sides[grown].resize_(800)[8:] = 1
+    assert_same(sides[grown][:8], data(8), device=sides[grown].device.type)
+    assert_same(sides[1 - grown], data(8), device=sides[1 - grown].device.type)

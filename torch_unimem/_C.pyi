@@ -6,6 +6,15 @@ import torch
 class Transfer:
     __members__: ClassVar[dict[str, Transfer]]
 
+class PagePolicy:
+    __members__: ClassVar[dict[str, PagePolicy]]
+
+class SegmentSnapshot:
+    device: int
+    address: int
+    small: bool
+    blocks: list[tuple[int, int]]
+
 class ByteLayout:
     address: int
     itemsize: int
@@ -14,6 +23,7 @@ class ByteLayout:
 
 class Engine:
     device: torch.device
+    integrated: bool
     unified: bool
     maps_host_memory: bool
     driver_version: str
@@ -24,6 +34,12 @@ class UserLoan:
 
 def set_transfer(value: Transfer, /) -> None: ...
 def set_strict_devices(value: bool, /) -> None: ...
+def set_pages(value: PagePolicy, /) -> None: ...
+def snapshot() -> list[SegmentSnapshot]: ...
+def reserve(device: int, large_bytes: int, small_bytes: int, /) -> None: ...
+def set_limit(device: int, nbytes: int, /) -> None: ...
+def adopted_bytes(device: torch.device, /) -> int: ...
+def set_system_root_unsafe(root: str, /) -> None: ...
 def byte_layouts(tensor: torch.Tensor, /) -> list[ByteLayout]: ...
 def set_audit_listeners(
     on_copy: Callable[[str, int, bool], None], on_fallback: Callable[[str, str], None], /

@@ -4,6 +4,7 @@ import torch  # noqa: F401  (loads the libraries that the extension links agains
 
 from torch_unimem import backend
 from torch_unimem.auditing import AuditReport, audit
+from torch_unimem.device import memory_adopted, page_size, reserve
 from torch_unimem.engines.lending import lend
 from torch_unimem.settings import flags, get_flags, set_flags
 from torch_unimem.sharing import SharedWriteWarning, shares_memory
@@ -17,6 +18,9 @@ __all__ = [
     "flags",
     "get_flags",
     "lend",
+    "memory_adopted",
+    "page_size",
+    "reserve",
     "set_flags",
     "shares_memory",
 ]

@@ -12,8 +12,11 @@ from rich.console import Console
 from torch_unimem.bench import command as bench
 from torch_unimem.conformance import command as conformance
 from torch_unimem.errors import CommandError
+from torch_unimem.info import command as info
+from torch_unimem.reports import check_writable
+from torch_unimem.tables import as_markdown, print_blocks
 
-_COMMANDS: dict[str, Any] = {"bench": bench, "conformance": conformance}
+_COMMANDS: dict[str, Any] = {"info": info, "bench": bench, "conformance": conformance}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -34,18 +37,10 @@ def _parser() -> argparse.ArgumentParser:
             metavar="FILE",
             help="write the report as JSON: to FILE, or in place of the table",
         )
+        command.add_argument(
+            "--markdown", action="store_true", help="print text to paste into a forum"
+        )
     return parser
-
-
-def _check_writable(path: Path) -> None:
-    """Fail before a long run, and without touching an earlier report."""
-    existed = path.exists()
-    try:
-        path.open("a").close()
-    except OSError as error:
-        raise CommandError(f"cannot write {path}: {error.strerror}. Name another file.") from None
-    if not existed:
-        path.unlink()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -54,18 +49,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = _COMMANDS[options.command]
     try:
         if options.json not in (None, "-"):
-            _check_writable(Path(options.json))
+            check_writable(Path(options.json))
         report = command.run(options)
     except CommandError as error:
         print(f"torch-unimem {options.command}: error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
+    if options.json not in (None, "-"):
+        Path(options.json).write_text(json.dumps(report, indent=1) + "\n")
     if options.json == "-":
         print(json.dumps(report, indent=1))
+    elif options.markdown:
+        print(as_markdown(command.blocks(report)))
     else:
-        if options.json:
-            Path(options.json).write_text(json.dumps(report, indent=1) + "\n")
-        width = None if sys.stdout.isatty() else 110
-        command.show(report, Console(highlight=False, markup=False, width=width))
+        width = None if sys.stdout.isatty() else 140
+        print_blocks(command.blocks(report), Console(highlight=False, markup=False, width=width))
     return 0 if report["ok"] else 1

@@ -12,6 +12,7 @@ from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
 import torch_unimem
 from torch_unimem.engines import choice
+from torch_unimem.errors import CommandError
 from torch_unimem.units import format_bytes
 
 # Raise it when a field is renamed, removed or changes its meaning. Adding a field does not.
@@ -66,3 +67,14 @@ def progress_bar() -> Progress:
         transient=True,
         disable=not console.is_terminal,
     )
+
+
+def check_writable(path: Path) -> None:
+    """Fail before a long run, and without touching an earlier report."""
+    existed = path.exists()
+    try:
+        path.open("a").close()
+    except OSError as error:
+        raise CommandError(f"cannot write {path}: {error.strerror}. Name another file.") from None
+    if not existed:
+        path.unlink()

@@ -27,6 +27,9 @@ _FLAGS = {
     "transfer": _Flag(
         ("share", "cow", "copy"), lambda name: _C.set_transfer(_C.Transfer.__members__[name])
     ),
+    "pages": _Flag(
+        tuple(_C.PagePolicy.__members__), lambda name: _C.set_pages(_C.PagePolicy.__members__[name])
+    ),
     "strict_devices": _Flag((False, True), _C.set_strict_devices),
 }
 

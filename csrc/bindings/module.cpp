@@ -5,10 +5,13 @@
 #include "engines/generator.h"
 #include "engines/queue.h"
 #include "flags.h"
+#include "memory/adopted.h"
 #include "memory/allocators.h"
 #include "memory/audit.h"
 #include "memory/devices.h"
+#include "memory/pool.h"
 #include "memory/shared_bytes.h"
+#include "memory/system_memory.h"
 #include "ops/offload.h"
 #include "ops/overlap.h"
 #include "ops/register.h"
@@ -44,8 +47,27 @@ void bind_flags(py::module_& module) {
       .value("share", Transfer::Share)
       .value("cow", Transfer::Cow)
       .value("copy", Transfer::Copy);
+  py::enum_<PagePolicy>(module, "PagePolicy")
+      .value("huge_first", PagePolicy::HugeFirst)
+      .value("normal_only", PagePolicy::NormalOnly)
+      .value("huge_only", PagePolicy::HugeOnly)
+      .value("huge1g_only", PagePolicy::Huge1GOnly);
+  module.def("set_pages", [](PagePolicy value) { flags::pages = value; });
   module.def("set_transfer", [](Transfer value) { flags::transfer = value; });
   module.def("set_strict_devices", [](bool value) { flags::strict_devices = value; });
+}
+
+void bind_memory(py::module_& module) {
+  py::class_<pool::SegmentSnapshot>(module, "SegmentSnapshot")
+      .def_readonly("device", &pool::SegmentSnapshot::device)
+      .def_readonly("address", &pool::SegmentSnapshot::address)
+      .def_readonly("small", &pool::SegmentSnapshot::small)
+      .def_readonly("blocks", &pool::SegmentSnapshot::blocks);
+  module.def("snapshot", &pool::snapshot);
+  module.def("reserve", torch::wrap_pybind_function_no_gil(pool::reserve));
+  module.def("set_limit", &pool::set_limit);
+  module.def("adopted_bytes", &adopted_bytes);
+  module.def("set_system_root_unsafe", &set_system_root_unsafe);
 }
 
 void bind_sharing(py::module_& module) {
@@ -72,6 +94,8 @@ void bind_engines(py::module_& module) {
   constexpr auto kept = py::return_value_policy::reference;
   py::class_<Engine, std::unique_ptr<Engine, py::nodelete>>(module, "Engine")
       .def_property_readonly("device", &Engine::device)
+      .def_property_readonly("integrated",
+                             [](const Engine& engine) { return engine.facts().integrated; })
       .def_property_readonly("unified", [](const Engine& engine) { return engine.facts().unified; })
       .def_property_readonly("maps_host_memory",
                              [](const Engine& engine) { return engine.facts().maps_host_memory; })
@@ -120,6 +144,7 @@ void bind_runtime(py::module_& module) {
 
 PYBIND11_MODULE(_C, module) {
   unimem::bind_flags(module);
+  unimem::bind_memory(module);
   unimem::bind_sharing(module);
   unimem::bind_engines(module);
   unimem::bind_runtime(module);

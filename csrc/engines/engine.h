@@ -18,7 +18,8 @@ class OperatorHandle;
 namespace unimem {
 
 struct EngineFacts {
-  bool unified;  // It shares the host's memory, or has a coherent link to it.
+  bool integrated;  // It uses the host's DRAM.
+  bool unified;     // It does that, or has a coherent link to the host.
   bool maps_host_memory;
   std::string driver_version;
 };

@@ -49,8 +49,7 @@ class DeviceAllocator final : public c10::DeviceAllocator {
     return pool::stats(resolve_index(device));
   }
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
-    resolve_index(device);
-    const SystemMemory memory = system_memory();
+    const SystemMemory memory = system_memory(node_of(resolve_index(device)));
     return {memory.available, memory.total};
   }
   void resetAccumulatedStats(c10::DeviceIndex device) override {

@@ -1,5 +1,7 @@
 #include "memory/arena.h"
 
+#include <utility>
+
 namespace unimem {
 namespace {
 
@@ -21,8 +23,8 @@ Block* Arena::best_fit(size_t size) const {
   return found == free_.end() ? nullptr : *found;
 }
 
-Block* Arena::grow(size_t size) {
-  char* base = map_pages(size, kind);
+Block* Arena::grow(size_t size, int node) {
+  char* base = map_pages(size, kind, node);
   if (!base) return nullptr;
   auto& segment = segments_[base] = std::make_unique<Segment>(*this, base, size, kind);
   segment->first = new Block{segment.get(), base, size};
@@ -30,7 +32,16 @@ Block* Arena::grow(size_t size) {
   count(ledger_.stats.segment, 1);
   count(ledger_.stats.reserved_bytes, signed_size(size));
   ++ledger_.stats.num_device_alloc;
+  if (segment->hugetlb) commit(segment->first);
   return segment->first;
+}
+
+void Arena::keep(Block* whole) {
+  for (size_t offset = 0; offset < whole->size; offset += base_page_size()) whole->data[offset] = 0;
+  commit(whole);
+  forget_idle(whole);
+  whole->segment->kept = true;
+  ledger_.kept += whole->size;
 }
 
 void Arena::take(Block* block, size_t size) {
@@ -46,8 +57,12 @@ void Arena::take(Block* block, size_t size) {
     block->size = size;
     enlist(rest);
   }
-  if (const size_t added = segment.uncommitted(block->data, size)) {
-    segment.commit(block->data, size);
+  commit(block);
+}
+
+void Arena::commit(Block* block) {
+  if (const size_t added = block->segment->uncommitted(block->data, block->size)) {
+    block->segment->commit(block->data, block->size);
     ledger_.committed += added;
   }
 }
@@ -84,6 +99,9 @@ void Arena::release(Block* block) {
 }
 
 void Arena::release_all() {
+  for (const auto& [base, segment] : segments_) {
+    if (std::exchange(segment->kept, false)) ledger_.kept -= segment->size;
+  }
   for (auto next = free_.begin(); next != free_.end();) release(*next++);
 }
 
@@ -97,7 +115,7 @@ Segment* Arena::segment_at(const void* address) const {
 void Arena::enlist(Block* block) {
   block->free = true;
   free_.insert(block);
-  if (block->size >= block->segment->granule) {
+  if (block->size >= block->segment->granule && !block->segment->kept) {
     block->idle_position = ledger_.idle.insert(ledger_.idle.end(), block);
   }
   if (!block->is_whole_segment()) {

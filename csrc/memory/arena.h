@@ -18,6 +18,7 @@ using StatArray = c10::CachingAllocator::StatArray;
 struct Ledger {
   DeviceStats stats;
   size_t committed = 0;
+  size_t kept = 0;  // In segments that the program reserved.
   // Free blocks that may hold pages worth giving back, the longest unused first.
   std::list<Block*> idle;
   // Released segments that the pool destroys once it is unlocked.
@@ -27,12 +28,16 @@ struct Ledger {
 
 class Arena {
  public:
+  using Segments = std::map<const void*, std::unique_ptr<Segment>>;
+
   Arena(Ledger& ledger, PageKind kind, bool small) : kind(kind), small(small), ledger_(ledger) {}
 
   // The smallest free block of at least `size` bytes, or null.
   Block* best_fit(size_t size) const;
   // Maps a segment and returns its one free block, or null if the system refuses.
-  Block* grow(size_t size);
+  Block* grow(size_t size, int node);
+  // Makes a new segment resident, and keeps it so until release_all().
+  void keep(Block* whole);
   // Takes the first `size` bytes of a free block and leaves the rest free.
   void take(Block* block, size_t size);
   void give_back(Block* block);
@@ -43,6 +48,7 @@ class Arena {
 
   // The segment that holds `address`, or null.
   Segment* segment_at(const void* address) const;
+  const Segments& segments() const { return segments_; }
 
   // Adds to the total and to this arena's pool of a statistic.
   void count(StatArray& stat, int64_t change) const;
@@ -59,13 +65,14 @@ class Arena {
     bool operator()(const Block* a, size_t size) const { return a->size < size; }
   };
 
+  void commit(Block* block);
   void enlist(Block* block);
   void delist(Block* block);
   void forget_idle(Block* block);
 
   Ledger& ledger_;
   std::set<Block*, BySize> free_;
-  std::map<const void*, std::unique_ptr<Segment>> segments_;
+  Segments segments_;
 };
 
 inline void Arena::count(StatArray& stat, int64_t change) const {

@@ -5,6 +5,7 @@
 
 #include <cstring>
 
+#include "compat.h"
 #include "memory/allocators.h"
 #include "memory/locks.h"
 #include "memory/shared_bytes.h"
@@ -31,6 +32,8 @@ c10::Storage lazy_copy(const c10::Storage& source, c10::Device device) {
   TORCH_CHECK(copy, "A tensor was shared by one thread while another moved it copy-on-write. ",
               "Finish one move before starting the other.");
   copy->_mutable_data_ptr_no_checks().unsafe_set_device(device);
+  compat::survive_resizing(storage);
+  compat::survive_resizing(*copy);
   copy->set_allocator(allocator_for(device));
   return c10::Storage(std::move(copy));
 }

@@ -10,4 +10,7 @@ enum class Lock { Ownership, Pool, Engine, Count };
 
 std::mutex& mutex_for(Lock lock);
 
+// Has fork() call these while it holds every lock. There is room for one pair.
+void while_forking(void (*before)(), void (*after)(bool in_child));
+
 }  // namespace unimem

@@ -12,7 +12,15 @@ constexpr size_t kGiB = size_t{1} << 30;
 enum class PageKind {
   Normal,
   Transparent,  // Huge where the kernel can supply them, normal otherwise.
+  Huge2M,       // These two are hugetlb pages, which an administrator has to set aside.
+  Huge1G,
 };
+constexpr int kPageKinds = 4;
+constexpr int kAnyNode = -1;
+
+constexpr bool is_hugetlb(PageKind kind) {
+  return kind == PageKind::Huge2M || kind == PageKind::Huge1G;
+}
 
 constexpr size_t round_up(size_t value, size_t step) {
   return (value + step - 1) / step * step;
@@ -25,10 +33,17 @@ size_t physical_memory();
 size_t granule_of(PageKind kind);
 
 // Maps `size` bytes, a multiple of the granule, at a multiple of the granule. Null on failure.
-char* map_pages(size_t size, PageKind kind);
+// They are bound to a NUMA node where the system allows it. hugetlb pages are resident at once.
+char* map_pages(size_t size, PageKind kind, int node);
 void unmap_pages(char* base, size_t size);
 
 // Gives the physical pages back and keeps the addresses. The contents are lost.
 void discard_pages(char* base, size_t size);
+
+// Gives mapped pages another address.
+void move_pages_to(char* base, size_t size, char* target);
+
+// How many of these mapped bytes are in physical memory.
+size_t resident_bytes(char* base, size_t size);
 
 }  // namespace unimem

@@ -3,13 +3,14 @@
 #include <c10/util/flat_hash_map.h>
 
 #include "memory/devices.h"
+#include "memory/headroom.h"
 #include "memory/heap.h"
+#include "memory/hugetlb_fork.h"
 #include "memory/locks.h"
+#include "memory/out_of_memory.h"
 
 namespace unimem::pool {
 namespace {
-
-using c10::CachingAllocator::format_size;
 
 struct Allocation {
   Block* block;
@@ -22,8 +23,46 @@ struct State {
   // so a block is found again by its address.
   ska::flat_hash_map<void*, Allocation> live;
 
+  std::vector<Headroom> headrooms = std::vector<Headroom>(heaps.size());
+  HugetlbFork fork;
+
   Heap& heap(c10::DeviceIndex index) { return heaps[index - kPinned]; }
+  Headroom& headroom(c10::DeviceIndex index) { return headrooms[index - kPinned]; }
+
+  bool has_room(c10::DeviceIndex index, size_t nbytes) {
+    size_t committed = 0;
+    for (const Heap& any : heaps) committed += any.committed();
+    return headroom(index).admits(nbytes, heap(index).node, committed, [&] {
+      size_t untouched = 0;
+      for (const Heap& any : heaps) {
+        any.for_each_segment([&](Segment& segment) { untouched += segment.untouched(); });
+      }
+      return untouched;
+    });
+  }
 };
+
+State& state();
+
+void before_fork() {
+  for (const Heap& heap : state().heaps) state().fork.before(heap);
+}
+
+void after_fork(bool in_child) {
+  state().fork.after(in_child);
+  if (!in_child) return;
+  for (Heap& heap : state().heaps) heap.retire_hugetlb_arenas();
+}
+
+State& state() {
+  static State* const state = [] {
+    auto* fresh = new State();  // Leaked: tensors outlive static destructors.
+    for (c10::DeviceIndex i = 0; i < device_count(); ++i) fresh->heap(i).node = node_of(i);
+    while_forking(before_fork, after_fork);
+    return fresh;
+  }();
+  return *state;
+}
 
 // The pool's state, for as long as the lock is held.
 class Locked {
@@ -40,10 +79,7 @@ class Locked {
     mutex_for(Lock::Pool).unlock();
   }
 
-  State* operator->() const {
-    static State* const state = new State();  // Leaked: tensors outlive static destructors.
-    return state;
-  }
+  State* operator->() const { return &state(); }
 };
 
 c10::Device device_of(c10::DeviceIndex heap) {
@@ -61,31 +97,50 @@ void for_each_stat(c10::DeviceIndex device, Visit visit) {
   }
 }
 
+// Calls `attempt` with the lock held. If that fails, drops every cache and calls it again.
+template <typename Attempt>
+void or_out_of_memory(c10::DeviceIndex index, size_t nbytes, const Attempt& attempt) {
+  const PagePolicy policy = flags::pages;
+  const auto has_room = [&](size_t added) { return state().has_room(index, added); };
+  size_t cached = 0;
+  {
+    const Locked pool;
+    Heap& heap = pool->heap(index);
+    if (attempt(heap, policy, has_room)) return;
+    ++heap.stats().num_alloc_retries;
+    cached = heap.committed() - heap.in_use();
+    for (Heap& any : pool->heaps) any.empty_cache();
+  }  // Segments that an engine has mapped go only now.
+  std::string message;
+  size_t in_use = 0, reserved = 0;
+  {
+    const Locked pool;
+    Heap& heap = pool->heap(index);
+    if (attempt(heap, policy, has_room)) return;
+    ++heap.stats().num_ooms;
+    message = describe_out_of_memory(device_of(index), nbytes, policy, heap, cached,
+                                     pool->headroom(index).room());
+    in_use = heap.in_use();
+    reserved = heap.reserved();
+  }
+  c10::reportOutOfMemoryToProfiler(static_cast<int64_t>(nbytes), in_use, reserved,
+                                   device_of(index));
+  TORCH_CHECK_WITH(OutOfMemoryError, false, message);
+}
+
 }  // namespace
 
 void* allocate(c10::DeviceIndex index, size_t nbytes) {
   if (nbytes == 0) return nullptr;
   Block* block = nullptr;
   size_t in_use = 0, reserved = 0;
-  {
-    const Locked pool;
-    Heap& heap = pool->heap(index);
-    block = heap.allocate(nbytes);
-    if (block) {
-      pool->live.emplace(block->data, Allocation{block, index});
-    } else {
-      ++heap.stats().num_ooms;
-    }
+  or_out_of_memory(index, nbytes, [&](Heap& heap, PagePolicy policy, Heap::HasRoom has_room) {
+    block = heap.allocate(nbytes, policy, has_room);
+    if (block) state().live.emplace(block->data, Allocation{block, index});
     in_use = heap.in_use();
     reserved = heap.reserved();
-  }
-  if (!block) {
-    c10::reportOutOfMemoryToProfiler(static_cast<int64_t>(nbytes), in_use, reserved,
-                                     device_of(index));
-    TORCH_CHECK_WITH(OutOfMemoryError, false, "unimem is out of memory: tried to allocate ",
-                     format_size(nbytes), " on ", device_of(index), " with ", format_size(in_use),
-                     " in use. Free some tensors, or work on smaller ones.");
-  }
+    return block != nullptr;
+  });
   c10::reportMemoryUsageToProfiler(block->data, static_cast<int64_t>(block->size), in_use, reserved,
                                    device_of(index));
   return block->data;
@@ -119,6 +174,38 @@ void free(void* data) {
 void empty_cache() {
   const Locked pool;
   for (Heap& heap : pool->heaps) heap.empty_cache();
+  for (Headroom& headroom : pool->headrooms) headroom.look_again();
+}
+
+void reserve(c10::DeviceIndex device, size_t large_bytes, size_t small_bytes) {
+  or_out_of_memory(
+      device, large_bytes + small_bytes,
+      [&](Heap& heap, PagePolicy policy, Heap::HasRoom has_room) {
+        return (large_bytes == 0 || heap.reserve(large_bytes, /*small=*/false, policy, has_room)) &&
+               (small_bytes == 0 || heap.reserve(small_bytes, /*small=*/true, policy, has_room));
+      });
+}
+
+void set_limit(c10::DeviceIndex device, size_t nbytes) {
+  const Locked pool;
+  Heap& heap = pool->heap(device);
+  heap.limit = nbytes;
+  if (heap.committed() > nbytes) heap.empty_cache();
+}
+
+std::vector<SegmentSnapshot> snapshot() {
+  const Locked pool;
+  std::vector<SegmentSnapshot> segments;
+  for (c10::DeviceIndex index = 0; index < device_count(); ++index) {
+    pool->heap(index).for_each_segment([&](const Segment& segment) {
+      segments.push_back(
+          {index, reinterpret_cast<uintptr_t>(segment.base), segment.arena.small, {}});
+      for (const Block* block = segment.first; block; block = block->next) {
+        segments.back().blocks.emplace_back(block->size, block->requested);
+      }
+    });
+  }
+  return segments;
 }
 
 std::optional<c10::DeviceIndex> heap_of(const void* address) {

@@ -22,6 +22,19 @@ void free(void* data);
 
 void empty_cache();
 
+// Maps resident segments for large and for small blocks, which stay until empty_cache().
+void reserve(c10::DeviceIndex device, size_t large_bytes, size_t small_bytes);
+// Caps the bytes that a device's pool may keep resident.
+void set_limit(c10::DeviceIndex device, size_t nbytes);
+
+struct SegmentSnapshot {
+  c10::DeviceIndex device;
+  uintptr_t address;
+  bool small;
+  std::vector<std::pair<size_t, size_t>> blocks;  // Each one's size, and the bytes requested of it.
+};
+std::vector<SegmentSnapshot> snapshot();
+
 // The heap whose segments hold `address`, which may point into the middle of a block.
 std::optional<c10::DeviceIndex> heap_of(const void* address);
 

@@ -29,16 +29,22 @@ class Segment {
   // Gives back the granules that lie wholly inside the range.
   void discard(const char* data, size_t nbytes);
   size_t committed() const { return committed_; }
+  // The committed bytes that are not resident yet. It asks the kernel.
+  size_t untouched();
 
   Arena& arena;
   char* const base;
   const size_t size;
   const size_t granule;
+  const bool hugetlb;
+  bool kept = false;  // The program reserved it, so the cache's bounds leave it alone.
   Block* first = nullptr;
   Attachments attachments;
 
  private:
-  std::vector<uint8_t> granules_;
+  enum State : uint8_t { kUncommitted, kCommitted, kResident };
+
+  std::vector<State> granules_;
   size_t committed_ = 0;
 };
 

@@ -14,6 +14,8 @@
 namespace unimem {
 namespace {
 
+auto& root = *new std::string();
+
 // Empty if the file is missing or says "max".
 std::optional<size_t> read_number(const std::string& path) {
   size_t value = 0;
@@ -38,8 +40,7 @@ constexpr CgroupFiles kV2{"/sys/fs/cgroup", "/memory.max", "/memory.current", "i
 constexpr CgroupFiles kV1{"/sys/fs/cgroup/memory", "/memory.limit_in_bytes",
                           "/memory.usage_in_bytes", "total_inactive_file"};
 
-void apply_cgroups(const std::string& root, const CgroupFiles& files, std::string group,
-                   SystemMemory& memory) {
+void apply_cgroups(const CgroupFiles& files, std::string group, SystemMemory& memory) {
   for (;; group.erase(group.rfind('/'))) {
     const std::string folder = root + files.mount + group;
     const auto limit = read_number(folder + files.limit);
@@ -54,7 +55,22 @@ void apply_cgroups(const std::string& root, const CgroupFiles& files, std::strin
   }
 }
 
-SystemMemory machine_memory(const std::string& root) {
+// Each line is "Node N key: number kB". The kernel can reclaim file pages and some of its own.
+void apply_node(int node, SystemMemory& memory) {
+  std::ifstream file(root + "/sys/devices/system/node/node" + std::to_string(node) + "/meminfo");
+  size_t total = 0, available = 0, kib = 0;
+  for (std::string word, key; file >> word >> word >> key >> kib;) {
+    if (key == "MemTotal:") total = kib * kKiB;
+    for (const char* usable : {"MemFree:", "Active(file):", "Inactive(file):", "SReclaimable:"}) {
+      if (key == usable) available += kib * kKiB;
+    }
+    file.ignore(std::numeric_limits<std::streamsize>::max(), '\n');
+  }
+  if (total == 0) return;  // Nothing is bound to a node without memory.
+  memory = {std::min(memory.available, available), std::min(memory.total, total)};
+}
+
+SystemMemory machine_memory() {
   SystemMemory memory{physical_memory(), physical_memory()};
 #ifdef __APPLE__
   // macOS compresses and swaps whatever is not wired.
@@ -74,8 +90,19 @@ SystemMemory machine_memory(const std::string& root) {
 
 }  // namespace
 
-SystemMemory system_memory(const std::string& root) {
-  SystemMemory memory = machine_memory(root);
+void set_system_root_unsafe(const std::string& folder) {
+  root = folder;
+}
+
+int numa_node_count() {
+  std::string nodes;  // Such as "0-1,3".
+  std::ifstream(root + "/sys/devices/system/node/has_memory") >> nodes;
+  return std::atoi(nodes.c_str() + (nodes.find_last_of(",-") + 1)) + 1;
+}
+
+SystemMemory system_memory(int node) {
+  SystemMemory memory = machine_memory();
+  if (node != kAnyNode && numa_node_count() > 1) apply_node(node, memory);
   std::ifstream groups(root + "/proc/self/cgroup");
   // Each line is "id:controllers:path", and version 2 names no controller.
   for (std::string line; std::getline(groups, line);) {
@@ -83,7 +110,7 @@ SystemMemory system_memory(const std::string& root) {
     if (second == std::string::npos) continue;
     const std::string controllers = line.substr(first + 1, second - first - 1);
     if (controllers.empty() || controllers.find("memory") != std::string::npos) {
-      apply_cgroups(root, controllers.empty() ? kV2 : kV1, line.substr(second + 1), memory);
+      apply_cgroups(controllers.empty() ? kV2 : kV1, line.substr(second + 1), memory);
     }
   }
   return memory;

@@ -11,8 +11,13 @@ struct SystemMemory {
   size_t total;
 };
 
-// The machine's figures, or those of the tightest cgroup above this process. `root` is put before
-// /proc and /sys, so that tests can supply their own.
-SystemMemory system_memory(const std::string& root = "");
+// The figures of the machine, of a NUMA node, or of a cgroup above this process: the tightest.
+SystemMemory system_memory(int node);
+
+// One more than the highest NUMA node that has memory.
+int numa_node_count();
+
+// A folder that is put before /proc and /sys, so that tests can supply their own.
+void set_system_root_unsafe(const std::string& root);
 
 }  // namespace unimem

@@ -146,6 +146,11 @@ void become(const at::Tensor& tensor, const at::Tensor& model) {
   }
 }
 
+void reshape_as_bare_cpu_tensor(const at::Tensor& alias, const at::Tensor& model) {
+  Internals::copy_generic_tensor_metadata(model.unsafeGetTensorImpl(), alias.unsafeGetTensorImpl());
+  Internals::set_tag(*alias.unsafeGetTensorImpl(), c10::kCPU, DispatchKeySet(DispatchKey::CPU));
+}
+
 void retag_in_place_unsafe(const at::Tensor& tensor, c10::Device device) {
   c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
   storage._mutable_data_ptr_no_checks().unsafe_set_device(device);

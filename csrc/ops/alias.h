@@ -47,6 +47,14 @@ void give_own_version(const at::Tensor& alias);
 // Gives `tensor` the shape, storage and parts of `model`, and keeps its identity.
 void become(const at::Tensor& tensor, const at::Tensor& model);
 
+// Gives a CPU `alias` the shape and dtype of `model`, and no key above the CPU's.
+void reshape_as_bare_cpu_tensor(const at::Tensor& alias, const at::Tensor& model);
+
+inline bool is_sole_holder(const at::Tensor& result) {
+  return is_dense(result) && result.use_count() == 1 && result.storage().use_count() == 1 &&
+         !result.unsafeGetTensorImpl()->autograd_meta();
+}
+
 // Changes the tag of a dense tensor and of its storage. Nobody else may hold either.
 void retag_in_place_unsafe(const at::Tensor& tensor, c10::Device device);
 

@@ -13,12 +13,6 @@ c10::DataPtr borrow(const c10::Storage& owner) {
   return {const_cast<void*>(owner.data()), c10::kCPU};
 }
 
-bool is_sole_holder(const at::Tensor& result) {
-  const c10::TensorImpl& impl = *result.unsafeGetTensorImpl();
-  return is_dense(result) && result.use_count() == 1 && result.storage().use_count() == 1 &&
-         !impl.autograd_meta();
-}
-
 }  // namespace
 
 Loan::~Loan() {

@@ -9,6 +9,7 @@
 
 #include "engines/queue.h"
 #include "flags.h"
+#include "memory/adopted.h"
 #include "memory/audit.h"
 #include "memory/host_views.h"
 #include "memory/lazy_copy.h"
@@ -87,12 +88,16 @@ at::Tensor move(const at::Tensor& self, Request request, const Stock& stock) {
     return stock();
   }
   audit::note_retag();
-  if (transfer == Transfer::Cow) return retag_lazily(self, request.device);
-  at::Tensor result = retag(self, request.device, request.non_blocking);
-  if (request.device.is_cpu() && !is_jagged(self)) {
-    for_each_part(result,
-                  [](const at::Tensor& part) { watch_host_view(part.storage(), extent_of(part)); });
-  }
+  at::Tensor result = transfer == Transfer::Cow ? retag_lazily(self, request.device)
+                                                : retag(self, request.device, request.non_blocking);
+  if (is_jagged(self)) return result;
+  for_each_part(result, [&](const at::Tensor& part) {
+    if (!request.device.is_cpu()) {
+      note_adopted(part.storage());
+    } else if (transfer == Transfer::Share) {
+      watch_host_view(part.storage(), extent_of(part));
+    }
+  });
   return result;
 }
 

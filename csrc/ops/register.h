@@ -13,6 +13,7 @@ void register_factories_and_views();
 void register_jagged_moves();
 void register_lazy_clone();
 void register_routes();
+void register_hot_ops();
 
 // Calls all of the above, and puts the bridge behind every other op.
 void register_ops();

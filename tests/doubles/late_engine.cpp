@@ -127,7 +127,7 @@ class LateEngine final : public unimem::Engine {
   c10::Device device() const override { return c10::kCPU; }
   unimem::EngineFacts facts() const override {
     const char* version = getenv("LATE_ENGINE_DRIVER");
-    return {unified_, kind_ != Kind::Refusing, version ? version : "1"};
+    return {unified_, unified_, kind_ != Kind::Refusing, version ? version : "1"};
   }
   unimem::Mapper& mapper() override { return mapper_; }
   bool supports(c10::ScalarType dtype) const override {

@@ -1,107 +1,160 @@
 """The transfer suite, which answers: is the move a copy?"""
 
-import json
-import subprocess
-import sys
-import tempfile
-from collections.abc import Iterator
+import argparse
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import psutil
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
-from torch_unimem.bench import probe
+from torch_unimem.bench.processes import OutOfMemory, measuring_process
 from torch_unimem.errors import CommandError
+from torch_unimem.info.links import gpu_links
 from torch_unimem.reports import progress_bar
-from torch_unimem.units import format_bytes, format_seconds
+from torch_unimem.tables import Block, Table
+from torch_unimem.units import format_bytes, format_rate, format_seconds, format_spread
 
 SIZES = [2**power for power in (12, 16, 20, 24, 28, 30, 32)]
 QUICK_SIZES = SIZES[:4]
 ADD_BYTES = 2**28
 # A source and its copy are alive at once; the third share is left to the rest of the machine.
 SHARES_OF_MEMORY = 3
-
-
-def _probe(job: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    command = [sys.executable, probe.__file__, json.dumps(job)]
-    with (
-        tempfile.TemporaryFile("w+") as errors,
-        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, text=True) as child,
-    ):
-        yield from (json.loads(line) for line in child.stdout or () if line.startswith("{"))
-        if status := child.wait():
-            errors.seek(0)
-            cause = errors.read().strip().rpartition("\n")[2] or "it may have run out of memory"
-            raise CommandError(f"a measuring process ended with status {status}: {cause}")
+# To keep the default run short, larger sizes go only to the device, along the main paths.
+LARGEST_FOR_ALL = 2**30
+MAIN_PATHS = ("unimem", "host copy", "mps", "cuda", "xpu")
 
 
 def sizes_that_fit(wanted: list[int], available: int) -> tuple[list[int], list[str]]:
     """Return the sizes that `available` bytes have room for, and a note on any others."""
     sizes = [size for size in wanted if size * SHARES_OF_MEMORY <= available]
     if not sizes:
-        raise CommandError(f"only {format_bytes(available)} of RAM is available. Free some.")
+        raise CommandError(
+            f"only {format_bytes(available)} of RAM is available. Use smaller --sizes."
+        )
     if sizes == wanted:
         return sizes, []
     left_out = ", ".join(map(format_bytes, wanted[len(sizes) :]))
     return sizes, [f"Left out {left_out}: only {format_bytes(available)} of RAM is available."]
 
 
-def run(quick: bool) -> dict[str, Any]:
+def run(options: argparse.Namespace) -> dict[str, Any]:
     """Measure unimem in one process and the stock paths in another."""
     available = psutil.virtual_memory().available
-    sizes, notes = sizes_that_fit(QUICK_SIZES if quick else SIZES, available)
-    add_bytes = min(ADD_BYTES, sizes[-1], available // 32 * 4)
-    result: dict[str, Any] = {"moves": [], "notes": notes}
-    with progress_bar() as progress:
-        paths = 2 + len(probe.stock_devices())
-        task = progress.add_task("transfer", total=paths * len(sizes) + 1)
-        for unimem in (True, False):
-            for line in _probe({"unimem": unimem, "sizes": sizes, "add_bytes": add_bytes}):
-                if "move" in line:
-                    result["moves"].append(line["move"])
-                elif "add" in line:
-                    result["add"] = line["add"]
-                else:
-                    path, size = line["out_of_memory"]["path"], line["out_of_memory"]["bytes"]
-                    notes.append(f"Left out {format_bytes(size)} on {path}: out of memory.")
-                progress.advance(task)
+    sizes, notes = sizes_that_fit(
+        options.sizes or (QUICK_SIZES if options.quick else SIZES), available
+    )
+    gpus = [dataclasses.asdict(gpu) for gpu in gpu_links()]
+    result: dict[str, Any] = {"moves": [], "matrix": [], "gpus": gpus, "notes": notes}
+    with (
+        progress_bar() as progress,
+        measuring_process(False) as stock,
+        measuring_process(True) as ours,
+    ):
+        plan = [
+            (process, (process is ours, outward, path, size))
+            for outward, size, process in itertools.product((True, False), sizes, (ours, stock))
+            for path in process.ask("route_names", process is ours, outward)
+            if options.sizes or size <= LARGEST_FOR_ALL or (outward and path in MAIN_PATHS)
+        ]
+        for process, job in progress.track(plan, description="transfer"):
+            try:
+                result["moves"].append(process.ask("measure_move", *job))
+            except OutOfMemory:
+                notes.append(f"Left out {format_bytes(job[3])} on {job[2]}: out of memory.")
+        result["add"] = ours.ask("measure_add", min(ADD_BYTES, sizes[-1], available // 32 * 4))
+        for process in (ours, stock):
+            result["matrix"] += process.ask(
+                "measure_matrix", process is ours, min(2**26, sizes[-1])
+            )
     return result
 
 
-def _added_memory(move: dict[str, Any]) -> str:
-    text = format_bytes(move["added_resident_bytes"])
-    on_device = move["added_device_bytes"]
-    return f"{text} + {format_bytes(on_device)} on the GPU" if on_device else text
-
-
-def show(result: dict[str, Any], console: Console) -> None:
-    """Print the table, the large add and a verdict for each path."""
-    table = Table(box=box.SIMPLE_HEAD)
-    for title in ("size", "path", "time", "x detach()", "added resident memory", "bytes shared"):
-        table.add_column(title, justify="left" if title == "path" else "right")
+def verdicts(result: dict[str, Any]) -> dict[str, str]:
+    """Return whether each path copies, judged at its largest size in each direction."""
+    found: dict[str, dict[str, str]] = {}
     for move in sorted(result["moves"], key=lambda move: move["bytes"]):
-        seconds = move["seconds"]["median"]
-        table.add_row(
-            format_bytes(move["bytes"]),
-            move["path"],
-            format_seconds(seconds),
-            f"{seconds / move['detach_seconds']['median']:,.2f}",
-            _added_memory(move),
-            ("yes, same pointer" if move["same_pointer"] else "yes") if move["shared"] else "no",
-        )
-    console.print(table)
+        alone, with_use = move["seconds"]["median"], move["with_use_seconds"]["median"]
+        weightless = move["added_resident_bytes"] + move["added_device_bytes"] < move["bytes"] / 4
+        late = "copies, at the first write" if weightless and alone < with_use / 20 else "copies"
+        verdict = "does not copy" if move["shared"] else late
+        found.setdefault(move["path"], {})[move["direction"]] = verdict
+    return {
+        path: ways.popitem()[1]
+        if len(set(ways.values())) == 1
+        else "; ".join(f"{v} {w}" for w, v in ways.items())
+        for path, ways in found.items()
+    }
 
+
+def _row(move: dict[str, Any], links: dict[str, float]) -> Sequence[str]:
+    with_use = move["with_use_seconds"]["median"]
+    added = format_bytes(move["added_resident_bytes"])
+    if move["added_device_bytes"]:
+        added += f" + {format_bytes(move['added_device_bytes'])} GPU"
+    # A path that copies nothing in the move carries its bytes during the use.
+    gpu = move["path"].split()[0]
+    rate = move["bytes"] / (
+        move["seconds"]["median"] if gpu in ("mps", "cuda", "xpu") else with_use
+    )
+    return (
+        format_bytes(move["bytes"]),
+        move["path"],
+        format_seconds(move["seconds"]["median"]),
+        format_spread(move["seconds"]),
+        format_seconds(with_use),
+        format_seconds(move["cold_seconds"]),
+        format_seconds(move["cold_with_use_seconds"]),
+        added,
+        format_rate(rate) + (f", {rate / links[gpu]:.0%} of the link" if links.get(gpu) else ""),
+        "yes" if move["shared"] else "no",
+    )
+
+
+def _matrix(copies: list[dict[str, Any]]) -> Table:
+    rates = {(c["from"], c["to"]): c["bytes"] / c["seconds"]["median"] for c in copies}
+    devices = list(dict.fromkeys(origin for origin, _ in rates))
+    rows: list[Sequence[str]] = [
+        (a, *(format_rate(rates.get((a, b))) for b in devices)) for a in devices
+    ]
+    return Table(
+        f"copy_ of {format_bytes(copies[0]['bytes'])} between devices", ("from, to", *devices), rows
+    )
+
+
+def blocks(result: dict[str, Any]) -> Iterator[Block]:
+    """Yield what to show, with the verdicts last."""
+    links = {gpu["engine"]: gpu["bytes_per_second"] for gpu in reversed(result["gpus"])}
+    columns = (
+        "size",
+        "path",
+        "move",
+        "spread",
+        "+ use",
+        "cold",
+        "cold + use",
+        "added memory",
+        "bandwidth",
+        "shared",
+    )
+    for direction in ("to device", "to host"):
+        rows = [_row(move, links) for move in result["moves"] if move["direction"] == direction]
+        yield Table(
+            f"Moves {direction}. A use reads and writes every element.", columns, rows, labels=2
+        )
+    yield _matrix(result["matrix"])
+    if ratios := [
+        move["seconds"]["median"] / move["detach_seconds"]["median"]
+        for move in result["moves"]
+        if move["path"] == "unimem" and "detach_seconds" in move
+    ]:
+        yield f"A unimem move takes {min(ratios):.2f}x to {max(ratios):.2f}x the time of detach()."
     add = {name: seconds["median"] for name, seconds in result["add"]["seconds"].items()}
-    console.print(
+    yield (
         f"u + u on {format_bytes(result['add']['bytes'])}: {format_seconds(add['unimem'])}, which "
         f"is {add['unimem'] / add['cpu_out']:.2f}x the CPU's torch.add(x, x, out=o) and "
-        f"{add['unimem'] / add['cpu']:.2f}x the CPU's x + x.\n"
+        f"{add['unimem'] / add['cpu']:.2f}x the CPU's x + x."
     )
-    for note in result["notes"]:
-        console.print(note)
-    console.print("Is the move a copy?")
-    for path in dict.fromkeys(move["path"] for move in result["moves"]):
-        shared = all(move["shared"] for move in result["moves"] if move["path"] == path)
-        console.print(f"  {path}: {'no, it shares the bytes' if shared else 'yes, it copies'}")
+    yield Table(
+        "Is the move a copy?", ("path", "verdict"), list(verdicts(result).items()), labels=2
+    )

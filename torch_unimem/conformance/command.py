@@ -3,11 +3,8 @@
 import argparse
 import os
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from typing import Any
-
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
 from torch_unimem.conformance.results import CaseResult
 from torch_unimem.conformance.selection import select
@@ -17,6 +14,7 @@ from torch_unimem.engines import choice
 from torch_unimem.errors import CommandError
 from torch_unimem.reports import describe_machine, new_report, progress_bar
 from torch_unimem.settings import get_flags, set_flags
+from torch_unimem.tables import Block, Table
 
 COLUMNS = ("cases", *(verdict.value for verdict in Verdict))
 
@@ -99,18 +97,19 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     return new_report("conformance") | summarize(results)
 
 
-def show(report: dict[str, Any], console: Console) -> None:
-    """Print the table of samples by check, then every skip and failure."""
-    console.print(describe_machine(report))
-    table = Table("check", box=box.SIMPLE_HEAD)
-    for column in COLUMNS:
-        table.add_column(column.replace("_", " "), justify="right")
-    for name, row in [*report["checks"].items(), ("total", report["total"])]:
-        table.add_row(name, *(f"{row[column]:,}" for column in COLUMNS))
-    console.print(table)
-    console.print('The last four columns count samples. "same error": both sides refuse it alike.')
+def blocks(report: dict[str, Any]) -> Iterator[Block]:
+    """Yield the table of samples by check, then every skip and failure."""
+    yield describe_machine(report)
+    yield Table(
+        'The last four columns count samples. "same error": both sides refuse it alike.',
+        ("check", *(column.replace("_", " ") for column in COLUMNS)),
+        [
+            (name, *(f"{row[column]:,}" for column in COLUMNS))
+            for name, row in [*report["checks"].items(), ("total", report["total"])]
+        ],
+    )
     for name, reasons in report["skips"].items():
         for reason, count in reasons.items():
-            console.print(f"SKIPPED {name}: {reason} ({count} samples)", soft_wrap=True)
+            yield f"SKIPPED {name}: {reason} ({count} samples)"
     for name, messages in report["failures"].items():
-        console.print(f"FAILED {name}: {messages[0]}", soft_wrap=True)
+        yield f"FAILED {name}: {messages[0]}"

@@ -25,8 +25,15 @@ def get_device_name(device: DeviceLike = None) -> str:
 
 def get_device_properties(device: DeviceLike = None) -> DeviceProperties:
     """Return the device's name, memory and processor count."""
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    _, memory = torch.accelerator.get_memory_info(resolve(device))
     return DeviceProperties(get_device_name(device), memory, os.cpu_count() or 1)
+
+
+def can_device_access_peer(device: DeviceLike, peer_device: DeviceLike) -> bool:
+    """Return True for any two valid devices: every index can read every other."""
+    resolve(device)
+    resolve(peer_device)
+    return True
 
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:

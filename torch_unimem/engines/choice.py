@@ -72,3 +72,8 @@ def select(name: str) -> None:
         else:
             _C.set_active_engine(open_engine(resolve(name)))
         _selected = name
+
+
+def selected() -> str:
+    """Return the flag's value."""
+    return _selected

@@ -60,6 +60,7 @@ def examine(name: str) -> dict[str, Any]:
     _C.exchange_smallest_offload(0)
     _C.set_active_engine(engine)
     return {
+        "integrated": engine.integrated,
         "unified": engine.unified,
         "maps_host_memory": engine.maps_host_memory,
         "driver_version": engine.driver_version,

@@ -28,6 +28,7 @@ class Verdict:
     unified: bool = False
     maps_host_memory: bool = False
     driver_version: str = ""
+    integrated: bool = False
 
 
 def _cache_file(name: str) -> Path:

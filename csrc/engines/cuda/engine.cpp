@@ -21,8 +21,8 @@ class CudaEngine final : public TorchGpuEngine {
   EngineFacts facts() const override {
     const auto& gpu = mapper_.facts();
     // On ROCm a discrete GPU reads pageable memory too, by migrating it.
-    return {gpu.integrated || (gpu.coherent && !is_rocm()), gpu.coherent || gpu.can_register,
-            std::to_string(gpu.driver_version)};
+    return {gpu.integrated, gpu.integrated || (gpu.coherent && !is_rocm()),
+            gpu.coherent || gpu.can_register, std::to_string(gpu.driver_version)};
   }
   Mapper& mapper() override { return mapper_; }
   size_t alignment() const override { return 16; }  // cuDNN and attention fault on less.

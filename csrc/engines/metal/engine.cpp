@@ -25,7 +25,10 @@ class MetalEngine final : public TorchGpuEngine {
  public:
   MetalEngine() : TorchGpuEngine(c10::kMPS), mapper_(drivers::Metal(torchs_metal_device())) {}
 
-  EngineFacts facts() const override { return {mapper_.driver().has_unified_memory(), true, ""}; }
+  EngineFacts facts() const override {
+    const bool unified = mapper_.driver().has_unified_memory();
+    return {unified, unified, true, ""};
+  }
   Mapper& mapper() override { return mapper_; }
 
   bool supports(c10::ScalarType dtype) const override {

@@ -14,7 +14,7 @@ class XpuEngine final : public TorchGpuEngine {
 
   EngineFacts facts() const override {
     const auto& gpu = mapper_.facts();
-    return {gpu.integrated, gpu.can_map, std::to_string(gpu.driver_version)};
+    return {gpu.integrated, gpu.integrated, gpu.can_map, std::to_string(gpu.driver_version)};
   }
   Mapper& mapper() override { return mapper_; }
 

@@ -1,0 +1,68 @@
+import sys
+
+import pytest
+from helpers import run, run_script
+
+THREE = {"TORCH_UNIMEM_DEVICES": "3"}
+
+
+def test_a_peer_move_is_a_retag_and_a_copy_lands_on_the_target():
+    report = run_script(
+        """
+        m = torch.unimem
+        u = torch.arange(1024.0, device="unimem:2")
+        peer, copy = u.to("unimem:1"), u.to("unimem:0", copy=True)
+        peer[0] = 7
+        with m.device(1):
+            current = torch.ones(1, device="unimem").device
+        print(json.dumps([
+            [m.device_count(), torch.accelerator.device_count(), m.can_device_access_peer(0, 2)],
+            [str(t) for t in (peer.device, (peer + u).device, current)],
+            [u[0].item(), copy[0].item(), copy[5].item()],
+            [m.memory_allocated(i) for i in range(3)],
+        ]))
+        """,
+        THREE,
+    )
+    assert report == [[3, 3, True], ["unimem:1"] * 3, [7, 0, 5], [4096, 0, 4096]]
+
+
+def test_a_model_trains_across_devices():
+    ours, theirs = run_script(
+        """
+        def gradients(*devices):
+            torch.manual_seed(0)
+            layers = [torch.nn.Linear(4, 4).to(device) for device in devices]
+            x = torch.randn(3, 4)
+            for layer, device in zip(layers, devices):
+                x = layer(x.to(device)).tanh()
+            x.sum().backward()
+            assert all(l.weight.grad.device == l.weight.device for l in layers)
+            return [layer.weight.grad.tolist() for layer in layers]
+        print(json.dumps([gradients("unimem:0", "unimem:2", "unimem:1"), gradients(*["cpu"] * 3)]))
+        """,
+        THREE,
+    )
+    assert ours == theirs
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="NUMA is Linux's")
+def test_allocations_are_bound_to_the_devices_node():
+    policy = run_script("""
+        import ctypes, platform
+        u = torch.ones(2**22, device="unimem:0")
+        mode, nodes = ctypes.c_int(), ctypes.c_uint64()
+        call = {"x86_64": 239, "aarch64": 236}[platform.machine()]
+        arguments = ctypes.byref(mode), ctypes.byref(nodes), 65, ctypes.c_void_p(u.data_ptr()), 2
+        refused = ctypes.CDLL(None).syscall(call, *arguments)
+        print(json.dumps(None if refused else [mode.value, nodes.value]))
+    """)
+    if policy is None:
+        pytest.skip("this system forbids memory policies")
+    assert policy == [2, 1]  # MPOL_BIND, to node 0.
+
+
+@pytest.mark.parametrize("value", ["0", "two", "2x", "1000"])
+def test_a_bad_device_count_is_named(value):
+    done = run("-c", "import torch_unimem", env={"TORCH_UNIMEM_DEVICES": value})
+    assert f"'{value}' for TORCH_UNIMEM_DEVICES. The choices are: 1 to 64" in done.stderr

@@ -1,0 +1,76 @@
+"""Sets two saved reports side by side."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from torch_unimem.errors import CommandError
+from torch_unimem.reports import FORMAT_VERSION, describe_machine
+from torch_unimem.tables import Block, Table
+from torch_unimem.units import format_bytes, format_seconds
+
+
+def _times(report: dict[str, Any]) -> Iterator[tuple[tuple[str, str], dict[str, float]]]:
+    for suite, result in report["suites"].items():
+        for move in result.get("moves", ()):
+            work = f"{format_bytes(move['bytes'])} {move['direction']}"
+            yield (work, move["path"]), move["seconds"]
+            yield (f"{work} + use", move["path"]), move["with_use_seconds"]
+        for work, times in result.get("seconds", {}).items():
+            yield from (((f"{suite}: {work}", path), seconds) for path, seconds in times.items())
+
+
+def _load(path: str) -> tuple[str, dict[tuple[str, str], dict[str, float]]]:
+    try:
+        report = json.loads(Path(path).read_text())
+        if report["kind"] != "bench":
+            raise ValueError
+        if report["version"] > FORMAT_VERSION:
+            raise CommandError(
+                f"{path} has format version {report['version']}. Upgrade torch_unimem."
+            )
+        times = {
+            key: {q: float(found[q]) for q in ("median", "q1", "q3")}
+            for key, found in _times(report)
+        }
+        if not all(found["median"] > 0 for found in times.values()):
+            raise ValueError
+        return describe_machine(report), times
+    except OSError as error:
+        raise CommandError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise CommandError(f"{path} is not a report from `bench --json FILE`") from None
+
+
+def run(files: list[str]) -> dict[str, Any]:
+    """Return the measurements that both reports have."""
+    if len(files) != 2:
+        raise CommandError("compare takes two files: bench compare A.json B.json")
+    (first, a), (second, b) = map(_load, files)
+    rows = [{"work": key[0], "path": key[1], "a": a[key], "b": b[key]} for key in a if key in b]
+    if not rows:
+        raise CommandError("the two reports have no measurement in common. Run the same suite.")
+    found = {"machines": [first, second], "rows": rows, "unmatched": len(a.keys() ^ b.keys())}
+    return {"kind": "comparison", "version": FORMAT_VERSION, "ok": True, "files": files} | found
+
+
+def blocks(report: dict[str, Any]) -> Iterator[Block]:
+    """Yield what to show."""
+    for letter, file, machine in zip("AB", report["files"], report["machines"], strict=True):
+        yield f"{letter}: {file} ({machine})"
+    rows = []
+    for row in report["rows"]:
+        a, b = row["a"], row["b"]
+        change = (
+            "faster"
+            if b["q3"] < a["q1"]
+            else "slower"
+            if b["q1"] > a["q3"]
+            else "within the spread"
+        )
+        times = map(format_seconds, (a["median"], b["median"]))
+        rows.append((row["work"], row["path"], *times, f"{b['median'] / a['median']:.2f}", change))
+    yield Table("Medians", ("work", "path", "A", "B", "B / A", "B is"), rows, labels=2)
+    if report["unmatched"]:
+        yield f"{report['unmatched']} measurements are in only one report."

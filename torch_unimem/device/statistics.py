@@ -1,0 +1,95 @@
+"""The pool's statistics, under `torch.cuda`'s names and keys."""
+
+from typing import Any
+
+import torch
+
+from torch_unimem import _C
+from torch_unimem.device.selection import DeviceLike, resolve
+from torch_unimem.units import format_bytes
+
+_SUMMARY_ROWS = {
+    "allocated_bytes": "Allocated memory",
+    "requested_bytes": "Requested memory",
+    "reserved_bytes": "Reserved memory",
+    "inactive_split_bytes": "Free in split segments",
+    "allocation": "Allocations",
+    "segment": "Segments",
+}
+
+
+def _pool_stats(device: DeviceLike) -> dict[str, Any]:
+    return torch.accelerator.memory_stats(resolve(device))
+
+
+def memory_stats(device: DeviceLike = None) -> dict[str, Any]:
+    """Return the keys of `torch.cuda.memory_stats`, and `adopted_bytes.all.current`."""
+    return _pool_stats(device) | {"adopted_bytes.all.current": memory_adopted(device)}
+
+
+def memory_stats_as_nested_dict(device: DeviceLike = None) -> dict[str, Any]:
+    """Return `memory_stats`, with a level for each dot in its keys."""
+    nested: dict[str, Any] = {}
+    for key, value in memory_stats(device).items():
+        *path, leaf = key.split(".")
+        level = nested
+        for name in path:
+            level = level.setdefault(name, {})
+        level[leaf] = value
+    return nested
+
+
+def memory_summary(device: DeviceLike = None, abbreviated: bool = False) -> str:
+    """Return the statistics as a table. `abbreviated` leaves out the large and small pools."""
+    stats, columns = memory_stats(device), ("current", "peak", "allocated", "freed")
+    lines = [f"Memory of {resolve(device)}", " " * 24 + "".join(f"{c:>12}" for c in columns)]
+    for key, title in _SUMMARY_ROWS.items():
+        show = format_bytes if key.endswith("bytes") else str
+        pools = {"large_pool": "  above 1 MiB", "small_pool": "  up to 1 MiB"}
+        for pool, label in ({"all": title} | ({} if abbreviated else pools)).items():
+            lines.append(
+                f"{label:<24}" + "".join(f"{show(stats[f'{key}.{pool}.{c}']):>12}" for c in columns)
+            )
+    lines.append(f"{'Adopted memory':<24}{format_bytes(stats['adopted_bytes.all.current']):>12}")
+    lines.append(f"Out of memory: {stats['num_ooms']}; retries: {stats['num_alloc_retries']}")
+    return "\n".join(lines) + "\n"
+
+
+def mem_get_info(device: DeviceLike = None) -> tuple[int, int]:
+    """Return the free and the total bytes of the device's node, within any cgroup's limit."""
+    return torch.accelerator.get_memory_info(resolve(device))
+
+
+def memory_adopted(device: DeviceLike = None) -> int:
+    """Return the bytes that moves put on the device and that the pool does not own."""
+    return _C.adopted_bytes(resolve(device))
+
+
+def memory_allocated(device: DeviceLike = None) -> int:
+    """Return the bytes of the pool that tensors hold."""
+    return int(_pool_stats(device)["allocated_bytes.all.current"])
+
+
+def max_memory_allocated(device: DeviceLike = None) -> int:
+    """Return the peak of `memory_allocated`."""
+    return int(_pool_stats(device)["allocated_bytes.all.peak"])
+
+
+def memory_reserved(device: DeviceLike = None) -> int:
+    """Return the bytes that the pool has mapped. Pages that were never touched are not resident."""
+    return int(_pool_stats(device)["reserved_bytes.all.current"])
+
+
+def max_memory_reserved(device: DeviceLike = None) -> int:
+    """Return the peak of `memory_reserved`."""
+    return int(_pool_stats(device)["reserved_bytes.all.peak"])
+
+
+def reset_peak_memory_stats(device: DeviceLike = None) -> None:
+    """Start every peak again from its current value."""
+    torch.accelerator.reset_peak_memory_stats(resolve(device))
+
+
+def reset_accumulated_memory_stats(device: DeviceLike = None) -> None:
+    """Set the running totals, such as `allocation.all.freed`, to zero."""
+    torch.accelerator.reset_accumulated_memory_stats(resolve(device))

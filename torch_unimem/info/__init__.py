@@ -1,0 +1,1 @@
+"""Describes the machine: engines, pages, NUMA nodes and GPU links."""

@@ -1,0 +1,50 @@
+"""What a command shows, for the terminal or as Markdown."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from rich import box
+from rich.console import Console
+from rich.table import Table as RichTable
+
+
+@dataclass
+class Table:
+    """Rows of text. The first `labels` columns are words, and the others figures."""
+
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    labels: int = 1
+
+
+Block = Table | str
+
+
+def print_blocks(blocks: Iterable[Block], console: Console) -> None:
+    """Print tables and lines of text."""
+    for block in blocks:
+        if isinstance(block, str):
+            console.print(block, soft_wrap=True)
+            continue
+        table = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+        for position, column in enumerate(block.columns):
+            justify = "left" if position < block.labels else "right"
+            table.add_column(column, justify=justify, overflow="fold")  # type: ignore[arg-type]
+        for row in block.rows:
+            table.add_row(*row)
+        console.print(f"\n{block.title}", soft_wrap=True)
+        console.print(table)
+
+
+def _markdown(block: Block) -> str:
+    if isinstance(block, str):
+        return block.strip()
+    rule = ["---" if i < block.labels else "--:" for i in range(len(block.columns))]
+    rows = (f"| {' | '.join(row)} |" for row in (block.columns, rule, *block.rows))
+    return f"**{block.title}**\n\n" + "\n".join(rows)
+
+
+def as_markdown(blocks: Iterable[Block]) -> str:
+    """Return text to paste into a forum."""
+    return "\n\n".join(map(_markdown, blocks))
