@@ -9,11 +9,14 @@ from setuptools import Extension, setup
 from torch.utils.cpp_extension import BuildExtension, CppExtension, include_paths
 
 ROOT = Path(__file__).resolve().parent
+TORCH = torch.__version__.partition("+")[0]  # Builds of one release differ only in their GPUs.
+SANITIZE = os.environ.get("SANITIZE") == "1"
+SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize=vptr", "-fno-sanitize-recover=all"]
 SOURCES = [ROOT / "csrc", ROOT / "third_party"]
 
 
 # Each group of folders is compiled as one file, so that torch's headers are parsed twice and not
-# forty times, and the path of an op is inlined. `make check-macos` compiles every file on its own.
+# forty times, and the path of an op is inlined.
 UNITS = {"core": ("memory", "engines", "ops"), "front": ("runtime", "bindings")}
 
 
@@ -27,6 +30,11 @@ def compile_flags() -> list[str]:
     flags = ["-std=c++20", "-O2", "-g0", "-fvisibility=hidden", "-Wall", "-Wextra"]
     flags += ["-DAT_PER_OPERATOR_HEADERS"]  # Keeps ATen's headers narrow and the build short.
     flags += [f"-isystem{path}" for path in include_paths()]
+    flags += [f'-DUNIMEM_BUILT_FOR="{TORCH}"']
+    if SANITIZE:
+        flags += [*SANITIZERS, "-O1", "-g1", "-fno-omit-frame-pointer", "-DUNIMEM_SANITIZE"]
+    if torch.distributed.is_available():
+        flags.append("-DUSE_DISTRIBUTED")
     if os.environ.get("WERROR") == "1":
         flags.append("-Werror")
     return flags
@@ -38,9 +46,8 @@ class Build(BuildExtension):
     def finalize_options(self) -> None:
         """Point every kind of build, editable ones included, at that folder."""
         super().finalize_options()
-        self.build_temp = str(
-            ROOT / "build" / f"{sys.implementation.cache_tag}-{torch.__version__}"
-        )
+        name = f"{sys.implementation.cache_tag}-{torch.__version__}" + "-sanitize" * SANITIZE
+        self.build_temp = str(ROOT / "build" / name)
         self.force = True  # ninja knows better than setuptools what is out of date.
 
     def build_extension(self, extension: Extension) -> None:
@@ -61,6 +68,14 @@ class Build(BuildExtension):
 
 os.environ.setdefault("MAX_JOBS", str(os.cpu_count() or 1))
 setup(
+    # The extension works only with the torch that it was built against.
+    install_requires=[
+        f"torch=={TORCH}",
+        "numpy",
+        "nvidia-ml-py; sys_platform == 'linux'",
+        "psutil",
+        "rich",
+    ],
     ext_modules=[
         CppExtension(
             "torch_unimem._C",
@@ -69,6 +84,7 @@ setup(
             include_dirs=[str(folder) for folder in SOURCES],
             libraries=["shm"],
             extra_compile_args=compile_flags(),
+            extra_link_args=SANITIZERS * SANITIZE,
         )
     ],
     cmdclass={"build_ext": Build},

@@ -1,7 +1,8 @@
 """A PyTorch device over host memory. After this import, `tensor.to("unimem")` copies nothing."""
 
-import torch  # noqa: F401  (loads the libraries that the extension links against)
+from torch_unimem import build_check  # noqa: F401  (first, since it guards the extension)
 
+# isort: split
 from torch_unimem import backend
 from torch_unimem.auditing import AuditReport, audit
 from torch_unimem.device import memory_adopted, page_size, reserve

@@ -2,12 +2,14 @@
 
 import functools
 import sys
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
 from torch.utils.dlpack import DLDeviceType
 
-from torch_unimem import _C
+from torch_unimem import _C, shared_memory
+from torch_unimem.after_import import after_import
 
 
 class _CallingThreadEngine:
@@ -113,6 +115,68 @@ def _give_linear_cross_entropy_the_cpus_defaults() -> None:
     options._adjust = adjust
 
 
+def _compile_for_the_engine(module: Any) -> None:
+    """Inductor generates code by the device's name. Show it the engine's device instead."""
+    stock = module._compile_fx_inner
+
+    @functools.wraps(stock)
+    def compile_inner(graph: torch.fx.GraphModule, inputs: Any, **options: Any) -> Any:
+        from torch_unimem import compiling
+
+        return compiling.compile_graph(stock, graph, inputs, options)
+
+    module._compile_fx_inner = compile_inner
+
+
+def _give_gloo_the_device(module: Any) -> None:
+    """Our collectives run on a group's CPU backend, so a gloo group serves both devices or neither.
+
+    A bare init_process_group() would otherwise serve only the accelerator.
+    """
+    module.Backend.default_device_backend_map["unimem"] = "gloo"
+    stock = module.BackendConfig.__init__
+
+    @functools.wraps(stock)
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        stock(self, *args, **kwargs)
+        named = self.device_backend_map
+        if (backend := named.get("cpu", named.get("unimem"))) == "gloo":
+            self.device_backend_map = {"cpu": backend} | named | {"unimem": backend}
+
+    module.BackendConfig.__init__ = init
+
+
+def _let_dtensor_draw_as_on_the_cpu(module: Any) -> None:
+    """DTensor takes any device's random state for a Philox seed and offset. Ours is the CPU's."""
+    stock = module.is_rng_supported_mesh
+    module.is_rng_supported_mesh = lambda mesh: mesh.device_type != "unimem" and stock(mesh)
+
+
+def _share_storages_between_processes() -> None:
+    """For any device but the CPU, share_memory_() does nothing, and sending a tensor fails."""
+    storage: Any = torch.UntypedStorage
+
+    def for_ours(stock: Any, ours: Any) -> Any:
+        @functools.wraps(stock)
+        def either(self: torch.UntypedStorage) -> Any:
+            return (ours if self.device.type == "unimem" else stock)(self)
+
+        return either
+
+    storage.share_memory_ = for_ours(storage.share_memory_, shared_memory.share_memory_)
+    storage.is_shared = for_ours(storage.is_shared, _C.in_shared_memory)
+    reduce = torch.multiprocessing.reductions.reduce_storage
+    ForkingPickler.register(storage, for_ours(reduce, shared_memory.reduce))
+    stock_new = storage._new_shared.__func__
+
+    def new_shared(cls: type, size: int, *, device: Any = "cpu") -> Any:
+        if torch.device(device).type == "unimem":
+            return _C.share_storage(stock_new(cls, size), torch.device(device))
+        return stock_new(cls, size, device=device)
+
+    storage._new_shared = classmethod(new_shared)
+
+
 def apply() -> None:
     """Apply them all."""
     _keep_backward_on_the_calling_thread()
@@ -121,3 +185,7 @@ def apply() -> None:
     _let_dlpack_say_whether_to_copy()
     _give_the_profiler_device_times()
     _give_linear_cross_entropy_the_cpus_defaults()
+    _share_storages_between_processes()
+    after_import("torch._inductor.compile_fx", _compile_for_the_engine)
+    after_import("torch.distributed.distributed_c10d", _give_gloo_the_device)
+    after_import("torch.distributed.tensor._random", _let_dtensor_draw_as_on_the_cpu)

@@ -1,5 +1,7 @@
 #include "memory/heap.h"
 
+#include "memory/poison.h"
+
 namespace unimem {
 namespace {
 
@@ -47,6 +49,7 @@ Block* Heap::allocate(size_t nbytes, PagePolicy policy, HasRoom has_room) {
     return nullptr;
   }
   block->requested = nbytes;
+  unpoison(block->data, nbytes);
   count_block(stats(), *block, 1);
   high_water_ = std::max(high_water_, in_use());
   trim_to(high_water_ + high_water_ * 2 / 5 + 96 * kMiB);
@@ -56,6 +59,7 @@ Block* Heap::allocate(size_t nbytes, PagePolicy policy, HasRoom has_room) {
 void Heap::free(Block* block) {
   count_block(stats(), *block, -1);
   block->requested = 0;
+  poison(block->data, block->size);
   Arena& arena = block->segment->arena;
   if (auto* quick = quick_list(arena, block->size); quick && quick->size() < kQuickListLength) {
     quick->push_back(block);

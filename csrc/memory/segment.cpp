@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "memory/poison.h"
+
 namespace unimem {
 
 Segment::Segment(Arena& arena, char* base, size_t size, PageKind kind)
@@ -14,6 +16,7 @@ Segment::Segment(Arena& arena, char* base, size_t size, PageKind kind)
 
 Segment::~Segment() {
   attachments = {};
+  unpoison(base, size);
   unmap_pages(base, size);
 }
 

@@ -119,6 +119,10 @@ c10::DataPtr share_bytes(const c10::Storage& source, c10::Device device) {
   return {data_ptr.get(), count, &c10::refcounted_deleter, device};
 }
 
+void drop_share(c10::DataPtr share) {
+  if (share.get_context()) release(static_cast<Count*>(share.release_context()));
+}
+
 c10::Storage share_storage(const c10::Storage& source, c10::Device device) {
   return c10::Storage(c10::make_intrusive<AliasStorage>(
       c10::StorageImpl::use_byte_size_t(), source.sym_nbytes(), share_bytes(source, device),

@@ -39,6 +39,9 @@ c10::Storage share_storage(const c10::Storage& source, c10::Device device);
 // The same, as a bare pointer.
 c10::DataPtr share_bytes(const c10::Storage& source, c10::Device device);
 
+// Lets go of what share_bytes() gave. See Note [c10's deleter races].
+void drop_share(c10::DataPtr share);
+
 // Whether `storage` holds its bytes through the reference count. Takes no lock.
 bool is_shared(const c10::Storage& storage);
 

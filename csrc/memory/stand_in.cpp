@@ -3,6 +3,8 @@
 #include <ATen/MapAllocator.h>
 #include <libshm.h>
 
+#include "memory/shared_bytes.h"
+
 namespace unimem {
 namespace {
 
@@ -34,6 +36,16 @@ class ManagedStandIn final : public StandIn, public THManagedMapAllocator {
 };
 
 }  // namespace
+
+StandIn::~StandIn() {
+  drop_share(std::move(bytes));
+}
+
+bool is_shared_memory(const c10::DataPtr& data_ptr) {
+  const auto* file = at::MapAllocator::fromDataPtr(data_ptr);
+  return file ? file->flags() & at::ALLOCATOR_MAPPED_SHAREDMEM
+              : THManagedMapAllocator::fromDataPtr(data_ptr) != nullptr;
+}
 
 std::unique_ptr<StandIn> make_stand_in(const c10::DataPtr& data_ptr) {
   if (const auto* file = at::MapAllocator::fromDataPtr(data_ptr)) {

@@ -10,12 +10,15 @@
 namespace unimem {
 
 struct StandIn {
-  virtual ~StandIn() = default;
+  virtual ~StandIn();
   // This object, as the type that the mapped deleter expects.
   virtual void* as_context() = 0;
 
   c10::DataPtr bytes;
 };
+
+// Whether other processes can map it too, unlike a file that is only being read.
+bool is_shared_memory(const c10::DataPtr& data_ptr);
 
 // Null unless `data_ptr` is mapped memory. The caller fills in `bytes`.
 std::unique_ptr<StandIn> make_stand_in(const c10::DataPtr& data_ptr);

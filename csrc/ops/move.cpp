@@ -138,16 +138,10 @@ bool has_compatible_shallow_copy_type(const at::Tensor& self, const at::Tensor& 
          is_host_memory(from.device());
 }
 
-// Replacing a kernel is what we mean to do, so torch's warning about it is dropped.
-struct Silence final : c10::WarningHandler {
-  void process(const c10::Warning&) override {}
-};
-
 }  // namespace
 
 void register_moves() {
-  Silence silence;
-  const c10::WarningUtils::WarningHandlerGuard guard(&silence);
+  const ReplacingKernels replacing;
   auto& composite = kernels_for("aten", c10::DispatchKey::CompositeImplicitAutograd);
   composite.impl("to.dtype_layout", TORCH_FN(to_options));
   composite.impl("to.device", TORCH_FN(to_device));

@@ -20,6 +20,7 @@ class ReadLoan {
   // Whether an argument can take the short cut. Ask this of every argument before lending any.
   bool accepts(const at::Tensor& operand);
   bool accepts(const at::ITensorListRef& operands);
+  bool accepts(const std::optional<at::Tensor>&) = delete;
   bool accepts(const auto&) { return true; }
 
   // That of the accepted operands, or the CPU if all were Python numbers.

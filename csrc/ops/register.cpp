@@ -80,6 +80,7 @@ void register_ops() {
   register_jagged_moves();
   register_lazy_clone();
   register_routes();
+  register_collectives();
   register_hot_ops();
   register_special_bridges();
   register_bridge_over_composites();

@@ -1,4 +1,4 @@
-// torch.unimem.lend(): native aliases for kernels that the user launches.
+// Native aliases for kernels that we do not launch: those of lend(), and compiled graphs.
 #pragma once
 
 #include "ops/engine_loan.h"
@@ -8,17 +8,21 @@ namespace unimem {
 class UserLoan {
  public:
   // A null `engine` is the cpu engine. Waits for all queued work.
-  UserLoan(const std::vector<at::Tensor>& tensors, Engine* engine);
+  explicit UserLoan(Engine* engine);
 
-  const std::vector<at::Tensor>& aliases() const { return aliases_; }
+  // `written` has the positions of the tensors that may be written. The aliases own their bytes.
+  std::vector<at::Tensor> lend(const std::vector<at::Tensor>& tensors,
+                               const std::vector<size_t>& written);
 
-  // Waits for the user's kernels, and writes staged values back.
+  // Native results as tensors on `device`.
+  std::vector<at::Tensor> adopt(const std::vector<at::Tensor>& results, c10::Device device);
+
+  // Waits for the kernels, and writes staged values back.
   void close();
 
  private:
   Engine* engine_;
   std::optional<EngineLoan> loan_;
-  std::vector<at::Tensor> aliases_;
 };
 
 }  // namespace unimem

@@ -1,0 +1,51 @@
+#include "bindings/bindings.h"
+#include "engines/queue.h"
+#include "memory/audit.h"
+#include "memory/devices.h"
+#include "memory/interprocess.h"
+#include "memory/shared_bytes.h"
+#include "ops/overlap.h"
+#include "ops/writes.h"
+
+namespace unimem {
+namespace {
+
+py::handle copy_listener, fallback_listener, shared_write_listener;
+
+constexpr audit::Listener kAuditListener{&call_python<copy_listener>,
+                                         &call_python<fallback_listener>};
+
+}  // namespace
+
+void bind_sharing(py::module_& module) {
+  py::class_<ByteLayout>(module, "ByteLayout")
+      .def_readonly("address", &ByteLayout::address)
+      .def_readonly("itemsize", &ByteLayout::itemsize)
+      .def_readonly("sizes", &ByteLayout::sizes)
+      .def_readonly("strides", &ByteLayout::strides);
+  module.def("has_other_owners",
+             [](const at::Tensor& tensor) { return has_other_owners(tensor.storage()); });
+  module.def("share_storage", checked([](c10::Storage storage, c10::Device device) {
+               if (!device.is_cpu()) return share_storage(storage, resolve_device(device.index()));
+               queue::fence();
+               return share_with_host(storage);
+             }));
+  module.def("move_to_shared_memory", checked([](c10::Storage storage, c10::Storage host) {
+               queue::fence();
+               move_to_shared_memory(storage, host);
+             }));
+  module.def("in_shared_memory", &in_shared_memory);
+  module.def("byte_layouts", checked(byte_layouts));
+  module.def("set_audit_listeners", [](py::function on_copy, py::function on_fallback) {
+    copy_listener = on_copy.release();
+    fallback_listener = on_fallback.release();
+  });
+  module.def("set_auditing", [](bool on) { audit::set_listener(on ? &kAuditListener : nullptr); });
+  module.def("audit_counts", [] { return std::pair(audit::retag_count(), audit::launch_count()); });
+  module.def("set_shared_write_listener", [](py::function call) {
+    shared_write_listener = call.release();
+    set_shared_write_handler(&call_python<shared_write_listener>);
+  });
+}
+
+}  // namespace unimem

@@ -1,0 +1,17 @@
+// Unimem storages in shared memory. torch sends only CPU storages to other processes, so one
+// travels as a CPU storage over the same mapping. See Note [Mapped memory keeps its deleter].
+#pragma once
+
+#include <c10/core/Storage.h>
+
+namespace unimem {
+
+bool in_shared_memory(const c10::Storage& storage);
+
+// Like share_storage() to the CPU, but torch knows the result as shared memory if the bytes are.
+c10::Storage share_with_host(const c10::Storage& source);
+
+// Copies `storage`'s values to the shared memory of `host`, and gives it those bytes for good.
+void move_to_shared_memory(const c10::Storage& storage, const c10::Storage& host);
+
+}  // namespace unimem

@@ -1,0 +1,114 @@
+import re
+
+import pytest
+import torch
+from helpers import U, assert_same, data, run_script
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor.utils import run_and_get_code
+
+from torch_unimem import audit
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch._dynamo.reset()
+
+
+def network():
+    torch.manual_seed(0)
+    head = [nn.Flatten(2), nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0, batch_first=True)]
+    return nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.GELU(), *head)
+
+
+def test_forward_and_backward_match_the_cpu_without_a_copy():
+    def outcome(model, device, call):
+        x = data(2, 3, 6, 6).to(device).requires_grad_()
+        loss = (call(x) * data(2, 8, 16).to(device)).sum()
+        loss.backward()
+        return [loss, x.grad, model[1].running_mean, *(p.grad for p in model.parameters())]
+
+    ours, theirs = network().to(U), network()
+    compiled = torch.compile(ours, fullgraph=True)
+    with audit(forbid_copies=True):
+        found = outcome(ours, U, compiled)
+    for actual, expected in zip(found, outcome(theirs, "cpu", theirs), strict=True):
+        assert actual.device.type == U
+        torch.testing.assert_close(actual.cpu(), expected, rtol=1e-3, atol=1e-4)
+
+
+def fused(x):
+    return (x.sin() * 2 + torch.tensor([1.0, 2, 3, 4, 5], device=x.device)).softmax(-1)
+
+
+def test_it_generates_the_cpus_code_and_results_are_born_in_the_pool():
+    def kernels(code):
+        return re.findall(r"cpp_pybinding\(.*?'''(.*?)'''", code[0], re.S)
+
+    before = torch.unimem.memory_allocated()
+    ours, our_code = run_and_get_code(torch.compile(fused, fullgraph=True), data(400, 5).to(U))
+    assert torch.unimem.memory_allocated() >= before + 8000
+    theirs, their_code = run_and_get_code(torch.compile(fused, fullgraph=True), data(400, 5))
+    assert kernels(our_code) == kernels(their_code) != []
+    assert_same(ours, theirs)
+
+
+def test_dynamic_shapes_compile_once():
+    counter = CompileCounterWithBackend("inductor")
+    compiled = torch.compile(lambda x: x.cos().sum(0), backend=counter, dynamic=True)
+    for rows in (3, 7, 40):
+        torch.testing.assert_close(compiled(data(rows, 9).to(U)).cpu(), data(rows, 9).cos().sum(0))
+    assert counter.frame_count == 1
+
+
+def test_moves_inside_the_graph_keep_values_devices_and_gradients():
+    def there_and_back(x):
+        u = x.to(U).tanh()
+        return u, (u * u).cpu() + x, x.to(U, copy=True)
+
+    x = data(9).requires_grad_()
+    u, back, copy = torch.compile(there_and_back, fullgraph=True)(x)
+    back.sum().backward()
+    reference = data(9).requires_grad_()
+    (reference.tanh() ** 2 + reference).sum().backward()
+    assert [t.device.type for t in (u, back, copy, x.grad)] == [U, "cpu", U, "cpu"]
+    assert not torch.unimem.shares_memory(copy, x)
+    torch.testing.assert_close(u.cpu(), data(9).tanh())
+    torch.testing.assert_close(x.grad, reference.grad)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_written_input_that_shares_its_bytes_is_refused(training):
+    @torch.compile(fullgraph=True)
+    def write_then_read(a, b, weight):
+        a.mul_(weight)
+        return b + weight
+
+    x, weight = data(9), torch.full((9,), 2.0, device=U, requires_grad=training)
+    with pytest.raises(RuntimeError, match="shares its bytes with another input"):
+        write_then_read(x.to(U), x.to(U), weight)
+    assert torch.equal(x, data(9))
+    assert_same(write_then_read(x.to(U), data(9).to(U), weight), data(9) + 2)
+    assert torch.equal(x, data(9) * 2)
+
+
+def test_the_import_changes_no_cpu_graph():
+    script = """
+        import re
+        from torch._inductor.utils import run_and_get_code
+        result, code = run_and_get_code(torch.compile(lambda x: (x.exp() + 1).sum()), torch.ones(9))
+        print(json.dumps([result.item(), re.findall("cpp_pybinding.*?del async", code[0], re.S)]))
+    """
+    assert run_script(script) == run_script(script, backend=False)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export(strict, tmp_path):
+    rows = ({0: torch.export.Dim.DYNAMIC},)
+    program = torch.export.export(
+        network().eval().to(U), (data(2, 3, 6, 6).to(U),), dynamic_shapes=rows, strict=strict
+    )
+    torch.export.save(program, tmp_path / "model.pt2")
+    result = torch.export.load(tmp_path / "model.pt2").module()(data(5, 3, 6, 6).to(U))
+    assert result.device.type == U
+    torch.testing.assert_close(result.cpu(), network().eval()(data(5, 3, 6, 6)))

@@ -1,0 +1,49 @@
+"""torch.compile: Inductor compiles a unimem graph for the engine's own device.
+
+The compiled graph is then one more kernel to lend to. It gets native aliases of its inputs, and its
+outputs are retagged, so it runs exactly the code that it would on that device.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from torch_unimem.compiling.call import LentGraph
+from torch_unimem.compiling.retarget import retarget, tensors_in
+from torch_unimem.engines import choice
+
+
+def _mutated_afterwards(inputs: Sequence[Any], is_backward: bool) -> set[int]:
+    """Return the inputs that AOTAutograd writes once the graph has run."""
+    context = torch._guards.TracingContext.try_get()
+    found = context.fw_metadata.input_info if context and context.fw_metadata else []
+    if is_backward or len(found) != len(inputs):
+        return set()
+    return {position for position, info in enumerate(found) if info.mutates_data}
+
+
+def compile_graph(
+    stock: Callable[..., Any],
+    graph: torch.fx.GraphModule,
+    inputs: Sequence[Any],
+    options: dict[str, Any],
+) -> Any:
+    """Compile with Inductor's `stock` function. A graph without unimem tensors is left to it."""
+    ours = [tensor for tensor in tensors_in(graph, inputs) if tensor.device.type == "unimem"]
+    if not ours:
+        return stock(graph, inputs, **options)
+    if options.get("aot_mode"):
+        raise RuntimeError(
+            "AOTInductor cannot compile for unimem. Export the model on the CPU, and pass "
+            ".cpu() tensors, which copies nothing."
+        )
+    engine = choice.open_engine(choice.resolve())
+    if engine and not all(engine.supports(tensor.dtype) for tensor in ours):
+        engine = None
+    outputs = [getattr(node, "meta", {}).get("val") for node in graph.graph.output_node().args[0]]  # type: ignore[union-attr]
+    native_inputs = retarget(graph, inputs, engine.device if engine else torch.device("cpu"))
+    compiled = stock(graph, native_inputs, **options)
+    mutated = set(getattr(compiled, "mutated_input_idxs", ()))
+    mutated |= _mutated_afterwards(inputs, options.get("is_backward", False))
+    return LentGraph(compiled, engine, ours[0].device, inputs, outputs, mutated)

@@ -1,0 +1,85 @@
+"""Runs a natively compiled graph on unimem tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._inductor.output_code import OutputCode
+
+from torch_unimem import _C
+from torch_unimem.sharing import shares_memory
+
+
+def _is_ours(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.device.type == "unimem"
+
+
+def _refuse_shared_bytes(written: torch.Tensor, inputs: Sequence[Any]) -> None:
+    """The compiler knows inputs as aliases only if they have one storage, and a move makes two."""
+    storage = written.untyped_storage()
+    for other in inputs:
+        if (
+            isinstance(other, torch.Tensor)
+            and other.untyped_storage() is not storage
+            and shares_memory(written, other)
+        ):
+            raise RuntimeError(
+                "This compiled function writes an input that shares its bytes with another input "
+                "through a move, which the compiler cannot see. Pass views of one tensor, or move "
+                "one of them with copy=True."
+            )
+
+
+class LentGraph(OutputCode):
+    """A compiled graph with the loan around it. Inductor caches only the graph inside."""
+
+    _boxed_call = True
+    _fx_graph_cache_key = None
+
+    def __init__(
+        self,
+        compiled: Any,
+        engine: _C.Engine | None,
+        device: torch.device,
+        inputs: Sequence[Any],
+        outputs: Sequence[Any],
+        mutated: set[int],
+    ) -> None:
+        self._compiled, self._engine, self._device, self._mutated = (
+            compiled,
+            engine,
+            device,
+            mutated,
+        )
+        self._lent = [position for position, value in enumerate(inputs) if _is_ours(value)]
+        self._written = [n for n, position in enumerate(self._lent) if position in mutated]
+        self._outputs: dict[torch.device, list[int]] = {}
+        for position, value in enumerate(outputs):
+            if _is_ours(value):
+                self._outputs.setdefault(value.device, []).append(position)
+
+    def __call__(self, inputs: Any) -> list[Any]:
+        """Run the graph. It empties `inputs`, so that each is freed after its last use."""
+        for position in self._mutated:
+            if _C.has_other_owners(inputs[position]):
+                _refuse_shared_bytes(inputs[position], inputs)
+        loan = _C.UserLoan(self._engine)
+        try:
+            self._lend(loan, inputs)
+            results = list(_C.call_with_results_on(self._device, self._compiled, inputs))
+            for device, positions in self._outputs.items():
+                adopted = loan.adopt([results[position] for position in positions], device)
+                for position, result in zip(positions, adopted, strict=True):
+                    results[position] = result
+        finally:
+            loan.close()
+        return results
+
+    def _lend(self, loan: _C.UserLoan, inputs: list[Any]) -> None:
+        aliases = loan.lend([inputs[position] for position in self._lent], self._written)
+        for position, alias in zip(self._lent, aliases, strict=True):
+            inputs[position] = alias
+
+    def set_triton_bundle(self, triton_bundle: Any) -> None:
+        """Pass Inductor's bundle on."""
+        self._compiled.set_triton_bundle(triton_bundle)

@@ -1,0 +1,60 @@
+"""Rewrites a graph on unimem as the same graph on another device."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import (
+    FakeTensor,
+    in_kernel_invocation_manager,
+    unset_fake_temporarily,
+)
+from torch.fx import GraphModule
+from torch.fx.node import map_aggregate
+from torch.utils._pytree import tree_leaves, tree_map
+
+
+def _graphs(root: GraphModule) -> list[GraphModule]:
+    return [module for module in root.modules() if isinstance(module, GraphModule)]
+
+
+def tensors_in(root: GraphModule, inputs: Sequence[Any]) -> Iterator[torch.Tensor]:
+    """Yield the inputs, and the fake value of every node."""
+    values = [node.meta.get("val") for module in _graphs(root) for node in module.graph.nodes]
+    return (leaf for leaf in tree_leaves([*inputs, values]) if isinstance(leaf, torch.Tensor))
+
+
+def _on(device: torch.device, value: Any) -> Any:
+    if isinstance(value, torch.device):
+        return device if value.type == "unimem" else value
+    if not isinstance(value, torch.Tensor) or value.device.type != "unimem":
+        return value
+    if not isinstance(value, FakeTensor):
+        with unset_fake_temporarily():
+            return value.to(device)
+    # The storage stays the same, because Inductor tells aliases by it.
+    with in_kernel_invocation_manager(value.fake_mode):
+        meta = torch.empty(0, dtype=value.dtype, device="meta")
+        meta.set_(value.untyped_storage(), value.storage_offset(), value.shape, value.stride())
+    torch._C._set_conj(meta, value.is_conj())
+    torch._C._set_neg(meta, value.is_neg())
+    return FakeTensor(value.fake_mode, meta, device)
+
+
+def retarget(root: GraphModule, inputs: Sequence[Any], device: torch.device) -> list[Any]:
+    """Change the graph in place, and return its example inputs on `device`."""
+    convert = functools.partial(_on, device)
+    for module in _graphs(root):
+        for node in module.graph.nodes:
+            node.args, node.kwargs = map_aggregate((node.args, node.kwargs), convert)
+            if "val" in node.meta:
+                node.meta["val"] = tree_map(convert, node.meta["val"])
+            if node.op == "get_attr":
+                path, _, name = node.target.rpartition(".")
+                holder = module.get_submodule(path)
+                if isinstance(constant := getattr(holder, name), torch.Tensor):
+                    delattr(holder, name)
+                    holder.register_buffer(name, convert(constant))
+        module.recompile()
+    return list(map(convert, inputs))

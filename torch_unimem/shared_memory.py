@@ -1,0 +1,31 @@
+"""Unimem storages in shared memory, and how torch.multiprocessing sends them."""
+
+import threading
+from typing import Any
+
+import torch
+
+from torch_unimem import _C
+from torch_unimem.device.selection import device_count
+
+_CPU = torch.device("cpu")
+_lock = threading.RLock()  # A queue pickles on a thread of its own.
+
+
+def share_memory_(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    """Move the bytes to shared memory, unless they are there. As on the CPU, that is one copy."""
+    with _lock:
+        if storage.nbytes() > 0 and not _C.in_shared_memory(storage):
+            _C.move_to_shared_memory(storage, torch.UntypedStorage._new_shared(storage.nbytes()))
+    return storage
+
+
+def _rebuild(host: torch.UntypedStorage | None, index: int) -> torch.UntypedStorage:
+    device = torch.device("unimem", index if index < device_count() else 0)
+    return torch.UntypedStorage(device=device) if host is None else _C.share_storage(host, device)
+
+
+def reduce(storage: torch.UntypedStorage) -> tuple[Any, ...]:
+    """Return what to pickle: a CPU storage over the same shared memory, which torch can send."""
+    host = _C.share_storage(share_memory_(storage), _CPU) if storage.nbytes() > 0 else None
+    return _rebuild, (host, storage.device.index)
