@@ -5,6 +5,7 @@ ARGS ?=
 REPORT ?= build/gpu-report.json
 
 VENV := .venv
+VISION := build/venv-vision
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 SOURCES = $(shell find csrc third_party -name '*.cpp' -o -name '*.h')
@@ -13,7 +14,8 @@ CXX_FILES = $(SOURCES) $(shell find tests -name '*.cpp' -o -name '*.h')
 export PATH := $(abspath $(BIN)):$(PATH)
 export WERROR ?= 1
 
-.PHONY: bench test conformance check-macos test-gpu lint format build clean
+.PHONY: bench test conformance test-ecosystem test-vision test-install sanitize check-macos
+.PHONY: test-gpu lint format build clean
 
 bench: build
 	$(BIN)/python -m torch_unimem bench transfer $(ARGS)
@@ -23,6 +25,21 @@ test: build $(VENV)/.extra-test
 
 conformance: build $(VENV)/.extra-conformance
 	$(BIN)/python -m torch_unimem conformance $(ARGS)
+
+test-ecosystem: build $(VENV)/.extra-ecosystem
+	$(BIN)/python -m pytest --numprocesses auto tests/ecosystem $(ARGS)
+
+# torchvision needs its own torch, so this has a venv and an installed copy of its own.
+test-vision:
+	$(MAKE) VENV=$(VISION) TORCH=2.14.1 $(VISION)/.torch-2.14.1
+	PATH="$(abspath $(VISION))/bin:$$PATH" pip install --quiet --no-build-isolation '.[vision]'
+	$(VISION)/bin/pytest tests/vision $(ARGS)
+
+test-install: build $(VENV)/.extra-test
+	$(BIN)/python -m pytest tests/install $(ARGS)
+
+sanitize: build $(VENV)/.extra-test
+	$(BIN)/python tools/sanitize.py $(ARGS)
 
 check-macos: $(VENV)/.extra-macos-check
 	$(BIN)/python tools/check_macos.py

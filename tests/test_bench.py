@@ -42,7 +42,7 @@ def test_the_transfer_suite_tells_a_retag_from_a_copy(tmp_path):
 
 def test_the_other_suites_run_and_are_drawn(tmp_path):
     arguments = ["--quick", "--markdown", "--plot", tmp_path / "plot.svg"]
-    done = run("-m", "torch_unimem", "bench", "ops", "memory", "models", *arguments)
+    done = run("-m", "torch_unimem", "bench", "ops", "memory", "models", "collectives", *arguments)
     assert done.returncode == 0, done.stderr
     for row in (
         "| cat, 16 elements | cpu |",

@@ -7,11 +7,15 @@ namespace unimem {
 
 UserLoan::UserLoan(Engine* engine) : engine_(engine) {
   queue::fence();
-  if (engine) loan_.emplace(*engine, EngineLoan::Term::Unbound);
+  if (engine) {
+    loan_.emplace(*engine, EngineLoan::Term::Unbound);
+  } else {
+    host_loan_.emplace();
+  }
 }
 
 std::vector<at::Tensor> UserLoan::lend(const std::vector<at::Tensor>& tensors,
-                                       const std::vector<size_t>& written) {
+                                       const Positions& written, const Positions& returned) {
   std::vector<at::Tensor> aliases;
   for (const at::Tensor& tensor : tensors) {
     TORCH_CHECK_TYPE(on_unimem(tensor), "lend() takes unimem tensors, and got one on ",
@@ -22,9 +26,13 @@ std::vector<at::Tensor> UserLoan::lend(const std::vector<at::Tensor>& tensors,
                      tensor.scalar_type(), ". Convert the tensor, or pass engine=\"cpu\".");
     // The kernel takes a raw pointer, and a write through it must not reach a copy-on-write twin.
     tensor.storage().mutable_data();
-    aliases.push_back(
-        loan_ ? loan_->lend(tensor, std::count(written.begin(), written.end(), aliases.size()))
-              : shared_alias(tensor, c10::kCPU));
+    if (loan_) {
+      aliases.push_back(loan_->lend(tensor, written.contains(aliases.size())));
+    } else if (returned.contains(aliases.size())) {
+      aliases.push_back(host_loan_->lend(tensor, /*written=*/false));
+    } else {
+      aliases.push_back(shared_alias(tensor, c10::kCPU));
+    }
   }
   return aliases;
 }
@@ -32,13 +40,18 @@ std::vector<at::Tensor> UserLoan::lend(const std::vector<at::Tensor>& tensors,
 std::vector<at::Tensor> UserLoan::adopt(const std::vector<at::Tensor>& results,
                                         c10::Device device) {
   std::vector<at::Tensor> adopted;
+  ska::flat_hash_map<const void*, at::Tensor> seen;
   for (const at::Tensor& result : results) {
-    adopted.push_back(loan_ ? loan_->adopt(result, device) : shared_alias(result, device));
+    at::Tensor& ours = seen[result.unsafeGetTensorImpl()];
+    if (!ours.defined())
+      ours = loan_ ? loan_->adopt(result, device) : host_loan_->adopt(result, device);
+    adopted.push_back(ours);
   }
   return adopted;
 }
 
 void UserLoan::close() {
+  host_loan_.reset();
   if (!loan_) return;
   engine_->fence();
   queue::fence();

@@ -1,20 +1,27 @@
 // Native aliases for kernels that we do not launch: those of lend(), and compiled graphs.
 #pragma once
 
+#include <unordered_set>
+
 #include "ops/engine_loan.h"
+#include "ops/loan.h"
 
 namespace unimem {
 
 class UserLoan {
  public:
+  using Positions = std::unordered_set<size_t>;
+
   // A null `engine` is the cpu engine. Waits for all queued work.
   explicit UserLoan(Engine* engine);
 
-  // `written` has the positions of the tensors that may be written. The aliases own their bytes.
-  std::vector<at::Tensor> lend(const std::vector<at::Tensor>& tensors,
-                               const std::vector<size_t>& written);
+  // The aliases own their bytes. `written` has the positions of those that may be written, and
+  // `returned` of those that a result may view. The loan need not keep the others alive.
+  std::vector<at::Tensor> lend(const std::vector<at::Tensor>& tensors, const Positions& written,
+                               const Positions& returned);
 
-  // Native results as tensors on `device`.
+  // Native results as tensors on `device`. Those that are, or view, each other or an operand still
+  // do afterwards. See Note [A retag looks unshared].
   std::vector<at::Tensor> adopt(const std::vector<at::Tensor>& results, c10::Device device);
 
   // Waits for the kernels, and writes staged values back.
@@ -23,6 +30,7 @@ class UserLoan {
  private:
   Engine* engine_;
   std::optional<EngineLoan> loan_;
+  std::optional<Loan> host_loan_;
 };
 
 }  // namespace unimem

@@ -1,8 +1,9 @@
 import re
+import sys
 
 import pytest
 import torch
-from helpers import U, assert_same, data, run_script
+from helpers import ROOT, U, assert_same, data, run, run_script
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.utils import run_and_get_code
@@ -30,11 +31,21 @@ def test_forward_and_backward_match_the_cpu_without_a_copy():
 
     ours, theirs = network().to(U), network()
     compiled = torch.compile(ours, fullgraph=True)
+    outcome(ours, U, compiled)  # The compiler itself makes a few constants.
+    outcome(theirs, "cpu", theirs)
     with audit(forbid_copies=True):
         found = outcome(ours, U, compiled)
     for actual, expected in zip(found, outcome(theirs, "cpu", theirs), strict=True):
         assert actual.device.type == U
         torch.testing.assert_close(actual.cpu(), expected, rtol=1e-3, atol=1e-4)
+
+
+def test_a_gradient_that_passes_through_is_not_taken_for_unshared():
+    a, b = (torch.zeros(9, device=U, requires_grad=True) for _ in range(2))
+    compiled, seed = torch.compile(torch.add, fullgraph=True), torch.ones(9, device=U)
+    for _ in range(3):
+        compiled(a, b).backward(seed)
+    assert_same(torch.stack([a.grad, b.grad, seed * 3]), torch.full((3, 9), 3.0))
 
 
 def fused(x):
@@ -112,3 +123,17 @@ def test_export(strict, tmp_path):
     result = torch.export.load(tmp_path / "model.pt2").module()(data(5, 3, 6, 6).to(U))
     assert result.device.type == U
     torch.testing.assert_close(result.cpu(), network().eval()(data(5, 3, 6, 6)))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the late engine needs memfd")
+@pytest.mark.parametrize("kind", ["addresses", "refusing"])
+def test_a_gpu_engine_is_lent_to_and_fenced(kind):
+    chosen = "dynamic_shapes or moves_inside or written_input or passes_through"
+    options = ["-m", "pytest", "-q", "-p", "late_engine", "-k", chosen, __file__]
+    done = run(*options, env={"PYTHONPATH": str(ROOT / "tests"), "LATE_ENGINE": kind})
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_the_compile_suite_runs():
+    done = run("-m", "torch_unimem", "bench", "compile", "--quick", "--markdown", timeout=1200)
+    assert "| tiny distilgpt2 training | cpu |" in done.stdout, done.stderr

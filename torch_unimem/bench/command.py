@@ -5,14 +5,21 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from torch_unimem.bench import compare, memory, models, ops, plot, transfer
+from torch_unimem.bench import collectives, compare, compiled, memory, models, ops, plot, transfer
 from torch_unimem.bench.processes import OutOfMemory
 from torch_unimem.errors import CommandError
 from torch_unimem.reports import check_writable, describe_machine, new_report
 from torch_unimem.tables import Block
 from torch_unimem.units import parse_bytes
 
-SUITES: dict[str, Any] = {"transfer": transfer, "ops": ops, "memory": memory, "models": models}
+SUITES: dict[str, Any] = {
+    "transfer": transfer,
+    "ops": ops,
+    "memory": memory,
+    "models": models,
+    "compile": compiled,
+    "collectives": collectives,
+}
 
 
 def _sizes(text: str) -> list[int]:

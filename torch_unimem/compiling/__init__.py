@@ -23,6 +23,17 @@ def _mutated_afterwards(inputs: Sequence[Any], is_backward: bool) -> set[int]:
     return {position for position, info in enumerate(found) if info.mutates_data}
 
 
+def _viewed_by_outputs(graph: torch.fx.Graph, outputs: Sequence[Any]) -> set[int]:
+    """Return the inputs that the graph may hand back, whole or as views."""
+
+    def storage(value: Any) -> int | None:
+        return value.untyped_storage()._cdata if isinstance(value, torch.Tensor) else None
+
+    viewed = set(map(storage, outputs))
+    inputs = [node.meta.get("val") for node in graph.find_nodes(op="placeholder")]
+    return {position for position, value in enumerate(inputs) if storage(value) in viewed}
+
+
 def compile_graph(
     stock: Callable[..., Any],
     graph: torch.fx.GraphModule,
@@ -42,8 +53,9 @@ def compile_graph(
     if engine and not all(engine.supports(tensor.dtype) for tensor in ours):
         engine = None
     outputs = [getattr(node, "meta", {}).get("val") for node in graph.graph.output_node().args[0]]  # type: ignore[union-attr]
+    returned = _viewed_by_outputs(graph.graph, outputs)
     native_inputs = retarget(graph, inputs, engine.device if engine else torch.device("cpu"))
     compiled = stock(graph, native_inputs, **options)
     mutated = set(getattr(compiled, "mutated_input_idxs", ()))
     mutated |= _mutated_afterwards(inputs, options.get("is_backward", False))
-    return LentGraph(compiled, engine, ours[0].device, inputs, outputs, mutated)
+    return LentGraph(compiled, engine, ours[0].device, inputs, outputs, mutated, returned)

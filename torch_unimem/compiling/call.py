@@ -33,7 +33,6 @@ def _refuse_shared_bytes(written: torch.Tensor, inputs: Sequence[Any]) -> None:
 class LentGraph(OutputCode):
     """A compiled graph with the loan around it. Inductor caches only the graph inside."""
 
-    _boxed_call = True
     _fx_graph_cache_key = None
 
     def __init__(
@@ -44,6 +43,7 @@ class LentGraph(OutputCode):
         inputs: Sequence[Any],
         outputs: Sequence[Any],
         mutated: set[int],
+        returned: set[int],
     ) -> None:
         self._compiled, self._engine, self._device, self._mutated = (
             compiled,
@@ -52,7 +52,9 @@ class LentGraph(OutputCode):
             mutated,
         )
         self._lent = [position for position, value in enumerate(inputs) if _is_ours(value)]
-        self._written = [n for n, position in enumerate(self._lent) if position in mutated]
+        self._boxed_call = True  # On the instance, where functools.wraps finds it.
+        self._written = {n for n, position in enumerate(self._lent) if position in mutated}
+        self._returned = {n for n, position in enumerate(self._lent) if position in returned}
         self._outputs: dict[torch.device, list[int]] = {}
         for position, value in enumerate(outputs):
             if _is_ours(value):
@@ -76,7 +78,9 @@ class LentGraph(OutputCode):
         return results
 
     def _lend(self, loan: _C.UserLoan, inputs: list[Any]) -> None:
-        aliases = loan.lend([inputs[position] for position in self._lent], self._written)
+        aliases = loan.lend(
+            [inputs[position] for position in self._lent], self._written, self._returned
+        )
         for position, alias in zip(self._lent, aliases, strict=True):
             inputs[position] = alias
 

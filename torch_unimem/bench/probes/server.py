@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from . import moves, timing, workloads
+from . import collectives, moves, timing, workloads
 
 
 class Probe:
@@ -25,6 +25,10 @@ class Probe:
     def stock_gpus(self) -> list[str]:
         """Return the GPUs that this torch can use."""
         return timing.stock_gpus()
+
+    def all_reduce(self, *arguments: Any) -> dict[str, Any]:
+        """Take part in the collectives suite."""
+        return collectives.all_reduce(*arguments)
 
     def prepare(self, builder: str, device: str, arguments: dict[str, Any]) -> list[float]:
         """Build and warm up a workload. Return a digest of its second result, for comparison."""

@@ -117,3 +117,20 @@ def language_model(device: str, training: bool, tiny: bool) -> Call:
     if training:
         return _training_step(model, tokens[:, :-1], tokens[:, 1:])
     return lambda: model.generate(tokens[:1, :8], 24)
+
+
+def compiled_model(device: str, language: bool, training: bool, tiny: bool) -> Call:
+    """Either model under torch.compile, on 8 images or on 4 x 128 tokens."""
+    if language:
+        model: Any = Gpt(2, 64, 1000) if tiny else Gpt()
+        inputs, labels = torch.randint(1000, (2, 4, 128)).to(device)
+    else:
+        model = resnet((1, 1)) if tiny else resnet()
+        inputs = torch.rand(8, 3, *[32 if tiny else 224] * 2).to(device)
+        labels = torch.randint(1000, (8,)).to(device)
+    model = torch.compile(model.to(device).train(training), fullgraph=True)
+    return (
+        _training_step(model, inputs, labels)
+        if training
+        else torch.no_grad()(lambda: model(inputs))
+    )

@@ -1,0 +1,63 @@
+// Threads in the pool and the ownership code, for ThreadSanitizer. `make sanitize` runs it.
+#include <barrier>
+#include <cstdio>
+#include <cstring>
+#include <random>
+#include <thread>
+
+#include "memory/adopted.h"
+#include "memory/allocators.h"
+#include "memory/devices.h"
+#include "memory/host_views.h"
+#include "memory/pool.h"
+#include "memory/shared_bytes.h"
+
+using namespace unimem;
+
+namespace {
+
+constexpr int kThreads = 8, kRounds = 300;
+const c10::Device kDevice(kUnimem, 0);
+c10::Storage source;
+std::barrier gate(kThreads);
+
+void play(int thread) {
+  std::mt19937 random(thread);
+  for (int round = 0; round < kRounds; ++round) {
+    if (thread == 0) {
+      source = {{}, 64, round % 2 ? device_allocator(0) : host_allocator(), /*resizable=*/true};
+      std::memset(source.mutable_data(), round % 100, 64);
+    }
+    gate.arrive_and_wait();
+    const c10::Storage moved = share_storage(source, kDevice);  // All make the first move.
+    note_adopted(moved);
+    gate.arrive_and_wait();
+    if (thread == 0) source = {};  // The owners now let go in any order.
+
+    const c10::Storage back = share_storage(moved, c10::kCPU);
+    const auto* bytes = static_cast<const char*>(back.data());
+    TORCH_CHECK(bytes[63] == round % 100);
+    watch_host_view(back, {bytes, bytes + 64});
+    host_may_look(moved);
+    set_promise(moved, round % 2);
+
+    const size_t size = size_t{1} << random() % 23;
+    auto* block = static_cast<char*>(pool::allocate(0, size));
+    block[0] = block[size - 1] = static_cast<char>(thread);
+    if (random() % 16 == 0) pool::empty_cache();
+    if (random() % 16 == 0) pool::snapshot();
+    if (random() % 16 == 0) adopted_bytes(kDevice);
+    TORCH_CHECK(block[0] == thread && block[size - 1] == thread);
+    pool::free(block);
+  }
+}
+
+}  // namespace
+
+int main() {
+  std::vector<std::thread> threads;
+  for (int thread = 0; thread < kThreads; ++thread) threads.emplace_back(play, thread);
+  for (std::thread& thread : threads) thread.join();
+  TORCH_CHECK(pool::stats(0).allocation[0].current == 0, "a block was never freed");
+  std::puts("ThreadSanitizer found no race.");
+}

@@ -1,0 +1,38 @@
+"""The collectives suite: gloo's all_reduce between two processes on this machine."""
+
+import argparse
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from typing import Any
+
+from torch_unimem.bench import contest
+from torch_unimem.bench.processes import measuring_process
+from torch_unimem.tables import Block
+from torch_unimem.units import format_bytes
+
+
+def run(options: argparse.Namespace) -> dict[str, Any]:
+    """Measure the suite. Both devices use one group, so both run with the backend imported."""
+    nbytes, rounds = (2**22, 3) if options.quick else (2**28, 21)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ThreadPoolExecutor() as threads,
+        measuring_process(backend=True) as first,
+        measuring_process(backend=True) as second,
+    ):
+        ranks = [
+            threads.submit(process.ask, "all_reduce", f"{folder}/store", rank, nbytes, rounds)
+            for rank, process in enumerate((first, second))
+        ]
+        for rank in wait(ranks, return_when=FIRST_EXCEPTION).done:
+            rank.result()
+        found = ranks[0].result()
+    seconds = {f"all_reduce, {format_bytes(nbytes)}": found["seconds"]}
+    return {"seconds": seconds, "copies": found["copies"], "notes": []}
+
+
+def blocks(result: dict[str, Any]) -> Iterator[Block]:
+    """Yield what to show."""
+    yield contest.table("Collectives, two ranks on loopback", result)
+    yield f"The audit counted {result['copies']} copies."
