@@ -18,7 +18,7 @@ WORK = {
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
     """Measure the suite."""
-    prefix, rounds = ("tiny ", 3) if options.quick else ("", 9)
+    prefix, rounds = ("tiny ", 3) if options.quick else ("", 7)
     workloads = {
         prefix + name: Workload(builder, {"training": training, "tiny": options.quick}, rounds)
         for name, (builder, training) in WORK.items()

@@ -39,7 +39,7 @@ def _transfer(panel: Any, result: dict[str, Any]) -> None:
             }
             axes.loglog(*zip(*points, strict=True), label=path, markersize=4, **style)
         sizes = sorted({move["bytes"] for move in moves})
-        axes.set_xticks(sizes, map(format_bytes, sizes), fontsize=8)
+        axes.set_xticks(sizes, map(format_bytes, sizes), fontsize=8, rotation=30)
         axes.yaxis.set_major_formatter(lambda seconds, _: format_seconds(seconds))
         axes.minorticks_off()
         axes.grid(alpha=0.3)

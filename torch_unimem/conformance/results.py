@@ -5,6 +5,9 @@ import traceback
 import warnings
 from collections import Counter
 from dataclasses import dataclass, field
+from unittest import mock
+
+import torch
 
 from torch_unimem.conformance.catalog import Case
 from torch_unimem.conformance.trial import SEED, Verdict, judge
@@ -35,7 +38,9 @@ def run_case(case: Case, most_samples: int | None = None) -> CaseResult:
 
     result = CaseResult(case.name)
     try:
-        with warnings.catch_warnings():
+        # The databases seed before every sample, and seeding the GPUs too takes half of a run.
+        seed_the_cpu = mock.patch.object(torch, "manual_seed", torch.default_generator.manual_seed)
+        with warnings.catch_warnings(), seed_the_cpu:
             warnings.simplefilter("ignore")
             set_rng_seed(SEED)
             trials = list(enumerate(case.trials()))

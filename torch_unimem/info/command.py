@@ -16,6 +16,15 @@ from torch_unimem.reports import describe_machine, new_report
 from torch_unimem.tables import Block, Table
 from torch_unimem.units import format_bytes, format_rate
 
+# Libraries with a fixed list of devices, and their own ways around it.
+SWITCHES = {
+    "transformers": "set USE_HUB_KERNELS=0 if the kernels package is installed",
+    "Trainer": "set ACCELERATE_TORCH_DEVICE=unimem",
+    "Accelerate": 'give device_map="auto" a max_memory=, or it counts the RAM twice',
+    "safetensors": 'pass device=0 in place of "unimem"',
+    "Lightning": "import torch_unimem.lightning",
+}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's options: it has none of its own."""
@@ -77,7 +86,7 @@ def describe_hardware(root: Path, engines: dict[str, dict[str, Any]]) -> dict[st
 def run(options: argparse.Namespace) -> dict[str, Any]:
     """Return the report."""
     engines = _engines()
-    found = {"ok": True, "devices": device_count(), "engines": engines}
+    found = {"ok": True, "devices": device_count(), "engines": engines, "switches": SWITCHES}
     return new_report("info") | found | describe_hardware(Path("/"), engines)
 
 
@@ -127,3 +136,6 @@ def blocks(report: dict[str, Any]) -> Iterator[Block]:
         yield Table("GPUs", ("GPU", "address", "link to the host", "one way"), rows, labels=3)
     if rows := [(*pair["between"], pair["link"]) for pair in report["gpu_to_gpu"]]:
         yield Table("Between GPUs", ("from", "to", "link"), rows, labels=3)
+    yield Table(
+        "Other libraries", ("library", "switch"), list(report["switches"].items()), labels=2
+    )

@@ -97,7 +97,7 @@ def measure_add(nbytes: int) -> dict[str, Any]:
         "cpu": lambda: x + x,
     }
     repeats = {name: repeats_for(call) for name, call in calls.items()}
-    rounds = [{n: time_round(calls[n], repeats[n], "unimem") for n in calls} for _ in range(9)]
+    rounds = [{n: time_round(calls[n], repeats[n], "unimem") for n in calls} for _ in range(21)]
     if not torch.equal((u + u).to("cpu", copy=True), out):
         raise RuntimeError("u + u differs from the CPU's sum")
     return {"bytes": nbytes, "seconds": {n: summarize([r[n] for r in rounds]) for n in calls}}
