@@ -21,9 +21,8 @@ def _source() -> str | None:
         if vcs := origin.get("vcs_info"):
             return f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
         if origin and not origin["url"].endswith(".whl"):
-            return "--editable " * origin.get("dir_info", {}).get("editable", False) + str(
-                origin["url"]
-            )
+            editable = origin.get("dir_info", {}).get("editable")
+            return f"{'--editable ' if editable else ''}{origin['url']}"
     return None
 
 

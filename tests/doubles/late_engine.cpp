@@ -102,7 +102,8 @@ bool can_run_late(const c10::OperatorHandle& op, c10::DispatchKeySet keys, const
     if (!real.is_floating_point() && schema.name() != "aten::copy_") return false;
     c10::Storage& storage = zeros[real.storage().unsafeGetStorageImpl()];
     if (!storage) {
-      storage = {{}, real.storage().nbytes(), c10::GetDefaultCPUAllocator(), /*resizable=*/true};
+      storage = {
+          {}, real.storage().sym_nbytes(), c10::GetDefaultCPUAllocator(), /*resizable=*/true};
       if (storage.nbytes() > 0) std::memset(storage.mutable_data(), 0, storage.nbytes());
     }
     value = at::Tensor(real.unsafeGetTensorImpl()->shallow_copy_and_detach(0, true));
@@ -146,7 +147,8 @@ class LateEngine final : public unimem::Engine {
     }
     size_t written = 0;
     while (!op.schema().arguments()[written].alias_info()) ++written;
-    Job job{op, keys, c10::impl::tls_local_dispatch_key_set(), *stack};
+    keys = keys.remove(c10::DispatchKey::PythonDispatcher);  // Its state is this thread's.
+    Job job{op, keys, c10::impl::tls_local_dispatch_key_set().excluded_, *stack};
     *stack = {job.stack[written]};
     if (loses) return;
     ++late_launches;
@@ -172,7 +174,7 @@ class LateEngine final : public unimem::Engine {
   struct Job {
     c10::OperatorHandle op;
     c10::DispatchKeySet keys;
-    c10::impl::LocalDispatchKeySet local;
+    c10::DispatchKeySet excluded;
     Stack stack;
   };
 
@@ -184,7 +186,7 @@ class LateEngine final : public unimem::Engine {
       Job& job = jobs_.front();
       lock.unlock();
       at::init_num_threads();
-      const c10::impl::ForceDispatchKeyGuard as_launched(job.local);
+      const c10::impl::ExcludeDispatchKeyGuard as_launched(job.excluded);
       job.op.redispatchBoxed(job.keys, &job.stack);
       job.stack.clear();
       lock.lock();
