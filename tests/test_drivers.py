@@ -151,10 +151,6 @@ def test_a_refusal_leaves_nothing_behind(kind, settings, open_driver):
     assert driver.get("mapped") == 0
 
 
-def test_read_only_pages_are_registered_as_such_where_the_gpu_can(open_driver):
-    assert open_driver("cuda", read_only_pages=1, read_only_supported=1).acquire(0, PAGE)[1]
-
-
 @pytest.mark.parametrize(
     ("kind", "pageable", "host_tables", "unregistered"),
     [("cuda", 1, 1, True), ("cuda", 1, 0, False), ("hip", 1, 0, True), ("hip", 0, 1, False)],

@@ -125,3 +125,9 @@ def test_dlpack_to_and_from_numpy():
     assert_same(imported, torch.full((3,), 2.0))
     for copied in copies:
         assert_same(copied, torch.zeros(3))
+
+
+def test_dlpack_refuses_copy_false_where_the_move_would_copy():
+    u = data(4).to(U)
+    with torch.unimem.flags(transfer="copy"), pytest.raises(BufferError, match="share"):
+        u.__dlpack__(dl_device=(torch.utils.dlpack.DLDeviceType.kDLCPU, 0), copy=False)

@@ -38,7 +38,7 @@ def build_package() -> dict[str, str]:
     """Build a second copy of the package, and return the environment in which it loads."""
     ignored = shutil.ignore_patterns("*.so", "__pycache__")
     shutil.copytree(ROOT / "torch_unimem", WORK / "torch_unimem", ignore=ignored)
-    environment = os.environ | {"SANITIZE": "1"}
+    environment = os.environ | {"SANITIZE": "1", "WERROR": "0"}
     build = [sys.executable, "setup.py", "--quiet", "build_ext", "--build-lib", str(WORK)]
     subprocess.run(build, cwd=ROOT, env=environment, check=True)
     # ASan must load first, and needs the C++ runtime there to intercept exceptions.

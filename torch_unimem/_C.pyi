@@ -32,7 +32,7 @@ class Engine:
 class UserLoan:
     def __init__(self, engine: Engine | None, /) -> None: ...
     def lend(
-        self, tensors: Sequence[torch.Tensor], written: set[int], returned: set[int], /
+        self, tensors: Sequence[torch.Tensor], returned: set[int], /
     ) -> list[torch.Tensor]: ...
     def adopt(
         self, results: Sequence[torch.Tensor], device: torch.device, /

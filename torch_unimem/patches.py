@@ -10,6 +10,7 @@ from torch.utils.dlpack import DLDeviceType
 
 from torch_unimem import _C, shared_memory
 from torch_unimem.after_import import after_import
+from torch_unimem.settings import get_flags
 
 
 class _CallingThreadEngine:
@@ -75,6 +76,8 @@ def _let_dlpack_say_whether_to_copy() -> None:
     def dlpack(self: torch.Tensor, **options: Any) -> Any:
         kind, index = options.get("dl_device") or (None, 0)
         if kind in ours and {ours[kind], self.device.type} == {"cpu", "unimem"}:
+            if options.get("copy") is False and get_flags()["transfer"] != "share":
+                raise BufferError('copy=False needs a move that shares. Set transfer="share".')
             self = self.to(torch.device(ours[kind], index), copy=bool(options.get("copy")))
             options |= {"dl_device": None, "copy": None}
         return stock(self, **options)

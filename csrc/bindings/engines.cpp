@@ -42,9 +42,8 @@ void bind_engines(py::module_& module) {
   py::class_<UserLoan>(module, "UserLoan")
       .def(py::init<Engine*>(), without_gil())
       .def("lend",
-           checked([](UserLoan& loan, const Tensors& tensors, const UserLoan::Positions& written,
-                      const UserLoan::Positions& returned) {
-             return loan.lend(tensors, written, returned);
+           checked([](UserLoan& loan, const Tensors& tensors, const UserLoan::Positions& returned) {
+             return loan.lend(tensors, returned);
            }))
       .def("adopt", checked([](UserLoan& loan, const Tensors& results, c10::Device device) {
              return loan.adopt(results, device);

@@ -7,6 +7,7 @@
 #include "engines/engine.h"
 #include "memory/locks.h"
 #include "memory/pages.h"
+#include "memory/pool.h"
 
 namespace unimem::queue {
 namespace {
@@ -70,6 +71,7 @@ Engine* active_engine() {
 
 void set_active_engine(Engine* engine) {
   watch_forks();
+  pool::when_short(&fence);
   fence();
   active = engine;
   pending_chooser = nullptr;

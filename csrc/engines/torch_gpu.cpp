@@ -15,8 +15,11 @@ c10::DeviceType started(c10::DeviceType type) {
 
 }  // namespace
 
+// XPU has no default stream, so there it is the one that is current now.
 TorchGpuEngine::TorchGpuEngine(c10::DeviceType type)
-    : guard_(started(type)), stream_(guard_.getDefaultStream(guard_.getDevice())) {}
+    : guard_(started(type)),
+      stream_(type == c10::kXPU ? guard_.getStream(guard_.getDevice())
+                                : guard_.getDefaultStream(guard_.getDevice())) {}
 
 void TorchGpuEngine::launch(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                             torch::jit::Stack* stack) {

@@ -42,6 +42,8 @@ struct State {
   }
 };
 
+std::atomic<void (*)()> let_go_of_held{[] {}};
+
 State& state();
 
 void before_fork() {
@@ -109,8 +111,8 @@ void or_out_of_memory(c10::DeviceIndex index, size_t nbytes, const Attempt& atte
     if (attempt(heap, policy, has_room)) return;
     ++heap.stats().num_alloc_retries;
     cached = heap.committed() - heap.in_use();
-    for (Heap& any : pool->heaps) any.empty_cache();
-  }  // Segments that an engine has mapped go only now.
+  }
+  empty_cache();
   std::string message;
   size_t in_use = 0, reserved = 0;
   {
@@ -171,7 +173,12 @@ void free(void* data) {
   TORCH_INTERNAL_ASSERT(!data || try_free(data), "freed a block that the pool does not hold");
 }
 
+void when_short(void (*let_go)()) {
+  let_go_of_held = let_go;
+}
+
 void empty_cache() {
+  let_go_of_held.load()();
   const Locked pool;
   for (Heap& heap : pool->heaps) heap.empty_cache();
   for (Headroom& headroom : pool->headrooms) headroom.look_again();

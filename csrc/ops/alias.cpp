@@ -108,7 +108,7 @@ bool has_plain_bytes(const at::Tensor& tensor) {
 }
 
 DispatchKeySet keys_on(DispatchKeySet keys, c10::DeviceType type) {
-  constexpr DispatchKeySet autocast({DispatchKey::AutocastCPU, DispatchKey::AutocastPrivateUse1});
+  constexpr DispatchKeySet autocast = c10::autocast_dispatch_keyset;
   const c10::BackendComponent backend = backend_of(type);
   const DispatchKeySet neutral(DispatchKeySet::RAW,
                                (keys - autocast).raw_repr() & ~c10::full_backend_mask);

@@ -8,6 +8,7 @@
 #include "engines/queue.h"
 #include "memory/allocators.h"
 #include "memory/audit.h"
+#include "memory/lazy_copy.h"
 #include "ops/alias.h"
 
 namespace unimem {
@@ -82,6 +83,9 @@ NeedsRoom::NeedsRoom(size_t slot, size_t nbytes)
 at::Tensor EngineLoan::lend(const at::Tensor& owner, bool written) {
   LentStorage& storage = lend(owner.storage());
   storage.written |= written;
+  if (storage.staged && written && !storage.before) {
+    storage.before = eager_copy(storage.owner, c10::kCPU);
+  }
   if (LentTensor* lent = tensors_.find(owner.unsafeGetTensorImpl())) {
     lent->written |= written;
     return lent->alias;
@@ -107,7 +111,7 @@ EngineLoan::LentStorage& EngineLoan::lend(const c10::Storage& owner) {
   } else if (term_ == Term::Unbound) {
     bytes = kept_by(share_storage(owner, owner.device()), mapped->handle, device);
   } else {
-    bytes = c10::DataPtr(mapped->handle, device);
+    bytes = kept_by(owner, mapped->handle, device);  // In case the kernel keeps its operand.
   }
   const size_t offset = mapped ? mapped->offset : 0;
   // The size is tight: MPSGraph limits what lies between a view and the end of its storage.
@@ -137,12 +141,24 @@ void EngineLoan::commit() {
   if (watched) queue::fence();
 }
 
+// Only the bytes that changed: the others may be read-only, or another operand's to write.
+void EngineLoan::write_back(const LentStorage& lent) {
+  const size_t nbytes = std::min(lent.before.nbytes(), lent.owner.nbytes());
+  const c10::Storage after(c10::Storage::use_byte_size_t(), nbytes, host_allocator());
+  // The kernel has run, and refusing now would lose its work.
+  audit::note_unstoppable_copy("staged values written back", nbytes);
+  copy_through_host(engine_, after, lent.alias, nbytes);
+  const auto *was = static_cast<const char*>(lent.before.data()),
+             *now = static_cast<const char*>(after.data());
+  auto* bytes = static_cast<char*>(lent.owner.mutable_data());
+  for (size_t i = 0; i < nbytes; ++i) {
+    if (now[i] != was[i]) bytes[i] = now[i];
+  }
+}
+
 void EngineLoan::settle() {
   for (const LentStorage& lent : storages_) {
-    if (!lent.staged || !lent.written) continue;
-    // The kernel has run, and refusing now would lose its work.
-    audit::note_unstoppable_copy("staged values written back", lent.owner.nbytes());
-    copy_through_host(engine_, lent.owner, lent.alias, lent.owner.nbytes());
+    if (lent.before) write_back(lent);
   }
   if (term_ == Term::Unbound) return;
   for (const LentTensor& lent : tensors_) {

@@ -19,7 +19,7 @@ class EngineLoan {
  public:
   enum class Term {
     OneOp,    // The queue keeps the bytes for as long as the kernel needs them.
-    Unbound,  // The aliases go to the user, so they own the bytes.
+    Unbound,  // The aliases go to the user, so they own the bytes, and any may be written.
   };
 
   EngineLoan(Engine& engine, Term term) : engine_(engine), term_(term) {}
@@ -47,12 +47,14 @@ class EngineLoan {
     size_t offset;  // Of the owner's first byte in the alias.
     bool staged;
     bool written;
+    c10::Storage before = {};  // The values that were staged, if the kernel may write them.
 
     const void* owner_key() const { return owner.unsafeGetStorageImpl(); }
     const void* alias_key() const { return alias.unsafeGetStorageImpl(); }
   };
 
   LentStorage& lend(const c10::Storage& owner);
+  void write_back(const LentStorage& lent);
   LentStorage& bring_home(const c10::Storage& native, c10::Device device);
   at::Tensor rebuild_on(const at::Tensor& native, c10::Device device);
 

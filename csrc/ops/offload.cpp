@@ -30,24 +30,33 @@ Stack with_operands_on(Arguments arguments, c10::Device device) {
   return stack;
 }
 
+// The engine's kernel threw. Kernels check before they write, so the cpu engine can start afresh,
+// and either computes what the engine lacks or raises the CPU's error. No later error is one of
+// these: the op may have run by then.
+struct Refused {
+  c10::Error error;
+  std::exception_ptr thrown;
+};
+
 // Empty if an output was too small and has been grown for another try.
 std::optional<Stack> launch(Engine& engine, const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                             const Stack& arguments, c10::Device device) {
   EngineLoan loan(engine, EngineLoan::Term::OneOp);
   Stack stack = arguments;
-  for (size_t i = 0; i < stack.size(); ++i) {
-    change_tensors(stack[i], [&](const at::Tensor& operand) {
-      return on_unimem(operand) ? loan.lend(operand, is_written(op.schema(), arguments, i))
-                                : operand;
-    });
-  }
   try {
+    for (size_t i = 0; i < stack.size(); ++i) {
+      change_tensors(stack[i], [&](const at::Tensor& operand) {
+        return on_unimem(operand) ? loan.lend(operand, is_written(op.schema(), arguments, i))
+                                  : operand;
+      });
+    }
     const HostAutocast autocast;
     engine.launch(op, keys_on(keys, engine.device().type()), &stack);
-  } catch (const NeedsRoom& need) {
+  } catch (const c10::Error& error) {
     loan.commit();
-    if (loan.make_room(need)) return std::nullopt;
-    throw;
+    const auto* need = dynamic_cast<const NeedsRoom*>(&error);
+    if (need && loan.make_room(*need)) return std::nullopt;
+    throw Refused{error, std::current_exception()};
   } catch (...) {
     loan.commit();
     throw;
@@ -96,11 +105,10 @@ bool try_offload(Engine& engine, const c10::OperatorHandle& op, c10::DispatchKey
       torch::jit::drop(*stack, arguments.size());
       std::move(results.begin(), results.end(), std::back_inserter(*stack));
       return true;
-    } catch (const c10::Error& error) {
-      // Kernels check before they write, so the cpu engine can start afresh, and either computes
-      // what the engine lacks or raises the CPU's error. A list may be half written, though.
-      if (writes_a_list(schema, arguments)) throw;
-      const std::string& message = error.msg();
+    } catch (const Refused& refused) {
+      // A list may be half written.
+      if (writes_a_list(schema, arguments)) std::rethrow_exception(refused.thrown);
+      const std::string& message = refused.error.msg();
       reason = "the engine's kernel refused: " +
                message.substr(0, std::min<size_t>(message.find('\n'), 100));
     }

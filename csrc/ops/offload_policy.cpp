@@ -26,10 +26,12 @@ bool has_kernel(const Engine& engine, const c10::OperatorHandle& op) {
 }
 
 // Forward hands backward a buffer whose layout differs between devices, so the two must not part.
+// A quantized result keeps its scales for kernels that only the CPU has.
 bool keeps_device_specific_state(const c10::OperatorHandle& op) {
-  return starts_with_any(op.schema().name(),
-                         {"aten::log_sigmoid", "aten::_embedding_bag", "aten::_ctc_loss",
-                          "aten::multilabel_margin_loss", "aten::_weight_norm_interface"});
+  return starts_with_any(
+      op.schema().name(),
+      {"aten::quantize_", "aten::log_sigmoid", "aten::_embedding_bag", "aten::_ctc_loss",
+       "aten::multilabel_margin_loss", "aten::_weight_norm_interface"});
 }
 
 // An engine's aliases cannot show a kernel that two storages hold the same bytes, so it would miss

@@ -15,7 +15,7 @@ UserLoan::UserLoan(Engine* engine) : engine_(engine) {
 }
 
 std::vector<at::Tensor> UserLoan::lend(const std::vector<at::Tensor>& tensors,
-                                       const Positions& written, const Positions& returned) {
+                                       const Positions& returned) {
   std::vector<at::Tensor> aliases;
   for (const at::Tensor& tensor : tensors) {
     TORCH_CHECK_TYPE(on_unimem(tensor), "lend() takes unimem tensors, and got one on ",
@@ -27,7 +27,7 @@ std::vector<at::Tensor> UserLoan::lend(const std::vector<at::Tensor>& tensors,
     // The kernel takes a raw pointer, and a write through it must not reach a copy-on-write twin.
     tensor.storage().mutable_data();
     if (loan_) {
-      aliases.push_back(loan_->lend(tensor, written.contains(aliases.size())));
+      aliases.push_back(loan_->lend(tensor, /*written=*/true));
     } else if (returned.contains(aliases.size())) {
       aliases.push_back(host_loan_->lend(tensor, /*written=*/false));
     } else {

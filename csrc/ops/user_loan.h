@@ -15,10 +15,9 @@ class UserLoan {
   // A null `engine` is the cpu engine. Waits for all queued work.
   explicit UserLoan(Engine* engine);
 
-  // The aliases own their bytes. `written` has the positions of those that may be written, and
-  // `returned` of those that a result may view. The loan need not keep the others alive.
-  std::vector<at::Tensor> lend(const std::vector<at::Tensor>& tensors, const Positions& written,
-                               const Positions& returned);
+  // The aliases own their bytes. `returned` has the positions of those that a result may view. The
+  // loan need not keep the others alive.
+  std::vector<at::Tensor> lend(const std::vector<at::Tensor>& tensors, const Positions& returned);
 
   // Native results as tensors on `device`. Those that are, or view, each other or an operand still
   // do afterwards. See Note [A retag looks unshared].

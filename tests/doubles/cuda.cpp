@@ -37,8 +37,7 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
       {CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS, settings["pageable"]},
       {CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES, settings["host_tables"]},
       {CU_DEVICE_ATTRIBUTE_CAN_MAP_HOST_MEMORY, 1},
-      {CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED, !settings["cannot_map"]},
-      {CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED, settings["read_only_supported"]}};
+      {CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED, !settings["cannot_map"]}};
   if (!require(values.contains(attribute), "a known attribute")) return CUDA_ERROR_INVALID_VALUE;
   *value = values.at(attribute);
   return CUDA_SUCCESS;
@@ -62,14 +61,11 @@ CUresult cuCtxPopCurrent(CUcontext*) {
 
 CUresult cuMemHostRegister(void* base, size_t size, unsigned flags) {
   if (!has_context()) return CUDA_ERROR_INVALID_CONTEXT;
-  const bool read_only = flags & CU_MEMHOSTREGISTER_READ_ONLY;
-  require((flags & ~CU_MEMHOSTREGISTER_READ_ONLY) ==
-              (CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP),
-          "registrations are portable and mapped");
-  require(!read_only || settings["read_only_supported"], "READ_ONLY needs its attribute");
+  require(flags == (CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP),
+          "registrations are portable, mapped and writable");
   if (first_overlap(base, size) != mapped.end()) return CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED;
   if (settings["refuse"]) return CUDA_ERROR_OUT_OF_MEMORY;
-  if (settings["read_only_pages"] && !read_only) return CUDA_ERROR_INVALID_VALUE;
+  if (settings["read_only_pages"]) return CUDA_ERROR_INVALID_VALUE;
   const auto address = reinterpret_cast<uintptr_t>(base);
   mapped[address] = {size, address + kShift};
   return CUDA_SUCCESS;

@@ -183,3 +183,45 @@ def test_lend_is_fenced_at_both_ends_and_its_aliases_own_the_bytes():
     torch.unimem.empty_cache()
     _filler = overwrite_freed_memory(300)
     assert torch.equal(alias, expected[10:])
+
+
+def test_lend_writes_back_only_what_a_kernel_changed(tmp_path):
+    np.ones(300, np.float32).tofile(tmp_path / "file")
+    with pytest.warns(UserWarning, match="not writable"):
+        read_only = torch.from_numpy(np.memmap(tmp_path / "file", np.float32, "r")).to(U)
+    x = torch.zeros(300)
+    with lend(x.to(U), x.to(U), read_only) as (first, _, ones):
+        first += ones
+    assert torch.equal(x, torch.ones(300))
+
+
+def test_an_operand_that_a_result_keeps_stays_valid():
+    scales, points = torch.full((300,), 0.5).double().to(U) + 0, torch.zeros(300).long().to(U)
+    quantized = torch.quantize_per_channel(data(300, 2).to(U), scales, points, 0, torch.qint8)
+    del scales
+    _filler = overwrite_freed_memory(600)
+    assert quantized.q_per_channel_scales().tolist() == [0.5] * 300
+
+
+def test_bytes_that_only_the_queue_holds_are_freed_before_memory_runs_out():
+    torch.unimem.empty_cache()
+    limit = torch.unimem.memory_allocated() + 60 * 2**20
+    torch.unimem.set_per_process_memory_fraction(limit / torch.unimem.mem_get_info()[1])
+    try:
+        sizes = [torch.ones(10 * 2**20, device=U).nbytes for _ in range(3)]
+    finally:
+        torch.unimem.set_per_process_memory_fraction(1.0)
+    assert sum(sizes) == 120 * 2**20
+
+
+def test_a_forked_child_lends_to_the_cpu_and_refuses_the_gpu():
+    u, _ = pending()
+    if (child := os.fork()) == 0:
+        with lend(u) as (alias,):
+            same = shares_memory(alias, u)
+        try:
+            torch.unimem.set_flags(engine="cuda")
+        except RuntimeError as error:
+            os._exit(int(not same or "forked child" not in str(error)))
+        os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0

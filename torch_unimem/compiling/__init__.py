@@ -49,13 +49,14 @@ def compile_graph(
             "AOTInductor cannot compile for unimem. Export the model on the CPU, and pass "
             ".cpu() tensors, which copies nothing."
         )
-    engine = choice.open_engine(choice.resolve())
+    name = choice.resolve()
+    engine = choice.open_engine(name)
     if engine and not all(engine.supports(tensor.dtype) for tensor in ours):
-        engine = None
+        name, engine = "cpu", None
     outputs = [getattr(node, "meta", {}).get("val") for node in graph.graph.output_node().args[0]]  # type: ignore[union-attr]
     returned = _viewed_by_outputs(graph.graph, outputs)
     native_inputs = retarget(graph, inputs, engine.device if engine else torch.device("cpu"))
     compiled = stock(graph, native_inputs, **options)
     mutated = set(getattr(compiled, "mutated_input_idxs", ()))
     mutated |= _mutated_afterwards(inputs, options.get("is_backward", False))
-    return LentGraph(compiled, engine, ours[0].device, inputs, outputs, mutated, returned)
+    return LentGraph(compiled, name, ours[0].device, inputs, outputs, mutated, returned)

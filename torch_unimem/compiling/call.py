@@ -7,6 +7,7 @@ import torch
 from torch._inductor.output_code import OutputCode
 
 from torch_unimem import _C
+from torch_unimem.engines import choice
 from torch_unimem.sharing import shares_memory
 
 
@@ -38,7 +39,7 @@ class LentGraph(OutputCode):
     def __init__(
         self,
         compiled: Any,
-        engine: _C.Engine | None,
+        engine: str,
         device: torch.device,
         inputs: Sequence[Any],
         outputs: Sequence[Any],
@@ -53,7 +54,6 @@ class LentGraph(OutputCode):
         )
         self._lent = [position for position, value in enumerate(inputs) if _is_ours(value)]
         self._boxed_call = True  # On the instance, where functools.wraps finds it.
-        self._written = {n for n, position in enumerate(self._lent) if position in mutated}
         self._returned = {n for n, position in enumerate(self._lent) if position in returned}
         self._outputs: dict[torch.device, list[int]] = {}
         for position, value in enumerate(outputs):
@@ -65,7 +65,7 @@ class LentGraph(OutputCode):
         for position in self._mutated:
             if _C.has_other_owners(inputs[position]):
                 _refuse_shared_bytes(inputs[position], inputs)
-        loan = _C.UserLoan(self._engine)
+        loan = _C.UserLoan(choice.open_engine(self._engine))
         try:
             self._lend(loan, inputs)
             results = list(_C.call_with_results_on(self._device, self._compiled, inputs))
@@ -78,9 +78,7 @@ class LentGraph(OutputCode):
         return results
 
     def _lend(self, loan: _C.UserLoan, inputs: list[Any]) -> None:
-        aliases = loan.lend(
-            [inputs[position] for position in self._lent], self._written, self._returned
-        )
+        aliases = loan.lend([inputs[position] for position in self._lent], self._returned)
         for position, alias in zip(self._lent, aliases, strict=True):
             inputs[position] = alias
 

@@ -1,6 +1,7 @@
 """Turns the `engine` flag into an active engine."""
 
 import functools
+import os
 import threading
 
 from torch_unimem import _C
@@ -10,13 +11,30 @@ from torch_unimem.engines.verdicts import verdict_on
 NAMES = ("auto", "cpu", *GPUS)
 _lock = threading.RLock()
 _selected = "auto"
+_forked = False
 
 
-@functools.cache
+def _after_fork() -> None:
+    global _lock, _selected, _forked
+    _lock, _selected, _forked = threading.RLock(), "cpu", True
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
 def open_engine(name: str) -> _C.Engine | None:
     """Return an engine that has passed its self-check, or None for the cpu engine."""
     if name == "cpu":
         return None
+    if _forked:
+        raise RuntimeError(
+            f'The {name} engine cannot run in a forked child. Use the "spawn" start method.'
+        )
+    return _open_gpu(name)
+
+
+@functools.cache
+def _open_gpu(name: str) -> _C.Engine:
     remedy = 'Use engine="auto" or "cpu"; `python -m torch_unimem info` lists the engines.'
     if missing := GPUS[name].missing():
         raise RuntimeError(f"The {name} engine is absent: {missing}. {remedy}")
@@ -55,7 +73,7 @@ def resolve(name: str | None = None) -> str:
         name = name or _selected
         if name != "auto":
             return name
-        return next((gpu for gpu in GPUS if not why_not_automatic(gpu)), "cpu")
+        return next((gpu for gpu in GPUS if not (_forked or why_not_automatic(gpu))), "cpu")
 
 
 def _activate() -> None:

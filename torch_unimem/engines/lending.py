@@ -24,6 +24,6 @@ def lend(*tensors: torch.Tensor, engine: str | None = None) -> Iterator[tuple[to
             raise TypeError(f"lend() takes tensors, not {type(tensor).__name__}: lend(a, b).")
     loan = _C.UserLoan(choice.open_engine(choice.resolve(engine)))
     try:
-        yield tuple(loan.lend(tensors, set(range(len(tensors))), set()))
+        yield tuple(loan.lend(tensors, set()))
     finally:
         loan.close()

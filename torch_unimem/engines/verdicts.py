@@ -57,7 +57,8 @@ def _ask_child(name: str) -> tuple[Verdict, bool]:
         cause = signal.Signals(-child.returncode)
         return Verdict(f"it crashed with {cause.name}"), cause != signal.SIGKILL
     if child.returncode > 0:  # A GPU that is busy or full raises too.
-        return Verdict(child.stderr.strip().rpartition("\n")[2]), False
+        cause_text = child.stderr.strip().rpartition("\n")[2]
+        return Verdict(cause_text or f"it ended with status {child.returncode}"), False
     found = next(line for line in reversed(child.stdout.splitlines()) if line.startswith("{"))
     return Verdict(**json.loads(found)), True
 
