@@ -36,10 +36,12 @@ def test_share_memory_copies_once_and_carries_views_along():
 
 
 def answer(inbox, outbox):
-    u, view, empty = inbox.get()
+    u, view, empty, host = inbox.get()
     assert (u.device.type, empty.device.type, empty.numel()) == (U, U, 0)
     assert shares_memory(u, view)
     view.mul_(2)
+    assert host.is_cpu
+    host[:9] = 0
     outbox.put(u + 1)
     inbox.get()
 
@@ -51,12 +53,13 @@ def test_a_sent_tensor_shares_its_bytes(method):
     inbox, outbox, u = context.Queue(), context.Queue(), data(300).to(U)
     child = context.Process(target=answer, args=(inbox, outbox))
     child.start()
+    host = u.share_memory_().cpu()
     with flags(transfer="copy"):  # Sending is no move.
-        inbox.put((u, u[100:], torch.empty(0, device=U)))
+        inbox.put((u, u[100:], torch.empty(0, device=U), host))
         returned = outbox.get(timeout=120)
     inbox.put(None)
     child.join()
-    expected = torch.cat([data(300)[:100], data(300)[100:] * 2])
+    expected = torch.cat([torch.zeros(9), data(300)[9:100], data(300)[100:] * 2])
     assert_same(u, expected)
     assert_same(returned, expected + 1)
 

@@ -162,7 +162,8 @@ def _share_storages_between_processes() -> None:
     def for_ours(stock: Any, ours: Any) -> Any:
         @functools.wraps(stock)
         def either(self: torch.UntypedStorage) -> Any:
-            return (ours if self.device.type == "unimem" else stock)(self)
+            moved = self.device.type == "unimem" or _C.in_shared_memory(self)
+            return (ours if moved else stock)(self)
 
         return either
 

@@ -20,12 +20,15 @@ def share_memory_(storage: torch.UntypedStorage) -> torch.UntypedStorage:
     return storage
 
 
-def _rebuild(host: torch.UntypedStorage | None, index: int) -> torch.UntypedStorage:
-    device = torch.device("unimem", index if index < device_count() else 0)
-    return torch.UntypedStorage(device=device) if host is None else _C.share_storage(host, device)
+def _rebuild(host: torch.UntypedStorage | None, device: torch.device) -> torch.UntypedStorage:
+    if device.type == "unimem" and device.index >= device_count():
+        device = torch.device("unimem", 0)
+    if host is None:
+        return torch.UntypedStorage(device=device)
+    return host if device == _CPU else _C.share_storage(host, device)
 
 
 def reduce(storage: torch.UntypedStorage) -> tuple[Any, ...]:
     """Return what to pickle: a CPU storage over the same shared memory, which torch can send."""
     host = _C.share_storage(share_memory_(storage), _CPU) if storage.nbytes() > 0 else None
-    return _rebuild, (host, storage.device.index)
+    return _rebuild, (host, storage.device)

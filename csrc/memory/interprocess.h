@@ -6,6 +6,7 @@
 
 namespace unimem {
 
+// Whether the storage reaches shared memory through a move, which hides that from torch.
 bool in_shared_memory(const c10::Storage& storage);
 
 // Like share_storage() to the CPU, but torch knows the result as shared memory if the bytes are.

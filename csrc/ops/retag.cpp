@@ -8,7 +8,6 @@
 
 #include "compat.h"
 #include "engines/queue.h"
-#include "memory/interprocess.h"
 #include "memory/lazy_copy.h"
 #include "ops/alias.h"
 #include "ops/jagged.h"
@@ -92,10 +91,7 @@ bool has_bytes_to_share(const at::Tensor& tensor) {
 }
 
 at::Tensor any_alias(const at::Tensor& source, c10::Device device) {
-  if (!is_jagged(source)) {
-    return device.is_cpu() ? alias_on(source, device, share_with_host)
-                           : shared_alias(source, device);
-  }
+  if (!is_jagged(source)) return shared_alias(source, device);
   at::Tensor alias = move_jagged_parts(source, device);
   if (!alias.is_inference() && !source.is_inference()) {
     autograd::impl::set_version_counter(alias, autograd::impl::version_counter(source));
