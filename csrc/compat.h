@@ -42,4 +42,10 @@ inline void survive_resizing([[maybe_unused]] c10::StorageImpl& storage) {
 #endif
 }
 
+// The value 1 asks for timing in every version, whether as a name of its own or as a bit.
+template <typename EventFlag>
+bool wants_timing(EventFlag flag) {
+  return static_cast<int>(flag) & 1;
+}
+
 }  // namespace unimem::compat

@@ -9,6 +9,7 @@
 #include <chrono>
 #include <utility>
 
+#include "compat.h"
 #include "engines/queue.h"
 #include "memory/devices.h"
 #include "runtime/runtime.h"
@@ -75,7 +76,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
 
   // An event is the time at which the work before it was done.
   void record(void** event, const Stream&, c10::DeviceIndex, c10::EventFlag flag) const override {
-    if (flag == c10::EventFlag::BACKEND_DEFAULT) queue::fence();  // enable_timing
+    if (compat::wants_timing(flag)) queue::fence();
     if (!*event) *event = new Clock::time_point();
     *static_cast<Clock::time_point*>(*event) = Clock::now();
   }
