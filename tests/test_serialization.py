@@ -43,7 +43,7 @@ def test_a_checkpoint_lands_where_it_is_sent(saved_on, location, lands_on, trans
     torch.save(views(saved_on), file, _use_new_zipfile_serialization=zipfile)
     file.seek(0)
     with flags(transfer=transfer):
-        loaded = torch.load(file, map_location=location, weights_only=True)
+        loaded = torch.load(file, map_location=location, weights_only=zipfile)
     assert_views_survived(loaded, lands_on)
 
 

@@ -1,9 +1,11 @@
 """Runs a case's trials and tallies their verdicts."""
 
+import contextlib
 import random
 import traceback
 import warnings
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from unittest import mock
 
@@ -32,15 +34,25 @@ class CaseResult:
             self.failures.append(message)
 
 
+@contextlib.contextmanager
+def _without_stack_traces() -> Iterator[None]:
+    """The databases walk the stack to seed GPUs and to find their test, which is half of a run."""
+    from torch.testing._internal import common_utils
+
+    with (
+        mock.patch.object(torch, "manual_seed", torch.default_generator.manual_seed),
+        mock.patch.object(common_utils, "extract_test_fn", lambda: None, create=True),
+    ):
+        yield
+
+
 def run_case(case: Case, most_samples: int | None = None) -> CaseResult:
     """Judge every sample of a case, or a seeded choice of `most_samples` of them."""
     from torch.testing._internal.common_utils import set_rng_seed
 
     result = CaseResult(case.name)
     try:
-        # The databases seed before every sample, and seeding the GPUs too takes half of a run.
-        seed_the_cpu = mock.patch.object(torch, "manual_seed", torch.default_generator.manual_seed)
-        with warnings.catch_warnings(), seed_the_cpu:
+        with warnings.catch_warnings(), _without_stack_traces():
             warnings.simplefilter("ignore")
             set_rng_seed(SEED)
             trials = list(enumerate(case.trials()))
