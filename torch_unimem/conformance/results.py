@@ -41,7 +41,7 @@ def _without_stack_traces() -> Iterator[None]:
 
     with (
         mock.patch.object(torch, "manual_seed", torch.default_generator.manual_seed),
-        mock.patch.object(common_utils, "extract_test_fn", lambda: None, create=True),
+        mock.patch.object(common_utils, "extract_test_fn", return_value=None, create=True),
     ):
         yield
 
