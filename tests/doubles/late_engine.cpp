@@ -158,11 +158,13 @@ class LateEngine final : public unimem::Engine {
   }
 
   void fence() override {
+    std::vector<Job> done;  // Dropped here, after the lock: on the worker it could need the GIL.
     std::unique_lock lock(mutex_);
     ++waiting_;
     changed_.notify_all();
     changed_.wait(lock, [&] { return jobs_.empty(); });
     --waiting_;
+    done.swap(done_);
   }
 
   bool idle() override {
@@ -187,9 +189,11 @@ class LateEngine final : public unimem::Engine {
       lock.unlock();
       at::init_num_threads();
       const c10::impl::ExcludeDispatchKeyGuard as_launched(job.excluded);
-      job.op.redispatchBoxed(job.keys, &job.stack);
-      job.stack.clear();
+      Stack stack = job.stack;
+      job.op.redispatchBoxed(job.keys, &stack);
+      stack.clear();
       lock.lock();
+      done_.push_back(std::move(job));
       jobs_.pop_front();
       changed_.notify_all();
     }
@@ -201,6 +205,7 @@ class LateEngine final : public unimem::Engine {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Job> jobs_;
+  std::vector<Job> done_;
   int waiting_ = 0;
 };
 
