@@ -15,7 +15,7 @@ IMPORTED = "cpu, after the import"
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
     """Measure the suite."""
-    nbytes, size, few, many = (2**22, 256, 3, 3) if options.quick else (2**28, 5000, 5, 41)
+    nbytes, size, few, many = (2**22, 256, 3, 21) if options.quick else (2**28, 5000, 5, 41)
     workloads = {name: Workload("small_op", {"op": op}, many) for name, op in SMALL_OPS.items()}
     workloads |= {
         f"add, {format_bytes(nbytes)}": Workload("elementwise", {"nbytes": nbytes}, 2 * few + 1),

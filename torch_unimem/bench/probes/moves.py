@@ -96,11 +96,15 @@ def measure_add(nbytes: int) -> dict[str, Any]:
         "cpu_out": functools.partial(torch.add, x, x, out=out),
         "cpu": lambda: x + x,
     }
-    repeats = {name: repeats_for(call) for name, call in calls.items()}
-    rounds = [{n: time_round(calls[n], repeats[n], "unimem") for n in calls} for _ in range(21)]
+    seconds: dict[str, list[float]] = {name: [] for name in calls}
+    # The last one gives its pages back to the system each time, which slows whatever runs next.
+    for turn in (("unimem", "cpu_out"), ("cpu",)):
+        repeats = {name: repeats_for(calls[name]) for name in turn}
+        for name in turn * 15:
+            seconds[name].append(time_round(calls[name], repeats[name], "unimem"))
     if not torch.equal((u + u).to("cpu", copy=True), out):
         raise RuntimeError("u + u differs from the CPU's sum")
-    return {"bytes": nbytes, "seconds": {n: summarize([r[n] for r in rounds]) for n in calls}}
+    return {"bytes": nbytes, "seconds": {name: summarize(s) for name, s in seconds.items()}}
 
 
 def measure_matrix(unimem: bool, nbytes: int) -> list[dict[str, Any]]:

@@ -12,6 +12,8 @@ import torch
 
 from . import collectives, moves, timing, workloads
 
+THREADS = torch.get_num_threads()
+
 
 class Probe:
     """What the parent can ask for, besides the functions of `moves`."""
@@ -33,6 +35,8 @@ class Probe:
     def prepare(self, builder: str, device: str, arguments: dict[str, Any]) -> list[float]:
         """Build and warm up a workload. Return a digest of its second result, for comparison."""
         torch.manual_seed(0)
+        # Waking a second thread for 16 elements times the scheduler, by up to 20x between runs.
+        torch.set_num_threads(1 if builder == "small_op" else THREADS)
         self.call, self.device = getattr(workloads, builder)(device, **arguments), device
         self.call()
         values = self.call().cpu().flatten()
