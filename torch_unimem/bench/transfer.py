@@ -51,6 +51,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         measuring_process(False) as stock,
         measuring_process(True) as ours,
     ):
+        result["add"] = ours.ask("measure_add", min(ADD_BYTES, sizes[-1], available // 32 * 4))
         plan = [
             (process, (process is ours, outward, path, size))
             for outward, size, process in itertools.product((True, False), sizes, (ours, stock))
@@ -62,7 +63,6 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
                 result["moves"].append(process.ask("measure_move", *job))
             except OutOfMemory:
                 notes.append(f"Left out {format_bytes(job[3])} on {job[2]}: out of memory.")
-        result["add"] = ours.ask("measure_add", min(ADD_BYTES, sizes[-1], available // 32 * 4))
         for process in (ours, stock):
             result["matrix"] += process.ask(
                 "measure_matrix", process is ours, min(2**26, sizes[-1])
