@@ -10,6 +10,7 @@
 #include "memory/devices.h"
 #include "memory/host_views.h"
 #include "memory/pool.h"
+#include "memory/pool_statistics.h"
 #include "memory/shared_bytes.h"
 
 using namespace unimem;

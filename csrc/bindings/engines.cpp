@@ -1,7 +1,7 @@
 #include "bindings/bindings.h"
 #include "engines/queue.h"
 #include "memory/allocators.h"
-#include "ops/offload.h"
+#include "ops/offload_policy.h"
 #include "ops/user_loan.h"
 
 namespace unimem {

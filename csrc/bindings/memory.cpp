@@ -1,6 +1,7 @@
 #include "bindings/bindings.h"
 #include "memory/adopted.h"
 #include "memory/pool.h"
+#include "memory/pool_statistics.h"
 #include "memory/system_memory.h"
 
 namespace unimem {

@@ -1,10 +1,9 @@
 #include "bindings/bindings.h"
-#include "engines/queue.h"
 #include "memory/audit.h"
-#include "memory/devices.h"
 #include "memory/interprocess.h"
 #include "memory/shared_bytes.h"
-#include "ops/overlap.h"
+#include "ops/extents.h"
+#include "ops/storages.h"
 #include "ops/writes.h"
 
 namespace unimem {
@@ -25,15 +24,8 @@ void bind_sharing(py::module_& module) {
       .def_readonly("strides", &ByteLayout::strides);
   module.def("has_other_owners",
              [](const at::Tensor& tensor) { return has_other_owners(tensor.storage()); });
-  module.def("share_storage", checked([](c10::Storage storage, c10::Device device) {
-               if (!device.is_cpu()) return share_storage(storage, resolve_device(device.index()));
-               queue::fence();
-               return share_with_host(storage);
-             }));
-  module.def("move_to_shared_memory", checked([](c10::Storage storage, c10::Storage host) {
-               queue::fence();
-               move_to_shared_memory(storage, host);
-             }));
+  module.def("share_storage", checked(retag_storage));
+  module.def("move_to_shared_memory", checked(move_storage_to_shared_memory));
   module.def("in_shared_memory", &in_shared_memory);
   module.def("byte_layouts", checked(byte_layouts));
   module.def("set_audit_listeners", [](py::function on_copy, py::function on_fallback) {

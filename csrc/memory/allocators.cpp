@@ -9,6 +9,7 @@
 #include "memory/audit.h"
 #include "memory/devices.h"
 #include "memory/pool.h"
+#include "memory/pool_statistics.h"
 #include "memory/system_memory.h"
 
 namespace unimem {

@@ -1,7 +1,7 @@
 // The thread-safe front of the caching pool: a heap for each device, and one for pinned memory.
 #pragma once
 
-#include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/Device.h>
 #include <c10/util/FunctionRef.h>
 
 #include <optional>
@@ -30,22 +30,10 @@ void reserve(c10::DeviceIndex device, size_t large_bytes, size_t small_bytes);
 // Caps the bytes that a device's pool may keep resident.
 void set_limit(c10::DeviceIndex device, size_t nbytes);
 
-struct SegmentSnapshot {
-  c10::DeviceIndex device;
-  uintptr_t address;
-  bool small;
-  std::vector<std::pair<size_t, size_t>> blocks;  // Each one's size, and the bytes requested of it.
-};
-std::vector<SegmentSnapshot> snapshot();
-
 // The heap whose segments hold `address`, which may point into the middle of a block.
 std::optional<c10::DeviceIndex> heap_of(const void* address);
 
 // Calls `visit`, with the lock held, on the segment that holds `address`. False if none does.
 bool with_segment(const void* address, c10::function_ref<void(Extent, Attachments&)> visit);
-
-c10::CachingDeviceAllocator::DeviceStats stats(c10::DeviceIndex device);
-void reset_peak_stats(c10::DeviceIndex device);
-void reset_accumulated_stats(c10::DeviceIndex device);
 
 }  // namespace unimem::pool

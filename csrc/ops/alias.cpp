@@ -24,15 +24,6 @@ struct Internals : c10::TensorImpl {
   }
 };
 
-template <typename Subclass>
-Subclass& impl_as(const at::Tensor& tensor) {
-  return *static_cast<Subclass*>(tensor.unsafeGetTensorImpl());
-}
-
-bool is_compressed(const at::Tensor& tensor) {
-  return tensor.key_set().has_any(DispatchKeySet(DispatchKey::SparseCsr));
-}
-
 c10::BackendComponent backend_of(c10::DeviceType type) {
   if (type == kUnimem) return c10::BackendComponent::PrivateUse1Bit;
   if (type == c10::kCPU) return c10::BackendComponent::CPUBit;
@@ -99,14 +90,6 @@ Impl structured_alias(const at::Tensor& source, c10::Device device, DispatchKeyS
 
 }  // namespace
 
-bool has_plain_bytes(const at::Tensor& tensor) {
-  constexpr DispatchKeySet wrappers({DispatchKey::Python, DispatchKey::Functionalize,
-                                     DispatchKey::FuncTorchGradWrapper,
-                                     DispatchKey::FuncTorchBatched, DispatchKey::Batched,
-                                     DispatchKey::BatchedNestedTensor, DispatchKey::MkldnnCPU});
-  return !tensor.key_set().has_any(wrappers);
-}
-
 DispatchKeySet keys_on(DispatchKeySet keys, c10::DeviceType type) {
   constexpr DispatchKeySet autocast = c10::autocast_dispatch_keyset;
   const c10::BackendComponent backend = backend_of(type);
@@ -157,39 +140,6 @@ void retag_in_place_unsafe(const at::Tensor& tensor, c10::Device device) {
   storage.set_allocator(allocator_for(device));
   Internals::set_tag(*tensor.unsafeGetTensorImpl(), device,
                      keys_on(tensor.key_set(), device.type()));
-}
-
-void for_each_part(const at::Tensor& tensor, c10::function_ref<void(const at::Tensor&)> visit) {
-  if (tensor.is_sparse()) {
-    const auto& coo = impl_as<at::SparseTensorImpl>(tensor);
-    visit(coo.indices());
-    visit(coo.values());
-  } else if (is_compressed(tensor)) {
-    const auto& csr = impl_as<at::SparseCsrTensorImpl>(tensor);
-    visit(csr.compressed_indices());
-    visit(csr.plain_indices());
-    visit(csr.values());
-  } else {
-    visit(tensor);
-  }
-}
-
-Extent extent_of(const at::Tensor& part) {
-  const auto* base = static_cast<const char*>(part.storage().data());
-  if (!base || part.numel() == 0) return {};
-  const auto available = static_cast<int64_t>(part.storage().nbytes());
-  if (part.is_nested()) return {base, base + available};
-  int64_t last = part.storage_offset();
-  for (int64_t dim = 0; dim < part.dim(); ++dim) last += (part.size(dim) - 1) * part.stride(dim);
-  const auto item = static_cast<int64_t>(part.itemsize());
-  // Types that pack several elements into a byte end earlier than their shape says.
-  return {base + part.storage_offset() * item, base + std::min((last + 1) * item, available)};
-}
-
-size_t payload_bytes(const at::Tensor& tensor) {
-  size_t total = 0;
-  for_each_part(tensor, [&](const at::Tensor& part) { total += part.numel() * part.itemsize(); });
-  return total;
 }
 
 }  // namespace unimem

@@ -6,21 +6,11 @@
 
 #include "memory/devices.h"
 #include "memory/shared_bytes.h"
+#include "ops/layouts.h"
 
 namespace unimem {
 
 using StorageMap = c10::function_ref<c10::Storage(const c10::Storage&)>;
-
-inline bool on_unimem(const at::Tensor& tensor) {
-  return tensor.key_set().has_backend(c10::BackendComponent::PrivateUse1Bit);
-}
-
-// Whether alias_on() can rebuild the tensor: dense, sparse, quantized or nested, and no wrapper.
-bool has_plain_bytes(const at::Tensor& tensor);
-
-inline bool is_dense(const at::Tensor& tensor) {
-  return tensor.key_set().has_any(c10::DispatchKeySet(c10::DispatchKey::Dense));
-}
 
 // `source` on `device`, with each of its storages replaced by what `storage_for` makes of it. It
 // shares the source's version counter, and is an inference tensor if the source is one.
@@ -60,15 +50,5 @@ void retag_in_place_unsafe(const at::Tensor& tensor, c10::Device device);
 
 // Swaps one backend for another in a set of dispatch keys.
 c10::DispatchKeySet keys_on(c10::DispatchKeySet keys, c10::DeviceType type);
-
-// Visits the tensors that hold `tensor`'s bytes: its indices and values if it is sparse, else
-// itself.
-void for_each_part(const at::Tensor& tensor, c10::function_ref<void(const at::Tensor&)> visit);
-
-// From the first byte of a part to its last, gaps included.
-Extent extent_of(const at::Tensor& part);
-
-// The bytes that a copy of `tensor` would write.
-size_t payload_bytes(const at::Tensor& tensor);
 
 }  // namespace unimem

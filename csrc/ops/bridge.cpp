@@ -6,6 +6,7 @@
 #include "memory/audit.h"
 #include "memory/stand_in.h"
 #include "ops/alias.h"
+#include "ops/extents.h"
 #include "ops/host_autocast.h"
 #include "ops/loan.h"
 #include "ops/offload.h"

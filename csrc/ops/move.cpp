@@ -14,6 +14,7 @@
 #include "memory/host_views.h"
 #include "memory/lazy_copy.h"
 #include "ops/alias.h"
+#include "ops/extents.h"
 #include "ops/jagged.h"
 #include "ops/register.h"
 #include "ops/retag.h"

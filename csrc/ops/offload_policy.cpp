@@ -3,8 +3,8 @@
 #include <c10/util/flat_hash_map.h>
 
 #include "memory/lazy_copy.h"
-#include "ops/alias.h"
-#include "ops/offload.h"
+#include "ops/extents.h"
+#include "ops/layouts.h"
 #include "ops/values.h"
 
 namespace unimem {

@@ -3,10 +3,15 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include <atomic>
+
 #include "engines/engine.h"
 #include "ops/operands.h"
 
 namespace unimem {
+
+// An op whose largest operand has fewer bytes does not repay a launch.
+inline std::atomic<size_t> smallest_offload{size_t{64} << 10};
 
 // Whether the op computes tensors from tensors. The others read or change metadata, or a scalar.
 bool is_computation(const c10::OperatorHandle& op, Arguments arguments);

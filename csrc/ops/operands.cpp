@@ -5,7 +5,7 @@
 #include <array>
 
 #include "flags.h"
-#include "ops/alias.h"
+#include "ops/layouts.h"
 #include "ops/values.h"
 
 namespace unimem {

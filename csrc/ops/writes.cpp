@@ -2,7 +2,8 @@
 
 #include "memory/host_views.h"
 #include "memory/lazy_copy.h"
-#include "ops/alias.h"
+#include "ops/extents.h"
+#include "ops/layouts.h"
 #include "ops/values.h"
 
 namespace unimem {

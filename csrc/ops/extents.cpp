@@ -1,8 +1,26 @@
-#include "ops/overlap.h"
+#include "ops/extents.h"
 
-#include "ops/alias.h"
+#include "ops/layouts.h"
 
 namespace unimem {
+
+Extent extent_of(const at::Tensor& part) {
+  const auto* base = static_cast<const char*>(part.storage().data());
+  if (!base || part.numel() == 0) return {};
+  const auto available = static_cast<int64_t>(part.storage().nbytes());
+  if (part.is_nested()) return {base, base + available};
+  int64_t last = part.storage_offset();
+  for (int64_t dim = 0; dim < part.dim(); ++dim) last += (part.size(dim) - 1) * part.stride(dim);
+  const auto item = static_cast<int64_t>(part.itemsize());
+  // Types that pack several elements into a byte end earlier than their shape says.
+  return {base + part.storage_offset() * item, base + std::min((last + 1) * item, available)};
+}
+
+size_t payload_bytes(const at::Tensor& tensor) {
+  size_t total = 0;
+  for_each_part(tensor, [&](const at::Tensor& part) { total += part.numel() * part.itemsize(); });
+  return total;
+}
 
 std::vector<ByteLayout> byte_layouts(const at::Tensor& tensor) {
   TORCH_CHECK_TYPE(has_plain_bytes(tensor),
