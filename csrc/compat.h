@@ -23,11 +23,9 @@ auto make_node() {
 #endif
 }
 
-// Drops a storage's bytes without first copying them, should they be copy-on-write. Newer versions
-// mark that state apart from the data pointer.
-template <typename StorageImpl, typename DataPtr>
-void replace_bytes(StorageImpl& storage, DataPtr bytes) {
-  storage.set_data_ptr_noswap(std::move(bytes));
+// For a storage that has new bytes. Newer versions mark copy-on-write apart from the data pointer.
+template <typename StorageImpl>
+void forget_lazy_copy(StorageImpl& storage) {
   if constexpr (requires { storage.clear_materializer(); }) storage.clear_materializer();
 }
 

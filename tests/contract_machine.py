@@ -4,6 +4,7 @@ import warnings
 from dataclasses import dataclass
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
@@ -103,7 +104,10 @@ class Contract(RuleBasedStateMachine):
 
     @rule(pair=pairs, more=NUMBERS)
     def resize(self, pair, more):
-        if pair.storage.fixed:  # torch damages the tensor on the CPU too.
+        if pair.storage.fixed:
+            if pair.tensor.is_unimem:  # torch damages a CPU tensor, or crashes.
+                with pytest.raises(RuntimeError, match="not resizable"):
+                    pair.tensor.resize_(len(pair.storage.values) + more + 1)
             return
         old, start = pair.storage.values, pair.window.start
         pair.storage.values = np.concatenate([old, self.fresh(more + 1)])

@@ -11,6 +11,7 @@
 #include "memory/host_views.h"
 #include "memory/pool.h"
 #include "memory/pool_statistics.h"
+#include "memory/reallocation.h"
 #include "memory/shared_bytes.h"
 
 using namespace unimem;
@@ -41,6 +42,7 @@ void play(int thread) {
     watch_host_view(back, {bytes, bytes + 64});
     host_may_look(moved);
     set_promise(moved, round % 2);
+    if (thread % 2) resize_storage(moved, 128);
 
     const size_t size = size_t{1} << random() % 23;
     auto* block = static_cast<char*>(pool::allocate(0, size));

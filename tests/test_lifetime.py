@@ -88,6 +88,34 @@ def test_foreign_memory_cannot_grow():
     assert_same(u, torch.ones(4))
 
 
+GROWTHS = {
+    "resize_": lambda u, count: u.resize_(count),
+    "out=": lambda u, count: torch.neg(torch.ones(1, device=U).expand(count), out=u),
+    "set_": lambda u, count: u.set_(u.untyped_storage(), 0, (count,), (1,)),
+    "resize_as_": lambda u, count: u.resize_as_(torch.ones(1, device=U).expand(count)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
+@pytest.mark.parametrize("grow", GROWTHS.values(), ids=GROWTHS)
+@pytest.mark.parametrize(
+    ("make", "count", "cause"),
+    [
+        (lambda: torch.from_numpy(data(N).numpy()).to(U), 50 * N, "not resizable"),
+        (lambda: data(N).to(U).share_memory_(), 50 * N, "not resizable"),
+        (lambda: data(N).to(U), 2**45, "out of memory"),
+        (lambda: data(N).to(U), 2**62, "overflow"),
+    ],
+    ids=["NumPy's", "shared memory", "out of memory", "overflow"],
+)
+def test_a_tensor_that_cannot_grow_stays_as_it_was(grow, make, count, cause):
+    u = make()
+    with pytest.raises(RuntimeError, match=cause):
+        grow(u, count)
+    assert tuple(u.shape) == (N,)
+    assert_same(u, data(N))
+
+
 @pytest.mark.parametrize("strategy", sorted(torch.multiprocessing.get_all_sharing_strategies()))
 def test_shared_memory_stays_shared_after_a_move(strategy):
     report = run_script(f"""

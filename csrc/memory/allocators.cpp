@@ -2,10 +2,8 @@
 
 #include <c10/core/CPUAllocator.h>
 
-#include <cstring>
 #include <utility>
 
-#include "compat.h"
 #include "memory/audit.h"
 #include "memory/devices.h"
 #include "memory/pool.h"
@@ -127,16 +125,6 @@ c10::Allocator* host_allocator() {
 
 c10::Allocator* allocator_for(c10::Device device) {
   return device.is_cpu() ? host_allocator() : device_allocator(device.index());
-}
-
-void resize_storage(const c10::Storage& storage, size_t nbytes) {
-  TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
-  c10::DataPtr bytes = allocator_for(storage.device())->allocate(nbytes);
-  if (const size_t kept = std::min(nbytes, storage.nbytes()); kept > 0 && storage.data()) {
-    std::memcpy(bytes.get(), storage.data(), kept);
-  }
-  compat::replace_bytes(*storage.unsafeGetStorageImpl(), std::move(bytes));
-  storage.set_nbytes(nbytes);
 }
 
 void register_allocators() {

@@ -13,9 +13,6 @@ c10::Allocator* host_allocator();
 
 c10::Allocator* allocator_for(c10::Device device);
 
-// Gives a unimem storage new bytes, which start with its old values.
-void resize_storage(const c10::Storage& storage, size_t nbytes);
-
 void register_allocators();
 
 // While one lives, CPU allocations by this thread come from a device's pool. That is how the

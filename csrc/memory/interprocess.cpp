@@ -2,14 +2,13 @@
 
 #include <cstring>
 
-#include "compat.h"
 #include "memory/allocators.h"
 #include "memory/audit.h"
+#include "memory/reallocation.h"
 #include "memory/shared_bytes.h"
 #include "memory/stand_in.h"
 
 namespace unimem {
-
 namespace {
 
 // The pointer that a storage's shared bytes first came with, without its ownership.
@@ -45,7 +44,7 @@ c10::Storage share_with_host(const c10::Storage& source) {
 void move_to_shared_memory(const c10::Storage& storage, const c10::Storage& host) {
   audit::note_copy("move to shared memory", storage.nbytes());
   std::memcpy(host.mutable_data(), storage.data(), storage.nbytes());
-  compat::replace_bytes(*storage.unsafeGetStorageImpl(), share_bytes(host, storage.device()));
+  replace_bytes(storage, share_bytes(host, storage.device()));
   storage.unsafeGetStorageImpl()->set_resizable(false);
 }
 

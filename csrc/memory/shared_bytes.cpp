@@ -65,7 +65,8 @@ Count& install_count(c10::StorageImpl& storage) {
 // at the same moment can both read zero and free twice. Only the source's storage, which we did
 // not make, runs it on destruction. Ours release here: they never take the count to zero, and the
 // last one frees the bytes but retires the count itself, still at one, in case the source is
-// between its two steps.
+// between its two steps. One case is beyond us: torch itself reallocates a `.cpu()` result while
+// another thread frees the last other owner.
 void retire(Count* count) {
   static auto& retired = *new std::array<std::atomic<Count*>, 1 << 14>();
   static std::atomic<size_t> next{0};
@@ -123,10 +124,14 @@ void drop_share(c10::DataPtr share) {
   if (share.get_context()) release(static_cast<Count*>(share.release_context()));
 }
 
+c10::Storage alias_storage(c10::DataPtr bytes, size_t nbytes, bool resizable) {
+  c10::Allocator* allocator = allocator_for(bytes.device());
+  return c10::Storage(c10::make_intrusive<AliasStorage>(c10::StorageImpl::use_byte_size_t(), nbytes,
+                                                        std::move(bytes), allocator, resizable));
+}
+
 c10::Storage share_storage(const c10::Storage& source, c10::Device device) {
-  return c10::Storage(c10::make_intrusive<AliasStorage>(
-      c10::StorageImpl::use_byte_size_t(), source.sym_nbytes(), share_bytes(source, device),
-      allocator_for(device), source.resizable()));
+  return alias_storage(share_bytes(source, device), source.nbytes(), source.resizable());
 }
 
 bool is_shared(const c10::Storage& storage) {

@@ -42,6 +42,9 @@ c10::DataPtr share_bytes(const c10::Storage& source, c10::Device device);
 // Lets go of what share_bytes() gave. See Note [c10's deleter races].
 void drop_share(c10::DataPtr share);
 
+// A storage that lets go in that way, for bytes that are a share or may be replaced by one.
+c10::Storage alias_storage(c10::DataPtr bytes, size_t nbytes, bool resizable);
+
 // Whether `storage` holds its bytes through the reference count. Takes no lock.
 bool is_shared(const c10::Storage& storage);
 

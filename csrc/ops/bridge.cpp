@@ -87,7 +87,7 @@ void run_on_cpu(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* 
     op.redispatchBoxed(keys_on(keys, c10::kCPU), stack);
   } catch (...) {
     stack->resize(std::min(base, stack->size()));
-    loan.settle();
+    loan.settle_after_error();
     throw;
   }
   loan.settle();

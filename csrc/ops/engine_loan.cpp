@@ -9,6 +9,7 @@
 #include "memory/allocators.h"
 #include "memory/audit.h"
 #include "memory/lazy_copy.h"
+#include "memory/reallocation.h"
 #include "ops/alias.h"
 
 namespace unimem {

@@ -16,6 +16,16 @@ Extent extent_of(const at::Tensor& part) {
   return {base + part.storage_offset() * item, base + std::min((last + 1) * item, available)};
 }
 
+bool outgrows_its_storage(const at::Tensor& tensor) {
+  if (tensor.is_nested() || !tensor.has_storage() || tensor.numel() == 0) return false;
+  // In floating point, since the shape may be one that torch refused because it overflows.
+  double last = tensor.storage_offset();
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
+    last += static_cast<double>(tensor.size(dim) - 1) * tensor.stride(dim);
+  }
+  return (last + 1) * tensor.itemsize() > tensor.storage().nbytes();
+}
+
 size_t payload_bytes(const at::Tensor& tensor) {
   size_t total = 0;
   for_each_part(tensor, [&](const at::Tensor& part) { total += part.numel() * part.itemsize(); });

@@ -12,6 +12,9 @@ namespace unimem {
 // From the first byte of a part to its last, gaps included.
 Extent extent_of(const at::Tensor& part);
 
+// Whether a strided tensor's shape reaches beyond its storage.
+bool outgrows_its_storage(const at::Tensor& tensor);
+
 // The bytes that a copy of `tensor` would write.
 size_t payload_bytes(const at::Tensor& tensor);
 

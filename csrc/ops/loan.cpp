@@ -1,9 +1,9 @@
 #include "ops/loan.h"
 
-#include "compat.h"
-#include "memory/allocators.h"
 #include "memory/lazy_copy.h"
+#include "memory/reallocation.h"
 #include "ops/alias.h"
+#include "ops/extents.h"
 
 namespace unimem {
 namespace {
@@ -44,26 +44,21 @@ c10::Storage Loan::lend(const c10::Storage& owner) {
     // If the kernel writes although its schema does not say so, the alias copies by itself.
     alias = lazy_copy(owner, c10::kCPU);
   } else {
-    alias = c10::Storage(c10::Storage::use_byte_size_t(), owner.nbytes(), borrow(owner),
-                         host_allocator(), owner.resizable());
+    alias = alias_storage(borrow(owner), owner.nbytes(), owner.resizable());
     borrowed = true;
   }
   return storages_.add({owner, std::move(alias), owner.data(), borrowed}).alias;
 }
 
 void Loan::settle() {
-  for (LentStorage& lent : storages_) {
-    if (lent.alias.data() != lent.data) {
-      c10::DataPtr moved = lent.alias.set_data_ptr({nullptr, c10::kCPU});
-      moved.unsafe_set_device(lent.owner.device());
-      compat::replace_bytes(*lent.owner.unsafeGetStorageImpl(), std::move(moved));
-      lent.owner.set_nbytes(lent.alias.nbytes());
-      lent.alias.set_data_ptr_noswap(borrow(lent.owner));
-      lent.borrowed = true;
-    }
-  }
-  for (LentTensor& lent : tensors_) {
-    if (was_changed(lent)) become(lent.owner, rebuild_on(lent.alias, lent.owner.device()));
+  settle_storages();
+  for (const LentTensor& lent : tensors_) settle_tensor(lent);
+}
+
+void Loan::settle_after_error() {
+  settle_storages();
+  for (const LentTensor& lent : tensors_) {
+    if (!outgrows_its_storage(lent.alias)) settle_tensor(lent);
   }
 }
 
@@ -74,6 +69,22 @@ at::Tensor Loan::adopt(at::Tensor result, c10::Device device) {
   if (!is_sole_holder(result)) return rebuild_on(result, device);
   retag_in_place_unsafe(result, device);
   return result;
+}
+
+void Loan::settle_storages() {
+  for (LentStorage& lent : storages_) {
+    if (lent.alias.data() == lent.data) continue;
+    c10::DataPtr moved = lent.alias.set_data_ptr({nullptr, c10::kCPU});
+    moved.unsafe_set_device(lent.owner.device());
+    replace_bytes(lent.owner, std::move(moved));
+    lent.owner.set_nbytes(lent.alias.nbytes());
+    lent.alias.set_data_ptr_noswap(borrow(lent.owner));
+    lent.borrowed = true;
+  }
+}
+
+void Loan::settle_tensor(const LentTensor& lent) {
+  if (was_changed(lent)) become(lent.owner, rebuild_on(lent.alias, lent.owner.device()));
 }
 
 bool Loan::was_changed(const LentTensor& lent) {

@@ -23,8 +23,11 @@ class Loan {
   c10::Storage lend(const c10::Storage& owner);
 
   // Carries resizes and changes of stride or storage over to the owners. Call it once the kernel
-  // has ended, however it ended, and before adopt().
+  // has returned, and before adopt().
   void settle();
+  // The same for a kernel that threw. torch sets a new shape before it finds the bytes for it, so
+  // an owner whose alias could not grow keeps its old shape, and stays safe to use.
+  void settle_after_error();
 
   // The kernel's result as a tensor on `device`, without a copy.
   at::Tensor adopt(at::Tensor result, c10::Device device);
@@ -40,6 +43,8 @@ class Loan {
     const void* alias_key() const { return alias.unsafeGetStorageImpl(); }
   };
 
+  void settle_storages();
+  void settle_tensor(const LentTensor& lent);
   bool was_changed(const LentTensor& lent);
   at::Tensor rebuild_on(const at::Tensor& native, c10::Device device);
 

@@ -1,6 +1,5 @@
 #include "ops/read_loan.h"
 
-#include "memory/allocators.h"
 #include "memory/lazy_copy.h"
 #include "ops/alias.h"
 
@@ -61,8 +60,7 @@ const at::Tensor& ReadLoan::lend(const at::Tensor& operand) {
   if (!on_unimem(operand)) return operand;
   at::Tensor& alias = shelf_.aliases[shelf_.used];
   if (!alias.defined()) {
-    c10::Storage empty(c10::Storage::use_byte_size_t(), 0, c10::DataPtr(nullptr, c10::kCPU),
-                       host_allocator());
+    c10::Storage empty = alias_storage({nullptr, c10::kCPU}, /*nbytes=*/0, /*resizable=*/false);
     alias = at::detail::make_tensor<c10::TensorImpl>(c10::TensorImpl::VIEW, std::move(empty),
                                                      c10::DispatchKeySet(c10::DispatchKey::CPU),
                                                      operand.dtype());

@@ -7,6 +7,7 @@
 #include "memory/allocators.h"
 #include "memory/devices.h"
 #include "memory/pool.h"
+#include "memory/reallocation.h"
 #include "runtime/runtime.h"
 
 namespace unimem {
