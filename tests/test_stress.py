@@ -65,6 +65,28 @@ def test_fork_while_other_threads_allocate():
     assert statuses == [0] * 60
 
 
+@pytest.mark.skipif(SANITIZED, reason="AddressSanitizer's own allocator is not safe across a fork")
+@pytest.mark.parametrize("module", ["auditing", "settings", "shared_memory", "engines.choice"])
+def test_fork_while_another_thread_holds_a_python_lock(module):
+    status = run_script(f"""
+        import signal, threading
+        held = threading.Event()
+        def hold():
+            with torch_unimem.{module}._lock:
+                held.set()
+                threading.Event().wait()
+        threading.Thread(target=hold, daemon=True).start()
+        held.wait()
+        if (child := os.fork()) == 0:
+            signal.alarm(30)
+            with torch.unimem.flags(engine="cpu"), torch.unimem.audit() as report:
+                torch.ones(9, device="unimem").share_memory_()
+            os._exit(report.copies - 1)
+        print(os.waitpid(child, 0)[1])
+    """)
+    assert status == 0
+
+
 @pytest.mark.skipif(SANITIZED, reason="AddressSanitizer holds freed memory back")
 def test_a_million_round_trips_leave_nothing_behind():
     grown, allocated = run_script("""

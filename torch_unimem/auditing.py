@@ -1,13 +1,13 @@
 """Counts the retags, copies and fallbacks that a block of code causes."""
 
 import contextlib
-import threading
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch_unimem import _C
 from torch_unimem.call_site import user_frame
+from torch_unimem.locks import ProcessLock
 from torch_unimem.units import format_bytes
 
 
@@ -86,7 +86,7 @@ class AuditReport:
 
 
 _open_reports: list[AuditReport] = []
-_lock = threading.RLock()
+_lock = ProcessLock()
 
 
 def _forbidden(reason: str, nbytes: int, call_site: str) -> RuntimeError:

@@ -2,13 +2,13 @@
 
 import contextlib
 import os
-import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from torch_unimem import _C
 from torch_unimem.engines import choice
+from torch_unimem.locks import ProcessLock
 
 _PREFIX = "TORCH_UNIMEM_"
 _BOOLEANS = {"0": False, "false": False, "no": False, "off": False}
@@ -34,7 +34,7 @@ _FLAGS = {
 }
 
 _values = {name: flag.choices[0] for name, flag in _FLAGS.items()}
-_lock = threading.RLock()
+_lock = ProcessLock()
 
 
 def _check(name: str, value: object, source: str) -> None:

@@ -1,15 +1,15 @@
 """Unimem storages in shared memory, and how torch.multiprocessing sends them."""
 
-import threading
 from typing import Any
 
 import torch
 
 from torch_unimem import _C
 from torch_unimem.device.selection import device_count
+from torch_unimem.locks import ProcessLock
 
 _CPU = torch.device("cpu")
-_lock = threading.RLock()  # A queue pickles on a thread of its own.
+_lock = ProcessLock()  # A queue pickles on a thread of its own.
 
 
 def share_memory_(storage: torch.UntypedStorage) -> torch.UntypedStorage:

@@ -2,21 +2,21 @@
 
 import functools
 import os
-import threading
 
 from torch_unimem import _C
 from torch_unimem.engines.gpus import GPUS
 from torch_unimem.engines.verdicts import verdict_on
+from torch_unimem.locks import ProcessLock
 
 NAMES = ("auto", "cpu", *GPUS)
-_lock = threading.RLock()
+_lock = ProcessLock()
 _selected = "auto"
 _forked = False
 
 
 def _after_fork() -> None:
-    global _lock, _selected, _forked
-    _lock, _selected, _forked = threading.RLock(), "cpu", True
+    global _selected, _forked
+    _selected, _forked = "cpu", True
 
 
 os.register_at_fork(after_in_child=_after_fork)
