@@ -9,7 +9,8 @@ from setuptools import Extension, setup
 from torch.utils.cpp_extension import BuildExtension, CppExtension, include_paths
 
 ROOT = Path(__file__).resolve().parent
-TORCH = torch.__version__.partition("+")[0]  # Builds of one release differ only in their GPUs.
+TORCH = torch.__version__.partition("+")[0]
+OLDEST_TORCH = (2, 11)  # A newer one than pyproject.toml names is untested, but may be tried.
 SANITIZE = os.environ.get("SANITIZE") == "1"
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize=vptr", "-fno-sanitize-recover=all"]
 SOURCES = [ROOT / "csrc", ROOT / "third_party"]
@@ -30,7 +31,11 @@ def compile_flags() -> list[str]:
     flags = ["-std=c++20", "-O2", "-g0", "-fvisibility=hidden", "-Wall", "-Wextra"]
     flags += ["-DAT_PER_OPERATOR_HEADERS"]  # Keeps ATen's headers narrow and the build short.
     flags += [f"-isystem{path}" for path in include_paths()]
-    flags += [f'-DUNIMEM_BUILT_FOR="{TORCH}"']
+    flags += [f'-DUNIMEM_BUILT_FOR="{torch.__version__}"']
+    # ninja does not watch system headers, and a patched torch keeps its version. A new flag makes
+    # it compile again.
+    libraries = Path(torch.__file__).parent.glob("lib/*torch_cpu.*")
+    flags += [f"-DUNIMEM_TORCH_STAMP={path.stat().st_mtime_ns}" for path in libraries]
     if SANITIZE:
         flags += [*SANITIZERS, "-O1", "-g1", "-fno-omit-frame-pointer", "-DUNIMEM_SANITIZE"]
     if torch.distributed.is_available():
@@ -66,6 +71,9 @@ class Build(BuildExtension):
         extension.sources = original
 
 
+if tuple(map(int, TORCH.split(".")[:2])) < OLDEST_TORCH:
+    oldest = ".".join(map(str, OLDEST_TORCH))
+    sys.exit(f"torch {TORCH} is too old for torch_unimem. Run: pip install 'torch>={oldest}'")
 os.environ.setdefault("MAX_JOBS", str(os.cpu_count() or 1))
 setup(
     # The extension works only with the torch that it was built against.

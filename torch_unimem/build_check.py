@@ -1,49 +1,71 @@
-"""Importing this fails unless the extension was built for the installed torch.
+"""Importing this loads the extension, and fails unless it was built for the installed torch.
 
 Loading it beside another torch would end in an undefined symbol, or worse, in none.
 """
 
-import importlib.util
+import importlib.machinery
 import re
+import shlex
 import sys
 from pathlib import Path
 
 import torch
 
+_PACKAGE = Path(__file__).parent
+_PIP = f"{shlex.quote(sys.executable)} -m pip install"
 
-def _source() -> str | None:
-    """Return what pip should build from, if the installation records that."""
+
+def _release(version: str) -> str:
+    """Official builds of a release differ only in their GPUs. Any other suffix names a commit."""
+    return re.sub(r"\+(cpu|cu\d+|rocm[\d.]+|xpu)$", "", version)
+
+
+def _source() -> list[str] | None:
+    """Return pip's arguments for what this copy was built from, if that is known."""
     import json
     from importlib import metadata
 
-    for found in metadata.distributions(name="torch_unimem"):
+    if (_PACKAGE.parent / "csrc").is_dir() and (_PACKAGE.parent / "setup.py").exists():
+        return ["--editable", str(_PACKAGE.parent)]
+    for found in metadata.distributions(name="torch_unimem", path=[str(_PACKAGE.parent)]):
         origin = json.loads(found.read_text("direct_url.json") or "{}")
         if vcs := origin.get("vcs_info"):
-            return f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
+            return [f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"]
         if origin and not origin["url"].endswith(".whl"):
-            editable = origin.get("dir_info", {}).get("editable")
-            return f"{'--editable ' if editable else ''}{origin['url']}"
+            return [origin["url"]]
     return None
 
 
+def _how_to_rebuild() -> str:
+    source = _source()
+    options = "--no-build-isolation --no-deps --force-reinstall --no-cache-dir"
+    return (
+        f"To rebuild it, run{'' if source else ' in a clone of its source'}:\n"
+        f"  {_PIP} 'setuptools>=77' ninja && {_PIP} {options} {shlex.join(source or ['.'])}"
+    )
+
+
 def _check() -> None:
-    spec = importlib.util.find_spec("torch_unimem._C")
+    spec = importlib.machinery.PathFinder.find_spec("torch_unimem._C", [str(_PACKAGE)])
     if spec is None or spec.origin is None:
         raise ImportError(
-            f"The extension in {Path(__file__).parent} is not built. Run `make build` in the "
+            f"The extension in {_PACKAGE} is not built for this Python. Run `make build` in the "
             "checkout or, to use an installed torch_unimem, start Python in another folder."
         )
     mark = re.search(rb"Built for torch==([^;]+);", Path(spec.origin).read_bytes())
-    built, installed = mark[1].decode() if mark else "", torch.__version__.partition("+")[0]
-    if built == installed:
-        return
-    pip = f"{sys.executable} -m pip install"
-    remedies = [f"To go back to that torch, run:\n  {pip} torch=={built}"]
-    if source := _source():
-        rebuild = f"{pip} --no-build-isolation --no-deps --force-reinstall --no-cache-dir {source}"
-        remedies.insert(0, f"To rebuild it, run:\n  {pip} 'setuptools>=77' ninja && {rebuild}")
-    problem = f"torch_unimem was built for torch {built}, but torch {installed} is installed."
-    raise ImportError("\n".join([problem, *remedies]))
+    if mark is None:
+        raise ImportError(f"{spec.origin} is damaged.\n{_how_to_rebuild()}")
+    built, installed = _release(mark[1].decode()), _release(torch.__version__)
+    if built != installed:
+        problem = f"torch_unimem was built for torch {built}, but torch {installed} is installed."
+        back = f"\nTo go back to that torch, run:\n  {_PIP} torch=={built}"
+        on_pypi = re.fullmatch(r"[\d.]+", built)
+        raise ImportError(f"{problem}\n{_how_to_rebuild()}{back if on_pypi else ''}")
+    try:
+        importlib.import_module(spec.name)
+    except ImportError as error:
+        problem = f"torch_unimem does not load beside this build of torch {installed}."
+        raise ImportError(f"{problem}\n{_how_to_rebuild()}") from error
 
 
 _check()
