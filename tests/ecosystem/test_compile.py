@@ -125,6 +125,12 @@ def test_export(strict, tmp_path):
     torch.testing.assert_close(result.cpu(), network().eval()(data(5, 3, 6, 6)))
 
 
+def test_aot_inductor_is_refused_with_a_remedy(tmp_path):
+    program = torch.export.export(nn.Linear(4, 2).to(U), (data(3, 4).to(U),))
+    with pytest.raises(Exception, match=r"cannot compile for unimem\. Export the model on the CPU"):
+        torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "model.pt2"))
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="the late engine needs memfd")
 @pytest.mark.parametrize("kind", ["addresses", "refusing"])
 def test_a_gpu_engine_is_lent_to_and_fenced(kind):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._inductor.virtualized import V
 
 from torch_unimem.compiling.call import LentGraph
 from torch_unimem.compiling.retarget import retarget, tensors_in
@@ -44,7 +45,7 @@ def compile_graph(
     ours = [tensor for tensor in tensors_in(graph, inputs) if tensor.device.type == "unimem"]
     if not ours:
         return stock(graph, inputs, **options)
-    if options.get("aot_mode"):
+    if V.aot_compilation:
         raise RuntimeError(
             "AOTInductor cannot compile for unimem. Export the model on the CPU, and pass "
             ".cpu() tensors, which copies nothing."
