@@ -79,6 +79,38 @@ def test_in_place_ops_on_either_side_give_the_gradients_of_a_view(write):
         torch.testing.assert_close(actual, expected)
 
 
+@pytest.mark.filterwarnings("ignore::torch_unimem.SharedWriteWarning")
+@pytest.mark.parametrize("part", [lambda t: t, lambda t: t[1:], lambda t: t.t()[2], torch.diagonal])
+@pytest.mark.parametrize("back", [False, True])
+def test_in_place_ops_give_the_right_gradients_where_the_base_has_an_offset(part, back):
+    def gradients(device):
+        x = leaf(3, 4)
+        base = data(5, 4, seed=1)[2:].detach().mul_(x)
+        moved = base.to(device)
+        part(moved.cpu() if back else moved).sin_()
+        loss = (moved**3).sum().cpu() + (base**2).sum()
+        (first,) = torch.autograd.grad(loss, x, create_graph=True)
+        return first, torch.autograd.grad(first.sum(), x)[0]
+
+    for actual, expected in zip(gradients(U), gradients("cpu"), strict=True):
+        torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoints_second_forward_shares_as_its_first_did(reentrant):
+    def gradient(device):
+        def block(t):
+            host = t * 2
+            host.to(device).mul_(3)
+            return host.sin()
+
+        x = leaf(8)
+        checkpoint(block, x, use_reentrant=reentrant).sum().backward()
+        return x.grad
+
+    assert_same(gradient(U), gradient("cpu"), device="cpu")
+
+
 @pytest.mark.parametrize("transfer", TRANSFERS)
 def test_two_leaves_never_end_up_with_one_gradient(transfer):
     a, b = leaf(4), leaf(4, seed=1)

@@ -66,8 +66,9 @@ const char* reason_to_copy(const at::Tensor& self, const Request& request, Trans
   if (transfer == Transfer::Cow) {
     return all_parts_can_copy_lazily(self) ? nullptr : "transfer=\"cow\" cannot see other writers";
   }
-  return is_in_backward() && !is_sole_owner(self) ? "tensor with other owners in backward"
-                                                  : nullptr;
+  return may_become_a_gradient(self) && !is_sole_owner(self)
+             ? "tensor with other owners in backward"
+             : nullptr;
 }
 
 template <typename Stock>

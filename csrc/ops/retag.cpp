@@ -11,6 +11,7 @@
 #include "memory/lazy_copy.h"
 #include "ops/alias.h"
 #include "ops/jagged.h"
+#include "ops/view_replay.h"
 
 namespace unimem {
 namespace {
@@ -81,9 +82,11 @@ at::Tensor as_view_of(const at::Tensor& source, const at::Tensor& alias) {
                                 : is_dense(source) && !source.is_nested()
                                     ? CreationMeta::DEFAULT
                                     : CreationMeta::MULTI_OUTPUT_NODE;
-  return autograd::as_view(
+  at::Tensor view = autograd::as_view(
       source, alias, /*is_bw_differentiable=*/true, /*is_fw_differentiable=*/true,
       std::make_unique<RetagView>(alias.device()), RetagView(source.device()), creation);
+  replay_at_the_bases_offset(view);
+  return view;
 }
 
 bool has_bytes_to_share(const at::Tensor& tensor) {
@@ -144,6 +147,10 @@ at::Tensor retag_lazily(const at::Tensor& source, c10::Device device) {
 
 bool is_in_backward() {
   return autograd::get_current_graph_task_id() != -1;
+}
+
+bool may_become_a_gradient(const at::Tensor& tensor) {
+  return is_in_backward() && !needs_gradient(tensor);
 }
 
 bool is_sole_owner(const at::Tensor& tensor) {
