@@ -3,6 +3,7 @@
 
 #include <c10/core/StorageImpl.h>
 #include <c10/core/impl/COW.h>
+#include <c10/core/impl/COWDeleter.h>
 #include <c10/util/intrusive_ptr.h>
 #include <torch/version.h>
 
@@ -23,22 +24,51 @@ auto make_node() {
 #endif
 }
 
-// For a storage that has new bytes. Newer versions mark copy-on-write apart from the data pointer.
-template <typename StorageImpl>
-void forget_lazy_copy(StorageImpl& storage) {
-  if constexpr (requires { storage.clear_materializer(); }) storage.clear_materializer();
-}
+// From 2.13 a storage has a hook that runs before a write. Before, torch looks at the deleter.
+using Materializer = void (*)(c10::StorageImpl*);
 
-// Newer versions leave that mark behind when the CPU's resize_ replaces the bytes, and then assert
-// at the next write. This makes a copy-on-write storage look before it copies.
-inline void survive_resizing([[maybe_unused]] c10::StorageImpl& storage) {
-#if __has_include(<c10/core/StorageMaterializer.h>)
-  storage.clear_materializer();
-  storage.set_materializer([](c10::StorageImpl* self) {
-    if (c10::impl::cow::is_cow_data_ptr(self->data_ptr())) c10::impl::cow::materialize_cow(self);
-  });
-#endif
+#if UNIMEM_TORCH_AT_LEAST(2, 13)
+inline bool lacks_materializer(const c10::StorageImpl& storage) {
+  return !storage.has_materializer();
 }
+inline void set_materializer(c10::StorageImpl& storage, Materializer hook) {
+  storage.clear_materializer();
+  if (hook) storage.set_materializer(hook);
+}
+inline void torchs_materializer(c10::StorageImpl& storage) {
+  c10::impl::cow::materialize_cow(&storage);
+}
+#else
+inline bool lacks_materializer(const c10::StorageImpl&) {
+  return false;
+}
+inline void set_materializer(c10::StorageImpl&, Materializer) {}
+inline void torchs_materializer(c10::StorageImpl& storage) {
+  c10::impl::cow::materialize_cow_storage(storage);
+}
+#endif
+
+// Whether no other storage holds these copy-on-write bytes.
+#if UNIMEM_TORCH_AT_LEAST(2, 16)
+inline bool is_last_lazy_holder(const c10::DataPtr& bytes) {
+  return static_cast<c10::impl::cow::COWReference*>(bytes.get_context())->ctx->is_unique();
+}
+#else
+// The count is private, but an explicit instantiation may name it.
+using LazyContext = c10::impl::cow::COWDeleterContext;
+namespace {
+int64_t holders_of(const LazyContext& context);
+template <auto Count>
+struct RevealCount {
+  friend int64_t holders_of(const LazyContext& context) { return context.*Count; }
+};
+template struct RevealCount<&LazyContext::refcount_>;
+
+[[maybe_unused]] bool is_last_lazy_holder(const c10::DataPtr& bytes) {
+  return holders_of(*static_cast<const LazyContext*>(bytes.get_context())) == 1;
+}
+}  // namespace
+#endif
 
 // The value 1 asks for timing in every version, whether as a name of its own or as a bit.
 template <typename EventFlag>

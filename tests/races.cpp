@@ -9,6 +9,7 @@
 #include "memory/allocators.h"
 #include "memory/devices.h"
 #include "memory/host_views.h"
+#include "memory/lazy_copy.h"
 #include "memory/pool.h"
 #include "memory/pool_statistics.h"
 #include "memory/reallocation.h"
@@ -20,8 +21,27 @@ namespace {
 
 constexpr int kThreads = 8, kRounds = 300;
 const c10::Device kDevice(kUnimem, 0);
-c10::Storage source;
+c10::Storage source, lazy;
 std::barrier gate(kThreads);
+
+// All make the first write to one copy-on-write storage.
+void write_lazily(int thread) {
+  c10::Storage kept;
+  if (thread == 0) {
+    kept = {{}, kThreads, host_allocator(), /*resizable=*/true};
+    std::memset(kept.mutable_data(), 0, kThreads);
+    lazy = lazy_copy(kept, kDevice);
+  }
+  gate.arrive_and_wait();
+  materialize(lazy);
+  static_cast<char*>(lazy.mutable_data())[thread] = 1;
+  gate.arrive_and_wait();
+  for (int i = 0; kept && i < kThreads; ++i) {
+    TORCH_CHECK(static_cast<const char*>(lazy.data())[i] == 1);
+    TORCH_CHECK(static_cast<const char*>(kept.data())[i] == 0);
+  }
+  if (kept) lazy = {};
+}
 
 void play(int thread) {
   std::mt19937 random(thread);
@@ -52,6 +72,7 @@ void play(int thread) {
     if (random() % 16 == 0) adopted_bytes(kDevice);
     TORCH_CHECK(block[0] == thread && block[size - 1] == thread);
     pool::free(block);
+    write_lazily(thread);
   }
 }
 

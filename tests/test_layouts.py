@@ -104,6 +104,46 @@ def test_sparse_ops(name):
         assert_matches(actual, expected)
 
 
+def diagonal(like):
+    return torch.eye(4, device=like.device).to_sparse(layout=like.layout)
+
+
+RESTRUCTURING = {
+    "t_": ("coo", lambda t: t.t_()),
+    "add_": ("coo", lambda t: t.add_(diagonal(t))),
+    "mul_": ("coo", lambda t: t.mul_(diagonal(t))),
+    "zero_": ("csr", lambda t: t.zero_()),
+    "out=": ("coo", lambda t: torch.neg(diagonal(t), out=t)),
+    "copy_": ("coo", lambda t: t.copy_(diagonal(t))),
+    "scale": (
+        "per tensor",
+        lambda t: t.copy_(torch.quantize_per_tensor(data(4, 4), 2, 9, t.dtype)),
+    ),
+}
+
+
+@pytest.mark.parametrize(("name", "change"), RESTRUCTURING.values(), ids=RESTRUCTURING)
+def test_a_change_of_structure_leaves_the_source_whole(name, change):
+    x, expected = LAYOUTS[name](), LAYOUTS[name]()
+    u = x.to(U)
+    with audit() as report:
+        change(u)
+    change(expected)
+    assert report.copies > 0
+    assert_matches(u, expected)
+    assert_matches(x, LAYOUTS[name](), device="cpu")
+
+
+@pytest.mark.parametrize("name", ["coo", "csr"])
+@pytest.mark.parametrize("change", [lambda t: t.mul_(2), torch.neg_, lambda t: t.values().sin_()])
+def test_a_change_of_values_alone_shows_as_it_does_after_detach(name, change):
+    x, expected = SPARSE[name](), SPARSE[name]()
+    with audit(forbid_copies=True):
+        change(x.to(U))
+    change(expected.detach())
+    assert_matches(x, expected, device="cpu")
+
+
 def test_sparse_constructors_take_the_device():
     for device in (U, "cpu"):
         coo = torch.sparse_coo_tensor([[0, 1]], [3.0, 4.0], (3,), device=device)

@@ -160,14 +160,15 @@ def test_lazy_clone_works_on_a_moved_source(origin, alias_alive):
     assert_same(clone, data(N), device=origin)
 
 
-def test_an_operand_that_a_kernel_keeps_stays_valid():
+@pytest.mark.parametrize("device", ["cpu", U])
+def test_an_operand_that_a_kernel_keeps_or_moves_stays_valid(device):
     kept = []
-    library = torch.library.Library("unimem_keep", "DEF")
-    library.define("keep(Tensor x) -> ()")
-    library.impl("keep", kept.append, "CPU")
-    torch.ops.unimem_keep.keep(data(N).to(U) + 0)
+    with torch.library._scoped_library("unimem_keep", "DEF") as library:
+        library.define("keep(Tensor x) -> ()")
+        library.impl("keep", lambda x: kept.append(x.to(device)), "CPU")
+        torch.ops.unimem_keep.keep(data(N).to(U) + 0)
     _filler = overwrite_freed_memory(N)
-    assert_same(kept[0], data(N), device="cpu")
+    assert_same(kept[0], data(N), device=device)
 
 
 def test_threads_make_the_first_move_of_one_source_together():

@@ -14,7 +14,8 @@ ROOT = Path(__file__).resolve().parent.parent
 WORK = ROOT / "build" / "sanitize"
 COMPILER = os.environ.get("CXX", "c++")
 CORE = (
-    "move lifetime autograd bridge layouts transfer_modes serialization sources stress statistics"
+    "move lifetime autograd bridge layouts transfer_modes deferred_copy serialization sources "
+    "stress statistics"
 )
 USE_AFTER_FREE = """
 import ctypes, torch, torch_unimem

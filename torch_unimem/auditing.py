@@ -51,6 +51,7 @@ class AuditReport:
     def records(self) -> list[CopyRecord]:
         """The copies by reason and call site, most bytes first."""
         with _lock:
+            _C.flush_audit()
             return sorted(self._records.values(), key=lambda record: -record.copied_bytes)
 
     @property
@@ -126,12 +127,14 @@ def audit(forbid_copies: bool = False) -> Iterator[AuditReport]:
     """
     report = AuditReport(forbid_copies)
     with _lock:
+        _C.flush_audit()
         _open_reports.append(report)
         _C.set_auditing(True)
     try:
         yield report
     finally:
         with _lock:
+            _C.flush_audit()
             _open_reports.remove(report)
             _C.set_auditing(bool(_open_reports))
             report._at_end = _C.audit_counts()

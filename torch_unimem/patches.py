@@ -67,7 +67,8 @@ def _name_the_dlpack_device() -> None:
 def _let_dlpack_say_whether_to_copy() -> None:
     """`Tensor.__dlpack__` takes any change of device for a copy.
 
-    It would hand out an alias for `copy=True`, and refuse `copy=False`.
+    It would hand out an alias for `copy=True`, and refuse `copy=False`. It also leaves no mark on
+    the storage, which a later copy-on-write move has to know as exported.
     """
     stock = torch.Tensor.__dlpack__
     ours = {DLDeviceType.kDLCPU: "cpu", DLDeviceType.kDLExtDev: "unimem"}
@@ -80,7 +81,11 @@ def _let_dlpack_say_whether_to_copy() -> None:
                 raise BufferError('copy=False needs a move that shares. Set transfer="share".')
             self = self.to(torch.device(ours[kind], index), copy=bool(options.get("copy")))
             options |= {"dl_device": None, "copy": None}
-        return stock(self, **options)
+        capsule = stock(self, **options)
+        plain = type(self) in (torch.Tensor, torch.nn.Parameter)
+        if plain and self.device.type in ours.values() and not options.get("copy"):
+            _C.note_export(self.untyped_storage())
+        return capsule
 
     torch.Tensor.__dlpack__ = dlpack  # type: ignore[method-assign]
 

@@ -24,6 +24,7 @@ void bind_sharing(py::module_& module) {
       .def_readonly("strides", &ByteLayout::strides);
   module.def("has_other_owners",
              [](const at::Tensor& tensor) { return has_other_owners(tensor.storage()); });
+  module.def("note_export", checked([](c10::Storage storage) { note_export(storage); }));
   module.def("share_storage", checked(retag_storage));
   module.def("move_to_shared_memory", checked(move_storage_to_shared_memory));
   module.def("in_shared_memory", &in_shared_memory);
@@ -33,6 +34,7 @@ void bind_sharing(py::module_& module) {
     fallback_listener = on_fallback.release();
   });
   module.def("set_auditing", [](bool on) { audit::set_listener(on ? &kAuditListener : nullptr); });
+  module.def("flush_audit", &audit::flush);
   module.def("audit_counts", [] { return std::pair(audit::retag_count(), audit::launch_count()); });
   module.def("set_shared_write_listener", [](py::function call) {
     shared_write_listener = call.release();

@@ -21,12 +21,6 @@ c10::DataPtr from_pool(c10::DeviceIndex heap, size_t nbytes, c10::Device device)
   return {data, data, &pool::free, device};
 }
 
-// torch calls Allocator::copy_data when a copy-on-write storage is first written. It has already
-// let go of the shared bytes by then, so nothing may be thrown.
-void note_lazy_copy(size_t nbytes) {
-  audit::note_unstoppable_copy(audit::kCopyOnWrite, nbytes);
-}
-
 class DeviceAllocator final : public c10::DeviceAllocator {
  public:
   explicit DeviceAllocator(c10::DeviceIndex index) : index_(index) {}
@@ -37,7 +31,7 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   }
   c10::DeleterFnPtr raw_deleter() const override { return &pool::free; }
   void copy_data(void* dest, const void* src, size_t count) const override {
-    note_lazy_copy(count);
+    audit::note_torchs_lazy_copy(count);
     default_copy_data(dest, src, count);
   }
 
@@ -69,7 +63,7 @@ class PinnedAllocator final : public c10::Allocator {
   }
   c10::DeleterFnPtr raw_deleter() const override { return &pool::free; }
   void copy_data(void* dest, const void* src, size_t count) const override {
-    note_lazy_copy(count);
+    audit::note_torchs_lazy_copy(count);
     default_copy_data(dest, src, count);
   }
 };
@@ -90,7 +84,7 @@ class HostAllocator final : public c10::Allocator {
     return data_ptr.get() == data_ptr.get_context() || stock_->is_simple_data_ptr(data_ptr);
   }
   void copy_data(void* dest, const void* src, size_t count) const override {
-    note_lazy_copy(count);
+    audit::note_torchs_lazy_copy(count);
     stock_->copy_data(dest, src, count);
   }
 

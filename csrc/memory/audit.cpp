@@ -2,6 +2,9 @@
 
 #include <atomic>
 #include <utility>
+#include <vector>
+
+#include "memory/locks.h"
 
 namespace unimem::audit {
 namespace {
@@ -9,6 +12,7 @@ namespace {
 std::atomic<const Listener*> listener{nullptr};
 std::atomic<uint64_t> retags{0}, launches{0};
 thread_local std::string_view copy_reason;
+auto& unflushed = *new std::vector<size_t>();  // Guarded by Lock::Audit.
 
 void notify(std::string_view reason, size_t nbytes, bool stoppable) {
   const Listener* current = listener;
@@ -47,6 +51,19 @@ void note_copy(std::string_view reason, size_t nbytes) {
 
 void note_unstoppable_copy(std::string_view reason, size_t nbytes) {
   notify(reason, nbytes, /*stoppable=*/false);
+}
+
+void note_torchs_lazy_copy(size_t nbytes) {
+  if (!listener) return;
+  const std::lock_guard lock(mutex_for(Lock::Audit));
+  unflushed.push_back(nbytes);
+}
+
+void flush() {
+  std::unique_lock lock(mutex_for(Lock::Audit));
+  const std::vector<size_t> copies = std::exchange(unflushed, {});
+  lock.unlock();
+  for (const size_t nbytes : copies) note_unstoppable_copy(kCopyOnWrite, nbytes);
 }
 
 CopyReason::CopyReason(std::string_view reason) : outer_(std::exchange(copy_reason, reason)) {}

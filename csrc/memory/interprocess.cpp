@@ -33,8 +33,8 @@ bool in_shared_memory(const c10::Storage& storage) {
 
 c10::Storage share_with_host(const c10::Storage& source) {
   const Original original(source);
-  if (!is_shared_memory(original.pointer)) return share_storage(source, c10::kCPU);
-  std::unique_ptr<StandIn> stand_in = make_stand_in(original.pointer);
+  auto stand_in = is_shared_memory(original.pointer) ? make_stand_in(original.pointer) : nullptr;
+  if (!stand_in) return share_storage(source, c10::kCPU);
   stand_in->bytes = share_bytes(source, c10::kCPU);
   c10::DataPtr mapped(original.pointer.get(), stand_in.release()->as_context(),
                       original.pointer.get_deleter(), c10::kCPU);
@@ -44,7 +44,7 @@ c10::Storage share_with_host(const c10::Storage& source) {
 void move_to_shared_memory(const c10::Storage& storage, const c10::Storage& host) {
   audit::note_copy("move to shared memory", storage.nbytes());
   std::memcpy(host.mutable_data(), storage.data(), storage.nbytes());
-  replace_bytes(storage, share_bytes(host, storage.device()));
+  replace_bytes(storage, share_bytes(host, storage.device()), storage.data());
   storage.unsafeGetStorageImpl()->set_resizable(false);
 }
 

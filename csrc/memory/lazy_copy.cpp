@@ -5,16 +5,26 @@
 
 #include <cstring>
 
-#include "compat.h"
 #include "memory/allocators.h"
 #include "memory/locks.h"
 #include "memory/shared_bytes.h"
 
 namespace unimem {
+namespace {
 
-bool is_lazy(const c10::Storage& storage) {
-  return c10::impl::cow::is_cow_data_ptr(storage.data_ptr());
+c10::Storage holder_on(const c10::Storage& source, c10::Device device) {
+  c10::StorageImpl& storage = *source.unsafeGetStorageImpl();
+  // A storage from before the import has the stock allocator, whose copy no audit would see.
+  if (storage.allocator() == c10::GetDefaultCPUAllocator()) storage.set_allocator(host_allocator());
+  c10::Storage copy = new_lazy_holder_unsafe(source);
+  TORCH_CHECK(copy, "A tensor was shared by one thread while another moved it copy-on-write. ",
+              "Finish one move before starting the other.");
+  copy.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().unsafe_set_device(device);
+  copy.unsafeGetStorageImpl()->set_allocator(allocator_for(device));
+  return copy;
 }
+
+}  // namespace
 
 bool can_copy_lazily(const c10::Storage& storage) {
   // Foreign memory is never resizable, and Tensor.numpy() clears the flag too.
@@ -24,18 +34,14 @@ bool can_copy_lazily(const c10::Storage& storage) {
 }
 
 c10::Storage lazy_copy(const c10::Storage& source, c10::Device device) {
-  c10::StorageImpl& storage = *source.unsafeGetStorageImpl();
   const std::lock_guard lock(mutex_for(Lock::Ownership));
-  // A storage from before the import has the stock allocator, whose copy no audit would see.
-  if (storage.allocator() == c10::GetDefaultCPUAllocator()) storage.set_allocator(host_allocator());
-  auto copy = c10::impl::cow::lazy_clone_storage(storage);
-  TORCH_CHECK(copy, "A tensor was shared by one thread while another moved it copy-on-write. ",
-              "Finish one move before starting the other.");
-  copy->_mutable_data_ptr_no_checks().unsafe_set_device(device);
-  compat::survive_resizing(storage);
-  compat::survive_resizing(*copy);
-  copy->set_allocator(allocator_for(device));
-  return c10::Storage(std::move(copy));
+  return holder_on(source, device);
+}
+
+c10::Storage lazy_copy_if_lazy(const c10::Storage& source, c10::Device device) {
+  if (!is_lazy(source)) return {};
+  const std::lock_guard lock(mutex_for(Lock::Ownership));
+  return is_lazy(source) ? holder_on(source, device) : c10::Storage();
 }
 
 c10::Storage eager_copy(const c10::Storage& source, c10::Device device) {

@@ -1,11 +1,12 @@
 #include "memory/shared_bytes.h"
 
 #include <c10/core/RefcountedDeleter.h>
-#include <c10/core/impl/COW.h>
 
 #include <array>
 
 #include "memory/allocators.h"
+#include "memory/contexts.h"
+#include "memory/deferred_copy.h"
 #include "memory/locks.h"
 #include "memory/stand_in.h"
 
@@ -13,7 +14,6 @@ namespace unimem {
 namespace {
 
 using Count = c10::RefcountedDeleterContext;
-using Context = std::unique_ptr<void, c10::DeleterFnPtr>;
 
 void delete_shared_bytes(void* bytes) {
   delete static_cast<SharedBytes*>(bytes);
@@ -21,21 +21,6 @@ void delete_shared_bytes(void* bytes) {
 
 SharedBytes& bytes_of(Count& count) {
   return *static_cast<SharedBytes*>(count.other_ctx.get());
-}
-
-// The storage's own context, in place: move_context() only casts.
-Context& context_of(c10::StorageImpl& storage) {
-  Context&& context = storage._mutable_data_ptr_no_checks().move_context();
-  return context;
-}
-
-// Other threads may be computing on the storage, so its data pointer is left alone, and the
-// deleter, which is_shared() reads without the lock, is published last.
-void replace_context(c10::StorageImpl& storage, void* context, c10::DeleterFnPtr deleter) {
-  Context& slot = context_of(storage);
-  static_cast<void>(slot.release());
-  slot.reset(context);
-  __atomic_store_n(&slot.get_deleter(), deleter, __ATOMIC_RELEASE);
 }
 
 Count* find_count(const c10::DataPtr& data_ptr) {
@@ -107,9 +92,9 @@ c10::DataPtr share_bytes(const c10::Storage& source, c10::Device device) {
   c10::StorageImpl& storage = *source.unsafeGetStorageImpl();
   std::unique_lock lock(mutex_for(Lock::Ownership));
   // A write through the alias would reach the other lazy clones, so part from them first.
-  while (c10::impl::cow::is_cow_data_ptr(storage.data_ptr())) {
+  while (is_lazy(source)) {
     lock.unlock();
-    storage.mutable_data();
+    materialize(source);
     lock.lock();
   }
   const c10::DataPtr& data_ptr = storage.data_ptr();
@@ -135,9 +120,7 @@ c10::Storage share_storage(const c10::Storage& source, c10::Device device) {
 }
 
 bool is_shared(const c10::Storage& storage) {
-  const c10::DeleterFnPtr deleter =
-      __atomic_load_n(&context_of(*storage.unsafeGetStorageImpl()).get_deleter(), __ATOMIC_ACQUIRE);
-  return deleter == &c10::refcounted_deleter;
+  return deleter_of(*storage.unsafeGetStorageImpl()) == &c10::refcounted_deleter;
 }
 
 bool has_other_owners(const c10::Storage& storage) {
@@ -159,13 +142,21 @@ void set_promise(const c10::Storage& storage, bool promised) {
   if (any_made) with_shared_bytes(storage, [&](SharedBytes& bytes) { bytes.promised = promised; });
 }
 
+void note_export(const c10::Storage& storage) {
+  if (!storage.resizable()) return;                    // It counts as foreign memory already.
+  drop_share(share_bytes(storage, storage.device()));  // Makes the record.
+  with_shared_bytes(storage, [](SharedBytes& bytes) { bytes.exported = true; });
+}
+
 bool make_exclusive(const c10::Storage& storage) {
   std::unique_lock lock(mutex_for(Lock::Ownership));
   Count* count = find_count(storage.data_ptr());
   if (!count) return true;
-  if (count->refcount > 1) return false;
-  if (behind_stand_in(storage.data_ptr())) return true;  // It never lost its deleter.
   Context& original = bytes_of(*count).original;
+  // Foreign and mapped memory has a context of its own, and keeps the count, which describes it.
+  if (count->refcount > 1 || bytes_of(*count).exported || original.get() != storage.data()) {
+    return false;
+  }
   replace_context(*storage.unsafeGetStorageImpl(), original.release(), original.get_deleter());
   lock.unlock();
   retire(count);

@@ -31,6 +31,7 @@ struct SharedBytes {
   std::vector<HostView> host_views = {};
   // The latest move had non_blocking=True: the host will synchronize before it looks.
   bool promised = false;
+  bool exported = false;  // A pointer to them has left torch.
 };
 
 // A new storage on `device` that owns `source`'s bytes jointly with it.
@@ -57,7 +58,10 @@ bool host_may_look(const c10::Storage& storage);
 
 void set_promise(const c10::Storage& storage, bool promised);
 
-// Gives a sole owner its original deleter back. False if the bytes have other owners.
+// Rules out a copy-on-write move, whose first write would leave an exported pointer dangling.
+void note_export(const c10::Storage& storage);
+
+// Gives a sole owner its original deleter back. False if anything else can reach the bytes.
 bool make_exclusive(const c10::Storage& storage);
 
 // Calls `visit` with the lock held, unless the bytes were never shared.

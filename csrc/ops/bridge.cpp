@@ -79,7 +79,7 @@ void run_on_cpu(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* 
   const c10::FunctionSchema& schema = op.schema();
   const size_t base = stack->size() - schema.arguments().size();
   queue::fence();
-  Loan loan;
+  Loan loan(schema.name().starts_with("aten::") ? Loan::Aliases::Borrow : Loan::Aliases::Own);
   lend_arguments(op, stack->data() + base, stack->size() - base, loan);
   try {
     const ResultScope results(device);

@@ -12,11 +12,14 @@ namespace {
 
 at::Tensor lazy_clone(const at::Tensor& self) {
   if (on_unimem(self)) queue::fence();
-  if (make_exclusive(self.storage())) return at::native::_lazy_clone(self);
+  const c10::Device device = self.device();
+  const bool lazily = can_copy_lazily(self.storage());
+  if (!lazily && make_exclusive(self.storage())) return at::native::_lazy_clone(self);
   // A write through another owner would go unseen, so the copy cannot wait.
-  audit::note_copy("_lazy_clone of shared bytes", self.storage().nbytes());
-  at::Tensor clone = alias_on(self, self.device(),
-                              [&](const auto& bytes) { return eager_copy(bytes, self.device()); });
+  if (!lazily) audit::note_copy("_lazy_clone of shared bytes", self.storage().nbytes());
+  at::Tensor clone = alias_on(self, device, [&](const auto& bytes) {
+    return lazily ? lazy_copy(bytes, device) : eager_copy(bytes, device);
+  });
   give_own_version(clone);
   return clone;
 }

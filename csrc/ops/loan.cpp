@@ -36,18 +36,16 @@ at::Tensor Loan::lend(at::Tensor owner, bool written) {
 
 c10::Storage Loan::lend(const c10::Storage& owner) {
   if (const LentStorage* lent = storages_.find(owner.unsafeGetStorageImpl())) return lent->alias;
-  c10::Storage alias;
-  bool borrowed = false;
-  if (is_shared(owner) || owner.device().is_cpu()) {
-    alias = share_storage(owner, c10::kCPU);
-  } else if (is_lazy(owner)) {
-    // If the kernel writes although its schema does not say so, the alias copies by itself.
-    alias = lazy_copy(owner, c10::kCPU);
-  } else {
-    alias = alias_storage(borrow(owner), owner.nbytes(), owner.resizable());
-    borrowed = true;
+  // If the kernel writes although its schema does not say so, a lazy alias copies by itself.
+  c10::Storage alias = lazy_copy_if_lazy(owner, c10::kCPU);
+  const bool borrowed =
+      !alias && aliases_ == Aliases::Borrow && !is_shared(owner) && !owner.device().is_cpu();
+  if (!alias) {
+    alias = borrowed ? alias_storage(borrow(owner), owner.nbytes(), owner.resizable())
+                     : share_storage(owner, c10::kCPU);
   }
-  return storages_.add({owner, std::move(alias), owner.data(), borrowed}).alias;
+  const void* data = alias.data();
+  return storages_.add({owner, std::move(alias), data, borrowed}).alias;
 }
 
 void Loan::settle() {
@@ -76,8 +74,9 @@ void Loan::settle_storages() {
     if (lent.alias.data() == lent.data) continue;
     c10::DataPtr moved = lent.alias.set_data_ptr({nullptr, c10::kCPU});
     moved.unsafe_set_device(lent.owner.device());
-    replace_bytes(lent.owner, std::move(moved));
-    lent.owner.set_nbytes(lent.alias.nbytes());
+    const void* data = moved.get();
+    replace_bytes(lent.owner, std::move(moved), /*expected=*/lent.data);
+    if (lent.owner.data() == data) lent.owner.set_nbytes(lent.alias.nbytes());
     lent.alias.set_data_ptr_noswap(borrow(lent.owner));
     lent.borrowed = true;
   }

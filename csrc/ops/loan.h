@@ -12,7 +12,12 @@ namespace unimem {
 
 class Loan {
  public:
-  Loan() = default;
+  enum class Aliases {
+    Borrow,  // Cheaper, and enough for torch's own kernels.
+    Own,     // For any other code, which might move an operand and keep the result.
+  };
+
+  explicit Loan(Aliases aliases) : aliases_(aliases) {}
   Loan(const Loan&) = delete;
   Loan& operator=(const Loan&) = delete;
   // Makes any alias that the kernel kept an owner of its bytes.
@@ -48,6 +53,7 @@ class Loan {
   bool was_changed(const LentTensor& lent);
   at::Tensor rebuild_on(const at::Tensor& native, c10::Device device);
 
+  const Aliases aliases_;
   LoanTable<LentStorage> storages_;
   LoanTable<LentTensor> tensors_;
 };

@@ -2,7 +2,7 @@
 
 #include <c10/util/flat_hash_map.h>
 
-#include "memory/lazy_copy.h"
+#include "memory/deferred_copy.h"
 #include "ops/extents.h"
 #include "ops/layouts.h"
 #include "ops/values.h"

@@ -1,6 +1,6 @@
 #include "ops/read_loan.h"
 
-#include "memory/lazy_copy.h"
+#include "memory/deferred_copy.h"
 #include "ops/alias.h"
 
 namespace unimem {

@@ -28,6 +28,8 @@ void register_special_bridges() {
   for (const auto& [host, device] : kLayouts) {
     kernels_for("aten", device).impl("copy_", boxed<&bridge_copy>());
   }
+  // This composite swaps the indices with dense ops. See Note [Only bytes are shared].
+  kernels_for("aten", DispatchKey::SparsePrivateUse1).impl("transpose_", boxed<&bridge>());
   auto& nested = kernels_for("aten", DispatchKey::NestedTensorPrivateUse1);
   nested.impl("_to_copy", boxed<&bridge_copy>());
   for (const char* name :

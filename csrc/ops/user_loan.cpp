@@ -1,6 +1,7 @@
 #include "ops/user_loan.h"
 
 #include "engines/queue.h"
+#include "memory/deferred_copy.h"
 #include "ops/alias.h"
 
 namespace unimem {
@@ -10,7 +11,7 @@ UserLoan::UserLoan(Engine* engine) : engine_(engine) {
   if (engine) {
     loan_.emplace(*engine, EngineLoan::Term::Unbound);
   } else {
-    host_loan_.emplace();
+    host_loan_.emplace(Loan::Aliases::Own);
   }
 }
 
@@ -25,7 +26,7 @@ std::vector<at::Tensor> UserLoan::lend(const std::vector<at::Tensor>& tensors,
     TORCH_CHECK_TYPE(!engine_ || engine_->supports(tensor.scalar_type()), "The engine lacks ",
                      tensor.scalar_type(), ". Convert the tensor, or pass engine=\"cpu\".");
     // The kernel takes a raw pointer, and a write through it must not reach a copy-on-write twin.
-    tensor.storage().mutable_data();
+    materialize(tensor.storage());
     if (loan_) {
       aliases.push_back(loan_->lend(tensor, /*written=*/true));
     } else if (returned.contains(aliases.size())) {

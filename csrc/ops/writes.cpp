@@ -1,7 +1,10 @@
 #include "ops/writes.h"
 
+#include <ATen/core/QuantizerBase.h>
+
+#include "memory/deferred_copy.h"
 #include "memory/host_views.h"
-#include "memory/lazy_copy.h"
+#include "memory/reallocation.h"
 #include "ops/extents.h"
 #include "ops/layouts.h"
 #include "ops/values.h"
@@ -11,11 +14,32 @@ namespace {
 
 SharedWriteHandler shared_write_handler = nullptr;
 
+// Note [Only bytes are shared]
+// A sparse tensor's shape and count, and a quantized one's scale, belong to one side of a move. An
+// op that changed them along with the bytes would leave the other side with indices out of range,
+// or values that it misreads. So before such an op the written tensor gets bytes of its own.
+bool may_change_structure(const c10::OperatorHandle& op, Arguments arguments,
+                          const at::Tensor& written) {
+  if (is_dense(written) || written.is_nested()) return false;
+  const std::string& name = op.schema().name();
+  if (written.is_quantized()) {
+    if (name != "aten::copy_" || !arguments[1].toTensor().is_quantized()) return false;
+    return !written.quantizer()->equalTo(arguments[1].toTensor().quantizer());
+  }
+  bool alone = true;
+  for (const c10::IValue& argument : arguments) {
+    visit_tensors(argument, [&](const at::Tensor& operand) {
+      alone &= operand.is_same(written) || (is_dense(operand) && operand.dim() == 0);
+    });
+  }
+  return !(alone && op.hasTag(at::Tag::pointwise)) && name != "aten::_coalesced_";
+}
+
 void prepare_write(const std::string& op, const at::Tensor& tensor) {
   for_each_part(tensor, [&](const at::Tensor& part) {
     const c10::Storage& storage = part.storage();
     // Done on the owner, the last holder of lazy bytes takes them over. An alias would copy.
-    if (is_lazy(storage)) storage.mutable_data();
+    materialize(storage);
     if (is_shared(storage) && write_reaches_host_view(storage, extent_of(part))) {
       shared_write_handler(op);
     }
@@ -30,10 +54,16 @@ void set_shared_write_handler(SharedWriteHandler handler) {
 
 void prepare_writes(const c10::OperatorHandle& op, Arguments arguments) {
   for (size_t i = 0; i < arguments.size(); ++i) {
-    // set_ and the like are declared as writes but leave the bytes alone.
-    if (!is_written(op.schema(), arguments, i) || op.hasTag(at::Tag::inplace_view)) continue;
+    if (!is_written(op.schema(), arguments, i)) continue;
     visit_tensors(arguments[i], [&](const at::Tensor& operand) {
-      if (on_unimem(operand)) prepare_write(op.schema().name(), operand);
+      if (!on_unimem(operand)) return;
+      if (may_change_structure(op, arguments, operand)) {
+        for_each_part(operand, [](const at::Tensor& part) {
+          stop_sharing(part.storage(), "change to the structure of a moved tensor");
+        });
+      }
+      // set_ and the like are declared as writes but leave the bytes alone.
+      if (!op.hasTag(at::Tag::inplace_view)) prepare_write(op.schema().name(), operand);
     });
   }
 }

@@ -1,0 +1,110 @@
+"""The copy at the first write after a copy-on-write move, when something gets in its way."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import U, assert_same, data, overwrite_freed_memory, run_script
+
+from torch_unimem import audit, flags, set_flags, shares_memory
+
+pytestmark = pytest.mark.usefixtures("cow")
+
+
+@pytest.fixture
+def cow(restore_flags):
+    set_flags(transfer="cow")
+
+
+def test_running_out_of_memory_leaves_both_sides_their_values():
+    report = run_script("""
+        torch.unimem.set_flags(transfer="cow")
+        x = torch.ones(2**22)
+        u = x.to("unimem")
+        torch.unimem.set_per_process_memory_fraction(0.0)
+        failures = 0
+        for _ in range(3):
+            try:
+                u.add_(1)
+            except torch.OutOfMemoryError:
+                failures += 1
+        torch.unimem.set_per_process_memory_fraction(1.0)
+        x.mul_(5)
+        print(json.dumps([failures, u.add_(1).unique().tolist(), x.unique().tolist()]))
+    """)
+    assert report == [3, [2], [5]]
+
+
+def test_threads_write_their_own_rows_of_one_lazy_storage():
+    wrong = run_script("""
+        import threading
+        torch.set_num_threads(1)
+        torch.unimem.set_flags(transfer="cow")
+        bump = torch.jit.CompilationUnit("def bump(row):\\n    return row.add_(1)\\n").bump
+        wrong, gate = 0, threading.Barrier(4)
+        def thread(row):
+            gate.wait()
+            bump(row)
+        for _ in range(100):
+            x = torch.zeros(4, 2**17)
+            u = x.to("unimem")
+            threads = [threading.Thread(target=thread, args=(row,)) for row in u]
+            [t.start() for t in threads]
+            [t.join() for t in threads]
+            wrong += [u.sum().item(), x.sum().item()] != [2**19, 0]
+        print(wrong)
+    """)
+    assert wrong == 0
+
+
+def test_the_collector_may_free_another_holder_while_an_audit_records_the_copy():
+    copies = run_script("""
+        import gc, signal
+        signal.alarm(120)
+        torch.unimem.set_flags(transfer="cow")
+        x = torch.ones(9)
+        with torch.unimem.audit() as report:
+            for threshold in range(1, 40):
+                garbage = [x.to("unimem")]
+                garbage.append(garbage)
+                written = x.to("unimem").cpu() if threshold % 2 else x.to("unimem")
+                del garbage
+                gc.set_threshold(threshold)
+                written.add_(1)
+                gc.set_threshold(10**6)
+        print(report.copies)
+    """)
+    assert copies == 39
+
+
+@pytest.mark.parametrize("origin", ["cpu", U])
+def test_a_source_that_grew_can_be_moved_again(origin):
+    other = U if origin == "cpu" else "cpu"
+    source = data(8).to(origin) + 0
+    first = source.to(other)
+    source.resize_(800)
+    second = source.to(other)
+    source.zero_()
+    assert_same(first, data(8), device=other)
+    assert_same(second[:8], data(8), device=other)
+
+
+@pytest.mark.parametrize("export", [np.from_dlpack, lambda x: torch.from_dlpack(x).numpy()])
+def test_bytes_that_dlpack_exported_are_copied_at_once(export):
+    x = data(300)
+    array = export(x)
+    with audit() as report:
+        u = x.to(U)
+    assert report.copies == 1
+    x.add_(1)
+    assert_same(u, data(300))
+    del u
+    _filler = overwrite_freed_memory(300)
+    assert_same(torch.tensor(array), data(300) + 1, device="cpu")
+
+
+def test_shared_memory_stays_shared_after_a_move_of_either_kind():
+    with flags(transfer="share"):
+        u = data(8).share_memory_().to(U)
+    snapshot = u.cpu()
+    assert u.is_shared()
+    assert not shares_memory(snapshot, u)
