@@ -1,7 +1,11 @@
+import pickle
+from multiprocessing.reduction import ForkingPickler
+
+import psutil
 import pytest
 import torch
 import torch.multiprocessing as mp
-from helpers import U, assert_same, data, overwrite_freed_memory
+from helpers import U, assert_same, data, overwrite_freed_memory, run_script
 from torch.utils.data import DataLoader, Dataset
 
 from torch_unimem import audit, flags, shares_memory
@@ -62,6 +66,44 @@ def test_a_sent_tensor_shares_its_bytes(method):
     expected = torch.cat([torch.zeros(9), data(300)[9:100], data(300)[100:] * 2])
     assert_same(u, expected)
     assert_same(returned, expected + 1)
+
+
+@pytest.mark.usefixtures("strategy")
+def test_a_storage_that_arrives_again_is_mapped_once():
+    def send(tensor):
+        return pickle.loads(ForkingPickler.dumps(tensor))
+
+    u = data(300).to(U)
+    first = send(u)
+    files = psutil.Process().num_fds()
+    again = [send(u[n:]) for n in range(50)]
+    assert psutil.Process().num_fds() < files + 10
+    assert all(shares_memory(first, tensor) for tensor in again)
+    with pytest.raises(RuntimeError, match="single memory location"):
+        again[0][:-1].add_(again[1])
+
+
+def test_a_file_that_is_mapped_as_shared_stays_the_storage(tmp_path):
+    u = torch.from_file(str(tmp_path / "file"), shared=True, size=300).to(U)
+    assert u.is_shared()
+    u.share_memory_().copy_(data(300))
+    assert (tmp_path / "file").read_bytes() == data(300).numpy().tobytes()
+
+
+def test_a_forked_child_moves_shared_memory_whose_file_is_gone():
+    total = run_script("""
+        torch.multiprocessing.set_sharing_strategy("file_system")
+        x = torch.ones(300).share_memory_()
+        wait, wake = os.pipe()
+        if child := os.fork():
+            del x
+            os.write(wake, b".")
+            sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        os.read(wait, 1)
+        print(x.to("unimem").cpu().sum().item(), flush=True)
+        os._exit(0)
+    """)
+    assert total == 300
 
 
 class OnDevice(Dataset):

@@ -9,6 +9,9 @@ from torch_unimem.device.selection import device_count
 from torch_unimem.locks import ProcessLock
 
 _CPU = torch.device("cpu")
+# A storage keeps its CPU twin under this name. torch maps a file only once for as long as that
+# lives, and otherwise anew for each tensor that arrives.
+_HOST = "_unimem_host"
 _lock = ProcessLock()  # A queue pickles on a thread of its own.
 
 
@@ -25,10 +28,21 @@ def _rebuild(host: torch.UntypedStorage | None, device: torch.device) -> torch.U
         device = torch.device("unimem", 0)
     if host is None:
         return torch.UntypedStorage(device=device)
-    return host if device == _CPU else _C.share_storage(host, device)
+    if device == _CPU:
+        return host
+    storage = _C.share_storage(host, device)
+    vars(storage)[_HOST] = host
+    return storage
+
+
+def _host_of(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    host: torch.UntypedStorage | None = vars(storage).get(_HOST)
+    if host is None or host.data_ptr() != storage.data_ptr():
+        host = vars(storage)[_HOST] = _C.share_storage(storage, _CPU)
+    return host
 
 
 def reduce(storage: torch.UntypedStorage) -> tuple[Any, ...]:
     """Return what to pickle: a CPU storage over the same shared memory, which torch can send."""
-    host = _C.share_storage(share_memory_(storage), _CPU) if storage.nbytes() > 0 else None
+    host = _host_of(share_memory_(storage)) if storage.nbytes() > 0 else None
     return _rebuild, (host, storage.device)

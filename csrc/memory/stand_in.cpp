@@ -43,7 +43,7 @@ StandIn::~StandIn() {
 
 bool is_shared_memory(const c10::DataPtr& data_ptr) {
   const auto* file = at::MapAllocator::fromDataPtr(data_ptr);
-  return file ? file->flags() & at::ALLOCATOR_MAPPED_SHAREDMEM
+  return file ? file->flags() & (at::ALLOCATOR_MAPPED_SHAREDMEM | at::ALLOCATOR_MAPPED_SHARED)
               : THManagedMapAllocator::fromDataPtr(data_ptr) != nullptr;
 }
 
@@ -52,8 +52,12 @@ std::unique_ptr<StandIn> make_stand_in(const c10::DataPtr& data_ptr) {
     return std::make_unique<FileStandIn>(*file);
   }
   if (const auto* managed = THManagedMapAllocator::fromDataPtr(data_ptr)) {
-    // Only the count at the head of the file is used through the second mapping.
-    return std::make_unique<ManagedStandIn>(*managed, /*nbytes=*/1);
+    try {
+      // Only the count at the head of the file is used through the second mapping.
+      return std::make_unique<ManagedStandIn>(*managed, /*nbytes=*/1);
+    } catch (const c10::Error&) {
+      // A forked child has the mapping without a count, so its parent may have removed the file.
+    }
   }
   return nullptr;
 }

@@ -20,7 +20,7 @@ struct StandIn {
 // Whether other processes can map it too, unlike a file that is only being read.
 bool is_shared_memory(const c10::DataPtr& data_ptr);
 
-// Null unless `data_ptr` is mapped memory. The caller fills in `bytes`.
+// Null unless `data_ptr` is mapped memory whose file still exists. The caller fills in `bytes`.
 std::unique_ptr<StandIn> make_stand_in(const c10::DataPtr& data_ptr);
 
 // The share that a stand-in holds, or null if `data_ptr` has no stand-in.
