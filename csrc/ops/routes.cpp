@@ -17,10 +17,18 @@
 namespace unimem {
 namespace {
 
+at::Tensor share_with(const at::Tensor& tensor, c10::Device device) {
+  return can_retag(tensor) ? retag(tensor, device) : tensor.to(device);
+}
+
 // Other devices get native_dropout, which rounds differently.
 at::Tensor dropout(const at::Tensor& input, double p, bool train) {
   if (!train || !(p > 0 && p < 1) || input.sym_numel() == 0) {
     return at::native::dropout(input, p, train);
+  }
+  if (input.is_complex()) {  // Newer versions of torch have a rule for it, and older ones an error.
+    const ResultScope results(input.device());
+    return share_with(at::native::dropout(share_with(input, c10::kCPU), p, train), input.device());
   }
   at::Tensor scale = at::empty_like(input);
   return input * scale.bernoulli_(1 - p).div_(1 - p);
@@ -37,10 +45,6 @@ int64_t choose_attention(const at::Tensor& query, const at::Tensor& key, const a
   }
   return at::native::_fused_sdp_choice_cpp(query, key, value, mask, dropout_p, is_causal, scale,
                                            enable_gqa);
-}
-
-at::Tensor share_with(const at::Tensor& tensor, c10::Device device) {
-  return can_retag(tensor) ? retag(tensor, device) : tensor.to(device);
 }
 
 // Runs a whole composite on differentiable CPU views of its operands.
