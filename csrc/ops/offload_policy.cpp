@@ -93,7 +93,7 @@ std::string reason_to_stay(const Engine& engine, const c10::OperatorHandle& op,
     return "random numbers come from the CPU's stream";
   if (!has_kernel(engine, op)) return "the engine has no kernel";
   if (keeps_device_specific_state(op)) return "its saved state differs between devices";
-  if (largest < smallest_offload) return "too small to repay a launch";
+  if (largest == 0 || largest < smallest_offload) return "too small to repay a launch";
   return writes_bytes_of_another_storage(op.schema(), arguments) ? "its operands share moved bytes"
                                                                  : "";
 }
