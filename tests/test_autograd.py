@@ -96,13 +96,48 @@ def test_in_place_ops_give_the_right_gradients_where_the_base_has_an_offset(part
         torch.testing.assert_close(actual, expected)
 
 
+@pytest.mark.parametrize("part", [lambda t: t[:2].conj(), lambda t: t.real[1:3], torch.imag])
+def test_in_place_ops_on_a_moved_complex_slice_give_the_right_gradients(part):
+    def gradient(device):
+        x = leaf(4)
+        moved = torch.complex(data(5, seed=1), data(5, seed=2))[1:].to(device)
+        part(moved.mul_(x.to(device))).mul_(3)
+        moved.abs().sum().backward()
+        return x.grad
+
+    torch.testing.assert_close(gradient(U), gradient("cpu"))
+
+
+def test_a_batched_gradient_is_refused_where_it_would_miss_the_offset():
+    def jacobian(device, copy):
+        def function(x):
+            moved = data(5, seed=1)[1:].detach().mul_(x).to(device, copy=copy)
+            moved[1:3].sin_()
+            return moved.cpu()
+
+        return torch.autograd.functional.jacobian(function, leaf(4), vectorize=True)
+
+    with pytest.raises(NotImplementedError, match="copy=True"):
+        jacobian(U, copy=False)
+    torch.testing.assert_close(jacobian(U, copy=True), jacobian("cpu", copy=True))
+
+
+def test_a_parameter_that_a_hook_moves_does_not_become_a_gradient():
+    weight, u = leaf(3), data(3, seed=1).to(U).requires_grad_()
+    u.register_hook(torch.enable_grad()(lambda _: weight.to(U)))
+    u.sum().backward()
+    u.grad.zero_()
+    assert_same(weight, data(3), device="cpu")
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoints_second_forward_shares_as_its_first_did(reentrant):
     def gradient(device):
         def block(t):
-            host = t * 2
+            host, scale = t * 2, torch.ones(8)
             host.to(device).mul_(3)
-            return host.sin()
+            scale.to(device).add_(1)
+            return host.sin() * scale
 
         x = leaf(8)
         checkpoint(block, x, use_reentrant=reentrant).sum().backward()

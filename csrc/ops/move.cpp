@@ -15,6 +15,7 @@
 #include "memory/lazy_copy.h"
 #include "ops/alias.h"
 #include "ops/extents.h"
+#include "ops/in_backward.h"
 #include "ops/jagged.h"
 #include "ops/register.h"
 #include "ops/retag.h"
@@ -66,9 +67,7 @@ const char* reason_to_copy(const at::Tensor& self, const Request& request, Trans
   if (transfer == Transfer::Cow) {
     return all_parts_can_copy_lazily(self) ? nullptr : "transfer=\"cow\" cannot see other writers";
   }
-  return may_become_a_gradient(self) && !is_sole_owner(self)
-             ? "tensor with other owners in backward"
-             : nullptr;
+  return may_become_a_shared_gradient(self) ? "tensor with other owners in backward" : nullptr;
 }
 
 template <typename Stock>

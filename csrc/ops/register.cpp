@@ -82,6 +82,7 @@ void register_ops() {
   register_jagged_moves();
   register_lazy_clone();
   register_routes();
+  register_view_replays();
   register_collectives();
   register_hot_ops();
   register_special_bridges();

@@ -20,6 +20,7 @@ void register_factories_and_views();
 void register_jagged_moves();
 void register_lazy_clone();
 void register_routes();
+void register_view_replays();
 void register_hot_ops();
 
 // Calls all of the above, and puts the bridge behind every other op.

@@ -4,7 +4,6 @@
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/autograd/generated/Functions.h>
-#include <torch/csrc/autograd/graph_task.h>
 
 #include "compat.h"
 #include "engines/queue.h"
@@ -102,10 +101,6 @@ at::Tensor any_alias(const at::Tensor& source, c10::Device device) {
   return alias;
 }
 
-bool has_python_object(const at::Tensor& tensor) {
-  return tensor.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() != nullptr;
-}
-
 }  // namespace
 
 bool can_retag(const at::Tensor& tensor) {
@@ -143,24 +138,6 @@ at::Tensor retag_lazily(const at::Tensor& source, c10::Device device) {
     result._set_fw_grad(tangent.to(device), kForwardLevel, /*is_inplace_op=*/false);
   }
   return result;
-}
-
-bool is_in_backward() {
-  return autograd::get_current_graph_task_id() != -1;
-}
-
-bool may_become_a_gradient(const at::Tensor& tensor) {
-  return is_in_backward() && !needs_gradient(tensor);
-}
-
-bool is_sole_owner(const at::Tensor& tensor) {
-  if (tensor.use_count() > 1 || has_python_object(tensor) || !is_dense(tensor)) return false;
-  // A view holds its base, which holds the storage too.
-  const bool private_base = tensor.is_view() && tensor._base().use_count() == 1 &&
-                            tensor._base().storage().is_alias_of(tensor.storage());
-  const c10::Storage& storage = tensor.storage();
-  return storage.use_count() == (private_base ? 2 : 1) && storage.resizable() &&
-         !has_other_owners(storage);
 }
 
 }  // namespace unimem

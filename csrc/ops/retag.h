@@ -16,13 +16,4 @@ at::Tensor retag(const at::Tensor& source, c10::Device device, bool non_blocking
 // `source`'s values on `device`, copied at the first write to either. To autograd it is a copy.
 at::Tensor retag_lazily(const at::Tensor& source, c10::Device device);
 
-// Note [A retag looks unshared]
-// Autograd keeps a gradient as `.grad`, or adds into it, when it believes that it alone holds it.
-// A retag has a tensor and a storage of its own, so it always looks that way. Inside a backward
-// pass a move may therefore retag only what nobody else can see, or what autograd is recording: a
-// checkpoint's second forward, or a gradient under create_graph, which it never keeps.
-bool is_in_backward();
-bool may_become_a_gradient(const at::Tensor& tensor);
-bool is_sole_owner(const at::Tensor& tensor);
-
 }  // namespace unimem

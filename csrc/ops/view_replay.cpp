@@ -3,10 +3,11 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty.h>
-#include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/variable.h>
 
+#include "ops/in_backward.h"
 #include "ops/layouts.h"
+#include "ops/register.h"
 
 namespace unimem {
 namespace {
@@ -19,6 +20,11 @@ bool is_plain_strided(const at::Tensor& tensor) {
 
 // In place, since autograd goes on to write the buffer through the view and then returns it.
 void relocate(const at::Tensor& buffer, int64_t offset) {
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      is_plain_strided(buffer) && !buffer._fw_grad(/*level=*/0).defined(),
+      "A batched, dual or subclass gradient cannot pass an in-place op on a moved tensor whose "
+      "base "
+      "has a storage offset. Use the op's out-of-place form, or move with copy=True.");
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   const auto length = static_cast<int64_t>(
       at::detail::computeStorageNbytes(buffer.sizes(), buffer.strides(), /*itemsize=*/1, offset));
@@ -34,9 +40,7 @@ class AtOffset final : public ViewFunc {
       : offset_(offset), chain_(std::move(chain)) {}
 
   at::Tensor operator()(const at::Tensor& base) const override {
-    const bool is_buffer = torch::autograd::get_current_graph_task_id() != -1 &&
-                           is_plain_strided(base) && base.storage_offset() == 0;
-    if (is_buffer) relocate(base, offset_);
+    if (is_in_backward() && base.sym_storage_offset() == 0) relocate(base, offset_);
     return (*chain_)(base);
   }
 
@@ -56,6 +60,11 @@ class AtOffset final : public ViewFunc {
   const std::unique_ptr<ViewFunc> chain_;
 };
 
+void view_with_a_function(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  op.callBoxedForDispatchKey(c10::DispatchKey::Autograd, *stack);
+  replay_at_the_bases_offset(stack->back().toTensor());
+}
+
 }  // namespace
 
 void replay_at_the_bases_offset(const at::Tensor& view) {
@@ -64,6 +73,13 @@ void replay_at_the_bases_offset(const at::Tensor& view) {
   auto& info = const_cast<torch::autograd::ViewInfo&>(meta->get_backward_view());
   if (!is_plain_strided(info.base_) || info.base_.storage_offset() == 0) return;
   info.view_fn_ = std::make_unique<AtOffset>(info.base_.storage_offset(), std::move(info.view_fn_));
+}
+
+void register_view_replays() {
+  auto& kernels = kernels_for("aten", c10::DispatchKey::AutogradPrivateUse1);
+  for (const char* name : {"view_as_real", "view_as_complex", "_conj", "_neg_view"}) {
+    kernels.impl(name, torch::CppFunction::makeFromBoxedFunction<&view_with_a_function>());
+  }
 }
 
 }  // namespace unimem

@@ -1,8 +1,9 @@
 // Note [Replays assume the base's offset]
-// Once a chain of views has a function to replay, as a move gives it, autograd records the slices
-// in it by their absolute offsets. After an in-place op it replays the chain on a gradient buffer
-// that starts at zero. If the base starts elsewhere, as a moved slice does, the gradient would go
-// to the wrong elements. So such a chain first puts the buffer at the base's offset.
+// Once a chain of views has a function to replay, as a move or conj() gives it, autograd records
+// the slices in it by their absolute offsets. After an in-place op it replays the chain on a
+// gradient buffer that starts at zero. If the base starts elsewhere, as a moved slice does, the
+// gradient would go to the wrong elements. So such a chain first puts the buffer at the base's
+// offset.
 #pragma once
 
 #include <ATen/core/Tensor.h>
