@@ -68,11 +68,12 @@ def test_a_sent_tensor_shares_its_bytes(method):
     assert_same(returned, expected + 1)
 
 
+def send(tensor):
+    return pickle.loads(ForkingPickler.dumps(tensor))
+
+
 @pytest.mark.usefixtures("strategy")
 def test_a_storage_that_arrives_again_is_mapped_once():
-    def send(tensor):
-        return pickle.loads(ForkingPickler.dumps(tensor))
-
     u = data(300).to(U)
     first = send(u)
     files = psutil.Process().num_fds()
@@ -90,7 +91,27 @@ def test_a_file_that_is_mapped_as_shared_stays_the_storage(tmp_path):
     assert (tmp_path / "file").read_bytes() == data(300).numpy().tobytes()
 
 
-def test_a_forked_child_moves_shared_memory_whose_file_is_gone():
+@pytest.mark.parametrize("mapping", ["file", *sorted(mp.get_all_sharing_strategies())])
+def test_the_receiver_shares_however_the_bytes_were_mapped(mapping, strategy, tmp_path):
+    if mapping == "file":
+        x = torch.from_file(str(tmp_path / "file"), shared=True, size=300)
+    else:
+        mp.set_sharing_strategy(mapping)
+        x = torch.zeros(300).share_memory_()
+        mp.set_sharing_strategy(strategy)
+    u = x.to(U)
+    send(u).copy_(data(300))
+    assert_same(u, data(300))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_sent_sparse_tensor_goes_on_sharing():
+    u = torch.eye(2).to_sparse_csr().to(U)
+    send(u).fill_(3)
+    assert u.values().tolist() == [3, 3]
+
+
+def test_a_forked_child_moves_and_sends_shared_memory_whose_file_is_gone():
     total = run_script("""
         torch.multiprocessing.set_sharing_strategy("file_system")
         x = torch.ones(300).share_memory_()
@@ -100,7 +121,8 @@ def test_a_forked_child_moves_shared_memory_whose_file_is_gone():
             os.write(wake, b".")
             sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
         os.read(wait, 1)
-        print(x.to("unimem").cpu().sum().item(), flush=True)
+        from multiprocessing.reduction import ForkingPickler as pickler
+        print(pickler.loads(pickler.dumps(x.to("unimem"))).cpu().sum().item(), flush=True)
         os._exit(0)
     """)
     assert total == 300

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.multiprocessing import get_sharing_strategy
 
 from torch_unimem import _C
 from torch_unimem.device.selection import device_count
@@ -15,11 +16,15 @@ _HOST = "_unimem_host"
 _lock = ProcessLock()  # A queue pickles on a thread of its own.
 
 
+def _move(storage: torch.UntypedStorage) -> None:
+    _C.move_to_shared_memory(storage, torch.UntypedStorage._new_shared(storage.nbytes()))
+
+
 def share_memory_(storage: torch.UntypedStorage) -> torch.UntypedStorage:
     """Move the bytes to shared memory, unless they are there. As on the CPU, that is one copy."""
     with _lock:
         if storage.nbytes() > 0 and not _C.in_shared_memory(storage):
-            _C.move_to_shared_memory(storage, torch.UntypedStorage._new_shared(storage.nbytes()))
+            _move(storage)
     return storage
 
 
@@ -44,5 +49,10 @@ def _host_of(storage: torch.UntypedStorage) -> torch.UntypedStorage:
 
 def reduce(storage: torch.UntypedStorage) -> tuple[Any, ...]:
     """Return what to pickle: a CPU storage over the same shared memory, which torch can send."""
-    host = _host_of(share_memory_(storage)) if storage.nbytes() > 0 else None
-    return _rebuild, (host, storage.device)
+    if storage.nbytes() == 0:
+        return _rebuild, (None, storage.device)
+    with _lock:
+        # Otherwise torch would move the twin alone, and the receiver would get a copy.
+        if not _C.can_be_sent(storage, get_sharing_strategy() == "file_system"):
+            _move(storage)
+        return _rebuild, (_host_of(storage), storage.device)

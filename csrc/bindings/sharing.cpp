@@ -28,6 +28,7 @@ void bind_sharing(py::module_& module) {
   module.def("share_storage", checked(retag_storage));
   module.def("move_to_shared_memory", checked(move_storage_to_shared_memory));
   module.def("in_shared_memory", &in_shared_memory);
+  module.def("can_be_sent", &can_be_sent);
   module.def("byte_layouts", checked(byte_layouts));
   module.def("set_audit_listeners", [](py::function on_copy, py::function on_fallback) {
     copy_listener = on_copy.release();

@@ -1,5 +1,7 @@
 #include "memory/interprocess.h"
 
+#include <ATen/MapAllocator.h>
+
 #include <cstring>
 
 #include "memory/allocators.h"
@@ -29,6 +31,14 @@ struct Original {
 
 bool in_shared_memory(const c10::Storage& storage) {
   return is_shared_memory(Original(storage).pointer);
+}
+
+bool can_be_sent(const c10::Storage& storage, bool by_name) {
+  const Original original(storage);
+  if (const auto* file = at::MapAllocator::fromDataPtr(original.pointer)) {
+    return !by_name && file->fd() >= 0;
+  }
+  return by_name && make_stand_in(original.pointer);
 }
 
 c10::Storage share_with_host(const c10::Storage& source) {
