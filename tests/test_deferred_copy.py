@@ -88,15 +88,20 @@ def test_a_source_that_grew_can_be_moved_again(origin):
     assert_same(second[:8], data(8), device=other)
 
 
+class Subclass(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("kind", [torch.Tensor, Subclass])
 @pytest.mark.parametrize("export", [np.from_dlpack, lambda x: torch.from_dlpack(x).numpy()])
-def test_bytes_that_dlpack_exported_are_copied_at_once(export):
-    x = data(300)
+def test_bytes_that_dlpack_exported_are_copied_at_once(export, kind):
+    x = data(300).as_subclass(kind)
     array = export(x)
     with audit() as report:
         u = x.to(U)
     assert report.copies == 1
     x.add_(1)
-    assert_same(u, data(300))
+    assert_same(u.as_subclass(torch.Tensor), data(300))
     del u
     _filler = overwrite_freed_memory(300)
     assert_same(torch.tensor(array), data(300) + 1, device="cpu")
@@ -108,3 +113,12 @@ def test_shared_memory_stays_shared_after_a_move_of_either_kind():
     snapshot = u.cpu()
     assert u.is_shared()
     assert not shares_memory(snapshot, u)
+
+
+@pytest.mark.parametrize("device", ["cpu", U])
+def test_a_lazy_clone_is_an_inference_tensor_only_in_inference_mode(device):
+    x = data(8).to(device) + 0
+    with torch.inference_mode():
+        inside = x._lazy_clone()
+    assert inside.is_inference()
+    assert_same(inside._lazy_clone().add_(1), data(8) + 1, device=device)

@@ -5,7 +5,7 @@ import io
 
 import pytest
 import torch
-from helpers import U, data
+from helpers import U, data, overwrite_freed_memory
 from torch import nn
 
 from torch_unimem import audit, flags, shares_memory
@@ -112,9 +112,11 @@ RESTRUCTURING = {
     "t_": ("coo", lambda t: t.t_()),
     "add_": ("coo", lambda t: t.add_(diagonal(t))),
     "mul_": ("coo", lambda t: t.mul_(diagonal(t))),
+    "coalescing": ("uncoalesced", lambda t: t.div_(0.3, rounding_mode="floor")),
     "zero_": ("csr", lambda t: t.zero_()),
     "out=": ("coo", lambda t: torch.neg(diagonal(t), out=t)),
     "copy_": ("coo", lambda t: t.copy_(diagonal(t))),
+    "zero point": ("per tensor", lambda t: torch.ops.quantized.add_scalar_out(t, 100.0, t)),
     "scale": (
         "per tensor",
         lambda t: t.copy_(torch.quantize_per_tensor(data(4, 4), 2, 9, t.dtype)),
@@ -132,6 +134,16 @@ def test_a_change_of_structure_leaves_the_source_whole(name, change):
     assert report.copies > 0
     assert_matches(u, expected)
     assert_matches(x, LAYOUTS[name](), device="cpu")
+
+
+def test_exported_values_outlive_a_change_of_structure():
+    x = torch.eye(300).to_sparse()
+    u = x.to(U)
+    exported = torch.from_dlpack(u.values())
+    u.t_()
+    del x
+    _filler = overwrite_freed_memory(300)
+    assert_matches(exported, torch.ones(300))
 
 
 @pytest.mark.parametrize("name", ["coo", "csr"])

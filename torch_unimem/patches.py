@@ -82,7 +82,7 @@ def _let_dlpack_say_whether_to_copy() -> None:
             self = self.to(torch.device(ours[kind], index), copy=bool(options.get("copy")))
             options |= {"dl_device": None, "copy": None}
         capsule = stock(self, **options)
-        plain = type(self) in (torch.Tensor, torch.nn.Parameter)
+        plain = not torch._C._dispatch_keys(self).has(torch.DispatchKey.Python)
         if plain and self.device.type in ours.values() and not options.get("copy"):
             _C.note_export(self.untyped_storage())
         return capsule

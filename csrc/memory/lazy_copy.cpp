@@ -19,6 +19,7 @@ c10::Storage holder_on(const c10::Storage& source, c10::Device device) {
   c10::Storage copy = new_lazy_holder_unsafe(source);
   TORCH_CHECK(copy, "A tensor was shared by one thread while another moved it copy-on-write. ",
               "Finish one move before starting the other.");
+  if (device == source.device()) return copy;  // Its allocator may be the pinned one.
   copy.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().unsafe_set_device(device);
   copy.unsafeGetStorageImpl()->set_allocator(allocator_for(device));
   return copy;

@@ -6,23 +6,10 @@
 
 #include "compat.h"
 #include "memory/allocators.h"
-#include "memory/audit.h"
 #include "memory/locks.h"
 #include "memory/shared_bytes.h"
 
 namespace unimem {
-namespace {
-
-void reallocate(const c10::Storage& storage, size_t nbytes) {
-  c10::DataPtr bytes = allocator_for(storage.device())->allocate(nbytes);
-  if (const size_t kept = std::min(nbytes, storage.nbytes()); kept > 0 && storage.data()) {
-    std::memcpy(bytes.get(), storage.data(), kept);
-  }
-  replace_bytes(storage, std::move(bytes), storage.data());
-  storage.set_nbytes(nbytes);
-}
-
-}  // namespace
 
 void replace_bytes(const c10::Storage& storage, c10::DataPtr bytes, const void* expected) {
   c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
@@ -35,15 +22,14 @@ void replace_bytes(const c10::Storage& storage, c10::DataPtr bytes, const void* 
   if (bytes.get_deleter() == &c10::refcounted_deleter) drop_share(std::move(bytes));
 }
 
-void stop_sharing(const c10::Storage& storage, std::string_view reason) {
-  if (!has_other_owners(storage)) return;
-  audit::note_copy(reason, storage.nbytes());
-  reallocate(storage, storage.nbytes());
-}
-
 void resize_storage(const c10::Storage& storage, size_t nbytes) {
   TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
-  reallocate(storage, nbytes);
+  c10::DataPtr bytes = allocator_for(storage.device())->allocate(nbytes);
+  if (const size_t kept = std::min(nbytes, storage.nbytes()); kept > 0 && storage.data()) {
+    std::memcpy(bytes.get(), storage.data(), kept);
+  }
+  replace_bytes(storage, std::move(bytes), storage.data());
+  storage.set_nbytes(nbytes);
 }
 
 }  // namespace unimem

@@ -9,9 +9,6 @@ namespace unimem {
 // longer at `expected`, another thread was first, and it is `bytes` that go.
 void replace_bytes(const c10::Storage& storage, c10::DataPtr bytes, const void* expected);
 
-// If the bytes have other owners, gives the storage a counted copy of them.
-void stop_sharing(const c10::Storage& storage, std::string_view reason);
-
 // Gives a unimem storage new bytes, which start with its old values.
 void resize_storage(const c10::Storage& storage, size_t nbytes);
 

@@ -12,15 +12,15 @@ namespace {
 
 at::Tensor lazy_clone(const at::Tensor& self) {
   if (on_unimem(self)) queue::fence();
-  const c10::Device device = self.device();
   const bool lazily = can_copy_lazily(self.storage());
   if (!lazily && make_exclusive(self.storage())) return at::native::_lazy_clone(self);
   // A write through another owner would go unseen, so the copy cannot wait.
   if (!lazily) audit::note_copy("_lazy_clone of shared bytes", self.storage().nbytes());
-  at::Tensor clone = alias_on(self, device, [&](const auto& bytes) {
-    return lazily ? lazy_copy(bytes, device) : eager_copy(bytes, device);
-  });
-  give_own_version(clone);
+  at::Tensor clone = at::detail::make_tensor<c10::TensorImpl>(
+      (lazily ? lazy_copy : eager_copy)(self.storage(), self.device()), self.key_set(),
+      self.dtype());
+  clone.unsafeGetTensorImpl()->set_sizes_and_strides(self.sizes(), self.strides(),
+                                                     self.storage_offset());
   return clone;
 }
 

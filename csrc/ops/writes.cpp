@@ -1,10 +1,13 @@
 #include "ops/writes.h"
 
+#include <ATen/SparseTensorImpl.h>
 #include <ATen/core/QuantizerBase.h>
 
-#include "memory/deferred_copy.h"
+#include "memory/audit.h"
 #include "memory/host_views.h"
-#include "memory/reallocation.h"
+#include "memory/interprocess.h"
+#include "memory/lazy_copy.h"
+#include "ops/alias.h"
 #include "ops/extents.h"
 #include "ops/layouts.h"
 #include "ops/values.h"
@@ -23,16 +26,32 @@ bool may_change_structure(const c10::OperatorHandle& op, Arguments arguments,
   if (is_dense(written) || written.is_nested()) return false;
   const std::string& name = op.schema().name();
   if (written.is_quantized()) {
+    if (name.starts_with("quantized::")) return true;
     if (name != "aten::copy_" || !arguments[1].toTensor().is_quantized()) return false;
     return !written.quantizer()->equalTo(arguments[1].toTensor().quantizer());
   }
+  if (name == "aten::_coalesced_" || name == "aten::fill_" || name == "aten::normal_") return false;
+  if (written.is_sparse() && !impl_as<at::SparseTensorImpl>(written).coalesced()) return true;
   bool alone = true;
   for (const c10::IValue& argument : arguments) {
     visit_tensors(argument, [&](const at::Tensor& operand) {
       alone &= operand.is_same(written) || (is_dense(operand) && operand.dim() == 0);
     });
   }
-  return !(alone && op.hasTag(at::Tag::pointwise)) && name != "aten::_coalesced_";
+  return !(alone && op.hasTag(at::Tag::pointwise));
+}
+
+// The old storages stay as they are, since pointers to their bytes may have been exported. Shared
+// memory stays shared, as on the CPU.
+void stop_sharing(const at::Tensor& tensor) {
+  bool copied = false;
+  const at::Tensor own = alias_on(tensor, tensor.device(), [&](const c10::Storage& bytes) {
+    if (!has_other_owners(bytes) || in_shared_memory(bytes)) return bytes;
+    audit::note_copy("change to the structure of a moved tensor", bytes.nbytes());
+    copied = true;
+    return eager_copy(bytes, tensor.device());
+  });
+  if (copied) become(tensor, own);
 }
 
 void prepare_write(const std::string& op, const at::Tensor& tensor) {
@@ -57,11 +76,7 @@ void prepare_writes(const c10::OperatorHandle& op, Arguments arguments) {
     if (!is_written(op.schema(), arguments, i)) continue;
     visit_tensors(arguments[i], [&](const at::Tensor& operand) {
       if (!on_unimem(operand)) return;
-      if (may_change_structure(op, arguments, operand)) {
-        for_each_part(operand, [](const at::Tensor& part) {
-          stop_sharing(part.storage(), "change to the structure of a moved tensor");
-        });
-      }
+      if (may_change_structure(op, arguments, operand)) stop_sharing(operand);
       // set_ and the like are declared as writes but leave the bytes alone.
       if (!op.hasTag(at::Tag::inplace_view)) prepare_write(op.schema().name(), operand);
     });
