@@ -3,7 +3,7 @@
 // the slices in it by their absolute offsets. After an in-place op it replays the chain on a
 // gradient buffer that starts at zero. If the base starts elsewhere, as a moved slice does, the
 // gradient would go to the wrong elements. So such a chain first puts the buffer at the base's
-// offset.
+// offset, behind unused bytes, which the gradient's storage keeps.
 #pragma once
 
 #include <ATen/core/Tensor.h>
