@@ -29,6 +29,11 @@ def test_generate_from_a_device_map(options):
     assert_same(generate(U), generate("cpu"))
 
 
+def test_an_automatic_device_map_with_max_memory_puts_the_model_on_the_device():
+    model = AutoModelForCausalLM.from_pretrained(GPT, device_map="auto", max_memory={0: "4GiB"})
+    assert {parameter.device.type for parameter in model.parameters()} == {U}
+
+
 def test_loading_adds_no_second_copy_of_the_weights():
     script = """
         import psutil, transformers
