@@ -1,5 +1,6 @@
 """A seeded sample of the conformance cases, and proof that the harness can fail."""
 
+import copy
 import json
 
 import pytest
@@ -7,7 +8,8 @@ import torch
 from helpers import data, run
 
 from torch_unimem import shares_memory
-from torch_unimem.conformance.catalog import all_cases
+from torch_unimem.conformance import op_checks
+from torch_unimem.conformance.catalog import all_cases, op_case
 from torch_unimem.conformance.replica import Replica
 from torch_unimem.conformance.results import run_case
 from torch_unimem.conformance.selection import select
@@ -28,6 +30,21 @@ library.impl("tan", lambda x: os.abort(), "PrivateUse1")
 def test_case(name):
     result = run_case(all_cases()[name], most_samples=8)
     assert result.failures == []
+
+
+ORDINARY = ["ops/mul/", "foreach/_foreach_neg/", "modules/nn.Linear/", "optimizers/SGD/"]
+
+
+@pytest.mark.parametrize("name", select(ORDINARY, ["float64"]))
+def test_each_check_compares_results_and_not_just_errors(name):
+    assert run_case(all_cases()[name], most_samples=20).samples["passed"] > 0
+
+
+def test_a_fault_in_a_check_is_a_failure_and_not_the_same_error():
+    op = copy.copy(all_cases()["ops/mul/forward/float32"].trials.args[0])
+    case = op_case("ops", op, op_checks.forward, torch.float32)
+    del op.name
+    assert "the check itself raised" in run_case(case).failures[0]
 
 
 def test_a_wrong_kernel_and_a_crash_are_each_their_ops_failure(tmp_path):

@@ -23,7 +23,8 @@ def _defined_contents(op: Any) -> Iterator[None]:
     """Have torch fill what `empty` and its kin return, so that their results can be compared."""
     before = torch.are_deterministic_algorithms_enabled()
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-    fill = op.has_nondeterministic_output or "empty" in op.name or "resize" in op.name
+    marked = getattr(op, "has_nondeterministic_output", False)  # torch 2.11 has no such mark.
+    fill = marked or "empty" in op.name or "resize" in op.name
     torch._C._set_deterministic_algorithms(before or fill, warn_only=warn_only or fill)
     try:
         yield

@@ -4,9 +4,11 @@ import contextlib
 import ctypes
 import enum
 import re
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from torch_unimem.engines import choice
 
 SEED = 1234
 CPU_DISAGREES = "the CPU disagrees with itself"
+_PACKAGE = Path(__file__).parent
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,15 @@ class _Outcome:
     error: Exception | None = None
 
 
+def _is_our_bug(error: Exception) -> bool:
+    """A name that this torch lacks would fail both sides alike, and so hide the whole check."""
+    if not isinstance(error, AttributeError | NameError | ImportError):
+        return False
+    frames = traceback.extract_tb(error.__traceback__)
+    asker = next(frame for frame in reversed(frames) if not frame.name.startswith("__getattr"))
+    return Path(asker.filename).parent == _PACKAGE
+
+
 def _attempt(trial: Trial, device: str) -> _Outcome:
     outcome = _Outcome(Replica(device))
     torch.default_generator.manual_seed(SEED)
@@ -54,6 +66,8 @@ def _attempt(trial: Trial, device: str) -> _Outcome:
         try:
             outcome.result = trial.run(outcome.replica)
         except Exception as error:
+            if _is_our_bug(error):
+                raise
             outcome.error = error
     return outcome
 
