@@ -127,6 +127,8 @@ __all__ = [
 
 # Activation checkpointing replays the device's random numbers only if it finds this.
 _initialized = True
+# Without this, torch 2.11 never takes the device for initialised, and its synchronize does nothing.
+_lazy_init = init
 
 
 def _is_in_bad_fork() -> bool:
