@@ -23,8 +23,7 @@ void relocate(const at::Tensor& buffer, int64_t offset) {
   TORCH_CHECK_NOT_IMPLEMENTED(
       is_plain_strided(buffer) && !buffer._fw_grad(/*level=*/0).defined(),
       "A batched, dual or subclass gradient cannot pass an in-place op on a moved tensor whose "
-      "base "
-      "has a storage offset. Use the op's out-of-place form, or move with copy=True.");
+      "base has a storage offset. Use the op's out-of-place form, or move with copy=True.");
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   const auto length = static_cast<int64_t>(
       at::detail::computeStorageNbytes(buffer.sizes(), buffer.strides(), /*itemsize=*/1, offset));
@@ -69,7 +68,7 @@ void view_with_a_function(const c10::OperatorHandle& op, torch::jit::Stack* stac
 
 void replay_at_the_bases_offset(const at::Tensor& view) {
   const auto* meta = torch::autograd::impl::get_view_autograd_meta(view);
-  if (!meta || !meta->has_bw_view()) return;
+  if (!meta || !meta->has_bw_view() || !meta->get_backward_view().has_view_fn()) return;
   auto& info = const_cast<torch::autograd::ViewInfo&>(meta->get_backward_view());
   if (!is_plain_strided(info.base_) || info.base_.storage_offset() == 0) return;
   info.view_fn_ = std::make_unique<AtOffset>(info.base_.storage_offset(), std::move(info.view_fn_));

@@ -10,7 +10,7 @@
 
 namespace unimem {
 
-// For a new autograd view that has a view function. The views taken from it inherit the step.
+// For a new autograd view. The views taken from it inherit the step.
 void replay_at_the_bases_offset(const at::Tensor& view);
 
 }  // namespace unimem
