@@ -30,6 +30,7 @@ size_t adopted_bytes(c10::Device device) {
   std::vector<Extent> extents;
   for (const Weak& entry : all) {
     const auto storage = entry.lock();
+    const std::lock_guard unchanged(mutex_for(Lock::Ownership));  // Another thread may resize it.
     if (!storage || storage->device() != device || pool::heap_of(storage->data())) continue;
     const auto* data = static_cast<const char*>(storage->data());
     if (data) extents.push_back({data, data + storage->nbytes()});

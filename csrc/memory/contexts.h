@@ -22,6 +22,13 @@ inline void replace_context(c10::StorageImpl& storage, void* context, c10::Delet
   __atomic_store_n(&slot.get_deleter(), deleter, __ATOMIC_RELEASE);
 }
 
+// Assigning a DataPtr would write the deleter too. The address is its first member.
+inline void replace_address(c10::StorageImpl& storage, void* address) {
+  void*& slot = *reinterpret_cast<void**>(&storage._mutable_data_ptr_no_checks());
+  TORCH_INTERNAL_ASSERT(slot == storage.data());
+  slot = address;
+}
+
 inline c10::DeleterFnPtr deleter_of(c10::StorageImpl& storage) {
   return __atomic_load_n(&context_of(storage).get_deleter(), __ATOMIC_ACQUIRE);
 }

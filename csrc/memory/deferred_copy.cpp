@@ -17,14 +17,14 @@ void before_write(c10::StorageImpl* storage) {
   materialize(c10::Storage(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage)));
 }
 
-// Returns the old share. A thread that no longer finds the storage lazy finds the new bytes.
+// Returns the old share. A thread that finds no hook, or no lazy storage, finds the new bytes.
 c10::DataPtr swap_in(c10::StorageImpl& storage, c10::DataPtr bytes) {
-  c10::DataPtr& slot = storage._mutable_data_ptr_no_checks();
-  c10::DataPtr old = std::move(slot);
-  slot = {bytes.get(), nullptr, kLazyDeleter, old.device()};
-  replace_context(storage, bytes.release_context(), bytes.get_deleter());
+  const c10::DataPtr& old = storage.data_ptr();
+  void *address = old.get(), *share = old.get_context();
+  replace_address(storage, bytes.get());
   compat::set_materializer(storage, nullptr);
-  return old;
+  replace_context(storage, bytes.release_context(), bytes.get_deleter());
+  return {address, share, kLazyDeleter, storage.device()};
 }
 
 }  // namespace

@@ -1,5 +1,7 @@
 #include "memory/host_views.h"
 
+#include "memory/locks.h"
+
 namespace unimem {
 
 void watch_host_view(const c10::Storage& view, Extent extent) {
@@ -29,6 +31,7 @@ bool write_reaches_host_view(const c10::Storage& storage, Extent written) {
   // A view that was reallocated since has stopped sharing.
   return std::any_of(candidates.begin(), candidates.end(), [&](const auto& candidate) {
     const auto view = candidate.lock();
+    const std::lock_guard unchanged(mutex_for(Lock::Ownership));
     return view && view->data() == storage.data();
   });
 }

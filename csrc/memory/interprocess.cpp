@@ -54,7 +54,7 @@ c10::Storage share_with_host(const c10::Storage& source) {
 void move_to_shared_memory(const c10::Storage& storage, const c10::Storage& host) {
   audit::note_copy("move to shared memory", storage.nbytes());
   std::memcpy(host.mutable_data(), storage.data(), storage.nbytes());
-  replace_bytes(storage, share_bytes(host, storage.device()), storage.data());
+  replace_bytes(storage, share_bytes(host, storage.device()), storage.nbytes(), storage.data());
   storage.unsafeGetStorageImpl()->set_resizable(false);
 }
 

@@ -11,11 +11,13 @@
 
 namespace unimem {
 
-void replace_bytes(const c10::Storage& storage, c10::DataPtr bytes, const void* expected) {
+void replace_bytes(const c10::Storage& storage, c10::DataPtr bytes, size_t nbytes,
+                   const void* expected) {
   c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
   std::unique_lock lock(mutex_for(Lock::Ownership));
   if (impl.data() == expected) {
     std::swap(impl._mutable_data_ptr_no_checks(), bytes);
+    impl.set_nbytes(nbytes);
     compat::set_materializer(impl, nullptr);
   }
   lock.unlock();
@@ -28,8 +30,7 @@ void resize_storage(const c10::Storage& storage, size_t nbytes) {
   if (const size_t kept = std::min(nbytes, storage.nbytes()); kept > 0 && storage.data()) {
     std::memcpy(bytes.get(), storage.data(), kept);
   }
-  replace_bytes(storage, std::move(bytes), storage.data());
-  storage.set_nbytes(nbytes);
+  replace_bytes(storage, std::move(bytes), nbytes, storage.data());
 }
 
 }  // namespace unimem

@@ -74,9 +74,7 @@ void Loan::settle_storages() {
     if (lent.alias.data() == lent.data) continue;
     c10::DataPtr moved = lent.alias.set_data_ptr({nullptr, c10::kCPU});
     moved.unsafe_set_device(lent.owner.device());
-    const void* data = moved.get();
-    replace_bytes(lent.owner, std::move(moved), /*expected=*/lent.data);
-    if (lent.owner.data() == data) lent.owner.set_nbytes(lent.alias.nbytes());
+    replace_bytes(lent.owner, std::move(moved), lent.alias.nbytes(), /*expected=*/lent.data);
     lent.alias.set_data_ptr_noswap(borrow(lent.owner));
     lent.borrowed = true;
   }
