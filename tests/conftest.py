@@ -13,3 +13,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 def restore_flags():
     with torch_unimem.flags(**torch_unimem.get_flags()):
         yield
+
+
+@pytest.fixture
+def cow(restore_flags):
+    torch_unimem.set_flags(transfer="cow")

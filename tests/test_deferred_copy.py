@@ -5,14 +5,9 @@ import pytest
 import torch
 from helpers import U, assert_same, data, overwrite_freed_memory, run_script
 
-from torch_unimem import audit, flags, set_flags, shares_memory
+from torch_unimem import audit, flags, shares_memory
 
 pytestmark = pytest.mark.usefixtures("cow")
-
-
-@pytest.fixture
-def cow(restore_flags):
-    set_flags(transfer="cow")
 
 
 def test_running_out_of_memory_leaves_both_sides_their_values():

@@ -8,14 +8,11 @@ import torch
 from helpers import U, assert_same, data, overwrite_freed_memory
 from torch import nn
 
-from torch_unimem import SharedWriteWarning, audit, flags, set_flags, shares_memory
+from torch_unimem import SharedWriteWarning, audit, flags, shares_memory
 
 
+@pytest.mark.usefixtures("cow")
 class TestCopyOnWrite:
-    @pytest.fixture(autouse=True)
-    def cow(self, restore_flags):
-        set_flags(transfer="cow")
-
     @pytest.mark.parametrize("origin", ["cpu", U])
     @pytest.mark.parametrize("written", [0, 1])
     def test_the_first_write_copies_and_the_other_side_keeps_its_values(self, origin, written):

@@ -18,7 +18,7 @@ Regions& regions_of(Engine& engine) {
 // Calls `visit` with the segment that holds the storage, or else with the storage's own bytes.
 void with_owner(const c10::Storage& storage, c10::function_ref<void(Extent, Attachments&)> visit) {
   if (pool::with_segment(storage.data(), visit)) return;
-  if (!is_shared(storage)) drop_share(share_bytes(storage, storage.device()));  // Makes the record.
+  ensure_record(storage);
   const auto* data = static_cast<const char*>(storage.data());
   with_shared_bytes(storage, [&](SharedBytes& bytes) {
     visit({data, data + storage.nbytes()}, bytes.attachments);
@@ -60,7 +60,7 @@ c10::Storage adopt_native(Engine& engine, const c10::Storage& native, void* addr
   const auto mapping =
       std::make_shared<Mapping>(static_cast<const char*>(address), const_cast<void*>(native.data()),
                                 engine.mapper().rules().handles_are_addresses);
-  drop_share(share_bytes(adopted, device));
+  ensure_record(adopted);
   with_shared_bytes(adopted, [&](SharedBytes& bytes) { bytes.attachments.add(&engine, mapping); });
   return adopted;
 }

@@ -109,6 +109,10 @@ void drop_share(c10::DataPtr share) {
   if (share.get_context()) release(static_cast<Count*>(share.release_context()));
 }
 
+void ensure_record(const c10::Storage& storage) {
+  if (!is_shared(storage)) drop_share(share_bytes(storage, storage.device()));
+}
+
 c10::Storage alias_storage(c10::DataPtr bytes, size_t nbytes, bool resizable) {
   c10::Allocator* allocator = allocator_for(bytes.device());
   return c10::Storage(c10::make_intrusive<AliasStorage>(c10::StorageImpl::use_byte_size_t(), nbytes,
@@ -143,8 +147,8 @@ void set_promise(const c10::Storage& storage, bool promised) {
 }
 
 void note_export(const c10::Storage& storage) {
-  if (!storage.resizable()) return;                    // It counts as foreign memory already.
-  drop_share(share_bytes(storage, storage.device()));  // Makes the record.
+  if (!storage.resizable()) return;  // It counts as foreign memory already.
+  ensure_record(storage);
   with_shared_bytes(storage, [](SharedBytes& bytes) { bytes.exported = true; });
 }
 

@@ -64,6 +64,9 @@ void note_export(const c10::Storage& storage);
 // Gives a sole owner its original deleter back. False if anything else can reach the bytes.
 bool make_exclusive(const c10::Storage& storage);
 
+// Gives the bytes a SharedBytes record if they have none, without adding an owner.
+void ensure_record(const c10::Storage& storage);
+
 // Calls `visit` with the lock held, unless the bytes were never shared.
 void with_shared_bytes(const c10::Storage& storage, c10::function_ref<void(SharedBytes&)> visit);
 
