@@ -16,9 +16,9 @@ SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize=vptr", "-fno-saniti
 SOURCES = [ROOT / "csrc", ROOT / "third_party"]
 
 
-# Each group of folders is compiled as one file, so that torch's headers are parsed twice and not
-# forty times, and the path of an op is inlined.
-UNITS = {"core": ("memory", "engines", "ops"), "front": ("runtime", "bindings")}
+# csrc is compiled as two files, so that torch's headers are parsed twice and not fifty times, and
+# the path of an op is inlined. These folders make one, and all others the other.
+FRONT = ("move", "ops", "runtime", "bindings")
 
 
 def files(pattern: str) -> list[str]:
@@ -59,8 +59,9 @@ class Build(BuildExtension):
         """Replace the sources in csrc by the units that include them."""
         original = extension.sources
         extension.sources = [name for name in original if not name.startswith("csrc")]
-        for unit, folders in UNITS.items():
-            members = [Path(name) for name in original if Path(name).parts[1] in folders]
+        ours = [Path(name) for name in original if name.startswith("csrc")]
+        for unit, in_front in (("core", False), ("front", True)):
+            members = [path for path in ours if (path.parts[1] in FRONT) == in_front]
             text = "".join(f'#include "{member.relative_to("csrc")}"\n' for member in members)
             path = Path(self.build_temp, f"{unit}.cpp")
             if not path.exists() or path.read_text() != text:

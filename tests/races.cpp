@@ -5,15 +5,15 @@
 #include <random>
 #include <thread>
 
-#include "memory/adopted.h"
-#include "memory/allocators.h"
-#include "memory/devices.h"
-#include "memory/host_views.h"
-#include "memory/lazy_copy.h"
-#include "memory/pool.h"
-#include "memory/pool_statistics.h"
-#include "memory/reallocation.h"
-#include "memory/shared_bytes.h"
+#include "pool/allocators.h"
+#include "pool/devices.h"
+#include "pool/pool.h"
+#include "pool/pool_statistics.h"
+#include "storage/adopted.h"
+#include "storage/host_views.h"
+#include "storage/lazy_copy.h"
+#include "storage/reallocation.h"
+#include "storage/shared_bytes.h"
 
 using namespace unimem;
 

@@ -24,7 +24,7 @@ POINTER = ctypes.c_void_p
 
 @functools.cache
 def harness():
-    core = ["engines/regions.cpp", "memory/locks.cpp", "memory/pages.cpp"]
+    core = ["engines/regions.cpp", "base/locks.cpp", "pool/pages.cpp"]
     sources = [DOUBLES / "harness.cpp", *sorted(ROOT.glob("third_party/*.cpp"))]
     headers = [*ROOT.glob("third_party/*.h"), *ROOT.glob("csrc/engines/**/*.h")]
     sources += [ROOT / "csrc" / name for name in core]

@@ -8,7 +8,8 @@ from helpers import ROOT
 from torch_unimem import _C
 
 CSRC = ROOT / "csrc"
-LAYERS = ["memory", "engines", "ops", "runtime", "bindings"]
+LAYERS = ["base", "pool", "storage", "engines", "tensor", "move", "bridge", "ops"]
+LAYERS += ["runtime", "bindings"]
 
 
 def includes(folder):

@@ -24,9 +24,13 @@ ctypes.memmove(ctypes.create_string_buffer(64), torch.ones(64, device="unimem").
 
 
 def build_races() -> Path:
-    """Return the program that tests/races.cpp and csrc/memory make."""
+    """Return the program that tests/races.cpp and the folders below the engines make."""
     home = Path(torch.__file__).parent
-    sources = [*sorted(ROOT.glob("csrc/memory/*.cpp")), ROOT / "tests" / "races.cpp"]
+    folders = [ROOT / "csrc" / name for name in ("base", "pool", "storage")]
+    sources = [
+        *(path for f in folders for path in sorted(f.glob("*.cpp"))),
+        ROOT / "tests/races.cpp",
+    ]
     (WORK / "races.cpp").write_text("".join(f'#include "{source}"\n' for source in sources))
     flags = ["-std=c++20", "-O1", "-g1", "-fsanitize=thread", "-Wno-tsan", f"-I{ROOT / 'csrc'}"]
     flags += [f"-isystem{home / 'include'}", f"-isystem{home / 'include/torch/csrc/api/include'}"]

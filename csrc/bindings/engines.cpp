@@ -1,8 +1,8 @@
 #include "bindings/bindings.h"
+#include "bridge/offload_policy.h"
 #include "engines/queue.h"
-#include "memory/allocators.h"
-#include "ops/offload_policy.h"
-#include "ops/user_loan.h"
+#include "pool/allocators.h"
+#include "tensor/user_loan.h"
 
 namespace unimem {
 namespace {

@@ -1,8 +1,8 @@
 #include "bindings/bindings.h"
-#include "memory/adopted.h"
-#include "memory/pool.h"
-#include "memory/pool_statistics.h"
-#include "memory/system_memory.h"
+#include "pool/pool.h"
+#include "pool/pool_statistics.h"
+#include "pool/system_memory.h"
+#include "storage/adopted.h"
 
 namespace unimem {
 

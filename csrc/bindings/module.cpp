@@ -1,9 +1,9 @@
+#include "base/flags.h"
 #include "bindings/bindings.h"
 #include "engines/generator.h"
-#include "flags.h"
-#include "memory/allocators.h"
-#include "memory/devices.h"
 #include "ops/register.h"
+#include "pool/allocators.h"
+#include "pool/devices.h"
 #include "runtime/runtime.h"
 
 namespace unimem {

@@ -1,10 +1,10 @@
+#include "base/audit.h"
 #include "bindings/bindings.h"
-#include "memory/audit.h"
-#include "memory/interprocess.h"
-#include "memory/shared_bytes.h"
-#include "ops/extents.h"
-#include "ops/storages.h"
-#include "ops/writes.h"
+#include "bridge/writes.h"
+#include "move/storages.h"
+#include "storage/interprocess.h"
+#include "storage/shared_bytes.h"
+#include "tensor/extents.h"
 
 namespace unimem {
 namespace {

@@ -1,10 +1,10 @@
 #include "engines/addresses.h"
 
+#include "base/locks.h"
 #include "engines/engine.h"
-#include "memory/allocators.h"
-#include "memory/locks.h"
-#include "memory/pool.h"
-#include "memory/shared_bytes.h"
+#include "pool/allocators.h"
+#include "pool/pool.h"
+#include "storage/shared_bytes.h"
 
 namespace unimem {
 namespace {

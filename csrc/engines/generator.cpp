@@ -2,7 +2,7 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 
-#include "memory/devices.h"
+#include "pool/devices.h"
 
 namespace unimem {
 namespace {

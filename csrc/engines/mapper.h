@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "memory/extent.h"
+#include "base/extent.h"
 
 namespace unimem {
 

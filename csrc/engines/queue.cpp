@@ -4,10 +4,10 @@
 
 #include <deque>
 
+#include "base/locks.h"
 #include "engines/engine.h"
-#include "memory/locks.h"
-#include "memory/pages.h"
-#include "memory/pool.h"
+#include "pool/pages.h"
+#include "pool/pool.h"
 
 namespace unimem::queue {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "memory/locks.h"
+#include "base/locks.h"
 
 namespace unimem {
 namespace {

@@ -9,11 +9,11 @@
 #ifdef USE_DISTRIBUTED
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
+#include "bridge/values.h"
 #include "engines/queue.h"
-#include "memory/allocators.h"
-#include "ops/alias.h"
-#include "ops/loan_table.h"
-#include "ops/values.h"
+#include "pool/allocators.h"
+#include "tensor/alias.h"
+#include "tensor/loan_table.h"
 
 namespace unimem {
 namespace {

@@ -9,9 +9,9 @@
 #include <ATen/ops/view_as_real_native.h>
 #include <ATen/ops/view_native.h>
 
-#include "memory/allocators.h"
-#include "memory/devices.h"
 #include "ops/register.h"
+#include "pool/allocators.h"
+#include "pool/devices.h"
 
 namespace unimem {
 namespace {

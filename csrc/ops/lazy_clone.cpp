@@ -1,11 +1,11 @@
 // torch's _lazy_clone refuses a storage behind a reference count, which a move gives its source.
 #include <ATen/ops/_lazy_clone_native.h>
 
+#include "base/audit.h"
 #include "engines/queue.h"
-#include "memory/audit.h"
-#include "memory/lazy_copy.h"
-#include "ops/alias.h"
 #include "ops/register.h"
+#include "storage/lazy_copy.h"
+#include "tensor/alias.h"
 
 namespace unimem {
 namespace {

@@ -1,9 +1,10 @@
 #include "ops/register.h"
 
-#include <map>
-
-#include "ops/alias.h"
-#include "ops/bridge.h"
+#include "bridge/bridge.h"
+#include "move/jagged.h"
+#include "move/move.h"
+#include "move/view_replay.h"
+#include "tensor/alias.h"
 
 namespace unimem {
 namespace {
@@ -68,13 +69,6 @@ void register_bridge_over_composites() {
 }
 
 }  // namespace
-
-torch::Library& kernels_for(const std::string& name_space, DispatchKey key) {
-  static auto& libraries = *new std::map<std::pair<std::string, DispatchKey>, torch::Library>();
-  return libraries
-      .try_emplace({name_space, key}, torch::Library::IMPL, name_space, key, __FILE__, __LINE__)
-      .first->second;
-}
 
 void register_ops() {
   register_moves();

@@ -4,15 +4,15 @@
 #include <ATen/ops/dropout_native.h>
 #include <ATen/ops/empty_like.h>
 
+#include "base/audit.h"
+#include "bridge/host_autocast.h"
+#include "bridge/values.h"
 #include "engines/engine.h"
 #include "engines/queue.h"
-#include "memory/allocators.h"
-#include "memory/audit.h"
-#include "ops/alias.h"
-#include "ops/host_autocast.h"
+#include "move/retag.h"
 #include "ops/register.h"
-#include "ops/retag.h"
-#include "ops/values.h"
+#include "pool/allocators.h"
+#include "tensor/alias.h"
 
 namespace unimem {
 namespace {

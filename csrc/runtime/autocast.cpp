@@ -4,9 +4,9 @@
 
 #include <set>
 
-#include "memory/devices.h"
+#include "bridge/values.h"
 #include "ops/register.h"
-#include "ops/values.h"
+#include "pool/devices.h"
 #include "runtime/runtime.h"
 
 namespace unimem {

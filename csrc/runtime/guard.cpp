@@ -9,9 +9,9 @@
 #include <chrono>
 #include <utility>
 
-#include "compat.h"
+#include "base/compat.h"
 #include "engines/queue.h"
-#include "memory/devices.h"
+#include "pool/devices.h"
 #include "runtime/runtime.h"
 
 namespace unimem {

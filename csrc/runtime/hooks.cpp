@@ -4,11 +4,11 @@
 
 #include "engines/generator.h"
 #include "engines/queue.h"
-#include "memory/allocators.h"
-#include "memory/devices.h"
-#include "memory/pool.h"
-#include "memory/reallocation.h"
+#include "pool/allocators.h"
+#include "pool/devices.h"
+#include "pool/pool.h"
 #include "runtime/runtime.h"
+#include "storage/reallocation.h"
 
 namespace unimem {
 namespace {

@@ -4,7 +4,7 @@
 #include <chrono>
 
 #include "engines/queue.h"
-#include "memory/devices.h"
+#include "pool/devices.h"
 #include "runtime/runtime.h"
 
 namespace unimem {

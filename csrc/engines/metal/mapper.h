@@ -1,8 +1,8 @@
 #pragma once
 
 #include "engines/mapper.h"
-#include "memory/pages.h"
 #include "metal.h"
+#include "pool/pages.h"
 
 namespace unimem {
 

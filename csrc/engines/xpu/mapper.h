@@ -2,7 +2,7 @@
 
 #include "engines/mapper.h"
 #include "level_zero.h"
-#include "memory/pages.h"
+#include "pool/pages.h"
 
 namespace unimem {
 

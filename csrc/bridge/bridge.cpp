@@ -1,0 +1,158 @@
+#include "bridge/bridge.h"
+
+#include "base/audit.h"
+#include "bridge/host_autocast.h"
+#include "bridge/offload.h"
+#include "bridge/operands.h"
+#include "bridge/values.h"
+#include "bridge/writes.h"
+#include "engines/generator.h"
+#include "engines/queue.h"
+#include "pool/allocators.h"
+#include "storage/stand_in.h"
+#include "tensor/alias.h"
+#include "tensor/extents.h"
+#include "tensor/loan.h"
+
+namespace unimem {
+namespace {
+
+using torch::jit::Stack;
+
+struct Placement {
+  // Where results go: the `device` argument, else the first unimem operand's device.
+  c10::Device device = c10::kCPU;
+  bool mixed = false;  // Some operand is elsewhere.
+};
+
+Placement place(Arguments arguments) {
+  std::optional<c10::Device> requested, first;
+  bool mixed = false;
+  for (const c10::IValue& argument : arguments) {
+    if (argument.isDevice()) requested = argument.toDevice();
+    visit_tensors(argument, [&](const at::Tensor& operand) {
+      if (on_unimem(operand)) {
+        if (!first) first = operand.device();
+        mixed |= operand.device() != *first;
+      } else {
+        mixed |= !operand.unsafeGetTensorImpl()->is_wrapped_number();
+      }
+    });
+  }
+  if (!requested) return {first.value_or(c10::kCPU), mixed && first};
+  return {requested->type() == kUnimem ? resolve_device(requested->index()) : *requested, false};
+}
+
+// A stand-in hides from torch's overlap checks that a CPU operand shares its bytes. An alias does
+// not. See Note [Mapped memory keeps its deleter].
+bool needs_lending(const at::Tensor& operand) {
+  return on_unimem(operand) || (operand.is_cpu() && is_dense(operand) && operand.has_storage() &&
+                                behind_stand_in(operand.storage().data_ptr()));
+}
+
+void lend_arguments(const c10::OperatorHandle& op, c10::IValue* arguments, size_t count,
+                    Loan& loan) {
+  prepare_writes(op, Arguments(arguments, count));
+  for (size_t i = 0; i < count; ++i) {
+    c10::IValue& argument = arguments[i];
+    if (argument.isTensor() || argument.isList()) {
+      const bool written = is_written(op.schema(), Arguments(arguments, count), i);
+      change_tensors(argument, [&](at::Tensor operand) {
+        return needs_lending(operand) ? loan.lend(std::move(operand), written) : operand;
+      });
+    } else if (argument.isDevice()) {
+      if (argument.toDevice().type() == kUnimem) argument = c10::Device(c10::kCPU);
+    } else if (argument.isStorage()) {
+      const c10::Storage storage = argument.toStorage();
+      if (storage.device_type() == kUnimem) argument = loan.lend(storage);
+    } else if (argument.isGenerator()) {
+      const at::Generator generator = argument.toGenerator();
+      if (generator.defined() && generator.device().type() == kUnimem) {
+        argument = host_generator(generator);
+      }
+    }
+  }
+}
+
+void run_on_cpu(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack,
+                c10::Device device) {
+  const c10::FunctionSchema& schema = op.schema();
+  const size_t base = stack->size() - schema.arguments().size();
+  queue::fence();
+  Loan loan(schema.name().starts_with("aten::") ? Loan::Aliases::Borrow : Loan::Aliases::Own);
+  lend_arguments(op, stack->data() + base, stack->size() - base, loan);
+  try {
+    const ResultScope results(device);
+    const HostAutocast autocast;
+    op.redispatchBoxed(keys_on(keys, c10::kCPU), stack);
+  } catch (...) {
+    stack->resize(std::min(base, stack->size()));
+    loan.settle_after_error();
+    throw;
+  }
+  loan.settle();
+  for (size_t i = base; i < stack->size(); ++i) {
+    // A returned operand stays where it is: `cpu.copy_(u)` is still the CPU tensor.
+    const c10::AliasInfo* alias = schema.returns()[i - base].alias_info();
+    const c10::Device target = alias && alias->isWrite() ? c10::Device(c10::kCPU) : device;
+    change_tensors((*stack)[i],
+                   [&](at::Tensor result) { return loan.adopt(std::move(result), target); });
+  }
+}
+
+void run(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack,
+         c10::Device device) {
+  Engine* engine = queue::active_engine();
+  if (engine && !device.is_cpu() && try_offload(*engine, op, keys, stack, device)) return;
+  run_on_cpu(op, keys, stack, device);
+}
+
+Arguments arguments_of(const c10::OperatorHandle& op, const Stack& stack) {
+  return torch::jit::last(stack, op.schema().arguments().size());
+}
+
+}  // namespace
+
+void bridge(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  const c10::FunctionSchema& schema = op.schema();
+  const Arguments arguments = arguments_of(op, *stack);
+  const Placement placement = place(arguments);
+  if (!placement.mixed) return run(op, keys, stack, placement.device);
+
+  const auto needs_gradient = check_mixed_devices(schema, arguments, placement.device);
+  run(op, keys, stack, placement.device);
+  if (!needs_gradient) return;
+  for (const c10::IValue& value : torch::jit::last(*stack, schema.returns().size())) {
+    visit_tensors(value, [&](const at::Tensor& result) {
+      if (is_differentiable(result)) refuse_cpu_gradient(schema, *needs_gradient);
+    });
+  }
+}
+
+void bridge_to_host(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  run_on_cpu(op, keys, stack, c10::kCPU);
+}
+
+void bridge_copy(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  const Arguments arguments = arguments_of(op, *stack);
+  const at::Tensor& self = arguments[0].toTensor();
+  const c10::Device device = place(arguments).device;
+  const std::string_view reason = audit::CopyReason::current();
+  if (!arguments[1].isTensor()) {
+    if (self.device() != device) {
+      audit::note_copy(reason.empty() ? "_to_copy between devices" : reason, payload_bytes(self));
+    }
+  } else if (const at::Tensor& source = arguments[1].toTensor(); self.device() != source.device()) {
+    const size_t nbytes = payload_bytes(is_dense(self) ? self : source);
+    if (!reason.empty()) {
+      audit::note_copy(reason, nbytes);
+    } else if (!source.is_cpu() || source.dim() > 0) {  // `u[i] = 1` arrives as a 0-dim source.
+      audit::note_copy("copy_ between devices", nbytes);
+    }
+  } else {
+    return run(op, keys, stack, device);
+  }
+  run_on_cpu(op, keys, stack, device);
+}
+
+}  // namespace unimem

@@ -1,0 +1,80 @@
+// Unboxed kernels for the ops that small tensors meet most, where the bridge's own cost would show.
+// Each op here writes no operand, returns one new tensor, and ignores requires_grad.
+#include <ATen/ops/_log_softmax_ops.h>
+#include <ATen/ops/_softmax_ops.h>
+#include <ATen/ops/add_ops.h>
+#include <ATen/ops/addmm_ops.h>
+#include <ATen/ops/argmax_ops.h>
+#include <ATen/ops/bmm_ops.h>
+#include <ATen/ops/cat_ops.h>
+#include <ATen/ops/div_ops.h>
+#include <ATen/ops/exp_ops.h>
+#include <ATen/ops/gelu_ops.h>
+#include <ATen/ops/index_select_ops.h>
+#include <ATen/ops/mean_ops.h>
+#include <ATen/ops/mm_ops.h>
+#include <ATen/ops/mul_ops.h>
+#include <ATen/ops/neg_ops.h>
+#include <ATen/ops/pow_ops.h>
+#include <ATen/ops/relu_ops.h>
+#include <ATen/ops/rsqrt_ops.h>
+#include <ATen/ops/sigmoid_ops.h>
+#include <ATen/ops/silu_ops.h>
+#include <ATen/ops/sqrt_ops.h>
+#include <ATen/ops/sub_ops.h>
+#include <ATen/ops/sum_ops.h>
+#include <ATen/ops/tanh_ops.h>
+
+#include "base/library.h"
+#include "bridge/bridge.h"
+#include "bridge/host_autocast.h"
+#include "engines/queue.h"
+#include "pool/allocators.h"
+#include "tensor/read_loan.h"
+
+namespace unimem {
+namespace {
+
+template <typename Op, typename Signature = typename Op::schema>
+struct Hot;
+
+template <typename Op, typename... Parameters>
+struct Hot<Op, at::Tensor(Parameters...)> {
+  static at::Tensor call(c10::DispatchKeySet keys, Parameters... arguments) {
+    ReadLoan loan;
+    if (queue::active_engine() || !(loan.accepts(arguments) && ...) || loan.device().is_cpu()) {
+      static const auto op =
+          c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
+      return c10::impl::BoxedKernelWrapper<typename Op::schema>::call(
+          c10::BoxedKernel::makeFromFunction<&bridge>(), op, keys, arguments...);
+    }
+    queue::fence();
+    const ResultScope results(loan.device());
+    const HostAutocast autocast;
+    return loan.adopt(
+        Op::redispatch(c10::DispatchKeySet(c10::DispatchKey::CPU), loan.lend(arguments)...));
+  }
+
+  static void add_to(torch::Library& kernels) {
+    const std::string name = c10::toString(c10::OperatorName(Op::name, Op::overload_name));
+    kernels.impl(name.c_str(), TORCH_FN(call));
+  }
+};
+
+template <typename... Ops>
+void register_hot() {
+  (Hot<Ops>::add_to(kernels_for("aten", c10::DispatchKey::PrivateUse1)), ...);
+}
+
+}  // namespace
+
+void register_hot_ops() {
+  namespace ops = at::_ops;
+  register_hot<ops::add_Tensor, ops::sub_Tensor, ops::mul_Tensor, ops::div_Tensor, ops::neg,
+               ops::exp, ops::sqrt, ops::rsqrt, ops::pow_Tensor_Scalar, ops::relu, ops::gelu,
+               ops::silu, ops::tanh, ops::sigmoid, ops::sum_dim_IntList, ops::mean_dim, ops::argmax,
+               ops::_softmax, ops::_log_softmax, ops::mm, ops::bmm, ops::addmm, ops::cat,
+               ops::index_select>();
+}
+
+}  // namespace unimem

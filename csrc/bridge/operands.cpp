@@ -1,0 +1,84 @@
+#include "bridge/operands.h"
+
+#include <c10/core/GradMode.h>
+
+#include <array>
+
+#include "base/flags.h"
+#include "bridge/values.h"
+#include "tensor/layouts.h"
+
+namespace unimem {
+namespace {
+
+// The batch norm kernels update their running statistics, and their schemas do not say so.
+bool updates_statistics(const c10::FunctionSchema& schema, Arguments arguments, size_t position) {
+  if (!schema.arguments()[position].name().starts_with("running_")) return false;
+  if (schema.name() == "aten::batch_norm_update_stats") return true;
+  return schema.name() == "aten::native_batch_norm" &&
+         arguments[*schema.argumentIndexWithName("training")].toBool();
+}
+
+}  // namespace
+
+bool belongs_on_host(const c10::Argument& argument) {
+  constexpr std::array<std::string_view, 10> names = {
+      "batch_sizes",        "input_lengths",
+      "target_lengths",     "nested_size",
+      "nested_strides",     "offsets",
+      "state_steps",        "scalars",
+      "nested_tensor_size", "cpu_nested_shape_example"};
+  const bool index_list = argument.name() == "indices" && argument.type()->cast<c10::ListType>();
+  return index_list || std::find(names.begin(), names.end(), argument.name()) != names.end();
+}
+
+bool is_written(const c10::FunctionSchema& schema, Arguments arguments, size_t position) {
+  const c10::AliasInfo* alias = schema.arguments()[position].alias_info();
+  return alias ? alias->isWrite() : updates_statistics(schema, arguments, position);
+}
+
+bool is_differentiable(const at::Tensor& tensor) {
+  return tensor.is_floating_point() || tensor.is_complex();
+}
+
+std::optional<std::string> check_mixed_devices(const c10::FunctionSchema& schema,
+                                               Arguments arguments, c10::Device device) {
+  std::optional<std::string> cpu_needs_gradient, cpu_written;
+  bool device_needs_gradient = false, writes_differentiable = false;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const c10::Argument& argument = schema.arguments()[i];
+    const bool written = argument.alias_info() && argument.alias_info()->isWrite();
+    visit_tensors(arguments[i], [&](const at::Tensor& operand) {
+      const bool scalar = operand.is_cpu() && !operand.is_nested() && operand.dim() == 0;
+      const bool always_welcome = operand.device() == device || (scalar && !written) ||
+                                  (operand.is_cpu() && belongs_on_host(argument));
+      TORCH_CHECK(
+          always_welcome || (!flags::strict_devices && (operand.is_cpu() || on_unimem(operand))),
+          "Expected all tensors to be on the same device, but found at least two devices, ", device,
+          " and ", operand.device(), "! (when checking argument '", argument.name(), "' of ",
+          schema.name(), "). Move it with .to(\"", device, "\").");
+      writes_differentiable |= written && is_differentiable(operand);
+      if (operand.device() == device) {
+        device_needs_gradient |= operand.requires_grad();
+      } else if (written && is_differentiable(operand)) {
+        cpu_written = argument.name();
+      } else if (operand.requires_grad() && !scalar) {
+        // Autograd itself moves the gradient of a 0-dim tensor, and of no other.
+        cpu_needs_gradient = argument.name();
+      }
+    });
+  }
+  if (!c10::GradMode::is_enabled()) return std::nullopt;
+  if (cpu_written && device_needs_gradient) refuse_cpu_gradient(schema, *cpu_written);
+  if (cpu_needs_gradient && writes_differentiable) refuse_cpu_gradient(schema, *cpu_needs_gradient);
+  return cpu_needs_gradient;
+}
+
+void refuse_cpu_gradient(const c10::FunctionSchema& schema, const std::string& operand) {
+  TORCH_CHECK(false, schema.name(), ": argument '", operand,
+              "' is on another device than the other operands and needs a gradient, which autograd "
+              "cannot send across devices. Move it first with .to(\"unimem\"), which copies "
+              "nothing.");
+}
+
+}  // namespace unimem

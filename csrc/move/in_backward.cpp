@@ -1,0 +1,45 @@
+#include "move/in_backward.h"
+
+#include <ATen/SavedTensorHooks.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include "storage/shared_bytes.h"
+#include "tensor/layouts.h"
+
+namespace unimem {
+namespace {
+
+bool has_python_object(const at::Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() != nullptr;
+}
+
+bool is_sole_owner(const at::Tensor& tensor) {
+  if (tensor.use_count() > 1 || has_python_object(tensor) || !is_dense(tensor)) return false;
+  // A view holds its base, which holds the storage too.
+  const bool private_base = tensor.is_view() && tensor._base().use_count() == 1 &&
+                            tensor._base().storage().is_alias_of(tensor.storage());
+  const c10::Storage& storage = tensor.storage();
+  return storage.use_count() == (private_base ? 2 : 1) && storage.resizable() &&
+         !has_other_owners(storage);
+}
+
+// A checkpoint runs its forward again under saved-tensor hooks or, if reentrant, in its own node.
+bool is_recomputing() {
+  if (!c10::GradMode::is_enabled()) return false;
+  if (!at::SavedTensorDefaultHooks::get_tls_state().stack.empty()) return true;
+  const auto node = torch::autograd::get_current_node();
+  return node && node->name() == "CheckpointFunctionBackward";
+}
+
+}  // namespace
+
+bool is_in_backward() {
+  return torch::autograd::get_current_graph_task_id() != -1;
+}
+
+bool may_become_a_shared_gradient(const at::Tensor& tensor) {
+  return is_in_backward() && !is_sole_owner(tensor) && !is_recomputing();
+}
+
+}  // namespace unimem

@@ -1,0 +1,153 @@
+// Note [Sharing lives in aten::to]
+// `_to_copy` must return fresh values: copy=True reaches it too, and functionalization and Inductor
+// reuse its result. The schema of `aten::to` already allows an alias, so we replace its composite
+// kernels, and hand every call that is not a plain move of ours on to torch's.
+#include "move/move.h"
+
+#include <ATen/ops/_has_compatible_shallow_copy_type_native.h>
+#include <ATen/ops/to_native.h>
+
+#include "base/audit.h"
+#include "base/flags.h"
+#include "base/library.h"
+#include "engines/queue.h"
+#include "move/in_backward.h"
+#include "move/jagged.h"
+#include "move/retag.h"
+#include "storage/adopted.h"
+#include "storage/host_views.h"
+#include "storage/lazy_copy.h"
+#include "tensor/alias.h"
+#include "tensor/extents.h"
+
+namespace unimem {
+namespace {
+
+using std::optional;
+
+struct Request {
+  c10::Device device;
+  optional<at::ScalarType> dtype;
+  optional<at::Layout> layout;
+  bool pin_memory;
+  bool non_blocking;
+  bool copy;
+  optional<at::MemoryFormat> memory_format;
+};
+
+bool is_host_memory(c10::Device device) {
+  return device.is_cpu() || device.type() == kUnimem;
+}
+
+bool keeps_format(const at::Tensor& self, optional<at::MemoryFormat> format) {
+  if (!format || format == at::MemoryFormat::Preserve) return true;
+  return self.has_storage() && !self.is_nested() && self.suggest_memory_format() == format &&
+         self.is_contiguous(*format);
+}
+
+bool all_parts_can_copy_lazily(const at::Tensor& self) {
+  if (is_jagged(self)) return true;  // Each part decides for itself.
+  bool all = true;
+  for_each_part(self, [&](const at::Tensor& part) { all &= can_copy_lazily(part.storage()); });
+  return all;
+}
+
+// Why this move has to copy, or null if it need not.
+const char* reason_to_copy(const at::Tensor& self, const Request& request, Transfer transfer) {
+  if (!is_host_memory(self.device()) || !is_host_memory(request.device)) {
+    return "move to or from another kind of device";
+  }
+  if (request.copy) return "copy=True";
+  if (request.dtype && request.dtype != self.scalar_type()) return "change of dtype";
+  if (request.layout && request.layout != self.layout()) return "change of layout";
+  if (request.pin_memory) return "pin_memory=True";
+  if (transfer == Transfer::Copy) return "transfer=\"copy\"";
+  if (!can_retag(self)) return "move inside a transform or of a wrapper tensor";
+  if (!keeps_format(self, request.memory_format)) return "change of memory format";
+  if (transfer == Transfer::Cow) {
+    return all_parts_can_copy_lazily(self) ? nullptr : "transfer=\"cow\" cannot see other writers";
+  }
+  return may_become_a_shared_gradient(self) ? "tensor with other owners in backward" : nullptr;
+}
+
+template <typename Stock>
+at::Tensor move(const at::Tensor& self, Request request, const Stock& stock) {
+  if (request.device.type() == kUnimem) {
+    request.device = resolve_device(request.device.index());
+    if (self.device() == request.device) return stock();
+  } else if (!self.is_privateuseone()) {
+    return stock();
+  } else if (request.device.is_cpu()) {
+    request.device = c10::kCPU;  // "cpu:0" is the same place.
+  }
+
+  const Transfer transfer = flags::transfer;
+  // Lazy bytes are copied by the host, and the queue's hold on a gradient would count as an owner.
+  if (transfer == Transfer::Cow || is_in_backward()) queue::fence();
+  if (const char* reason = reason_to_copy(self, request, transfer)) {
+    const audit::CopyReason why(reason);
+    return stock();
+  }
+  audit::note_retag();
+  at::Tensor result = transfer == Transfer::Cow ? retag_lazily(self, request.device)
+                                                : retag(self, request.device, request.non_blocking);
+  if (is_jagged(self)) return result;
+  for_each_part(result, [&](const at::Tensor& part) {
+    if (!request.device.is_cpu()) {
+      note_adopted(part.storage());
+    } else if (transfer == Transfer::Share) {
+      watch_host_view(part.storage(), extent_of(part));
+    }
+  });
+  return result;
+}
+
+at::Tensor to_options(const at::Tensor& self, optional<at::ScalarType> dtype,
+                      optional<at::Layout> layout, optional<c10::Device> device,
+                      optional<bool> pin_memory, bool non_blocking, bool copy,
+                      optional<at::MemoryFormat> format) {
+  const auto stock = [&] {
+    return at::native::to(self, dtype, layout, device, pin_memory, non_blocking, copy, format);
+  };
+  if (!device) return stock();
+  return move(self,
+              {*device, dtype, layout, pin_memory.value_or(false), non_blocking, copy, format},
+              stock);
+}
+
+at::Tensor to_device(const at::Tensor& self, c10::Device device, at::ScalarType dtype,
+                     bool non_blocking, bool copy, optional<at::MemoryFormat> format) {
+  return move(self, {device, dtype, std::nullopt, false, non_blocking, copy, format},
+              [&] { return at::native::to(self, device, dtype, non_blocking, copy, format); });
+}
+
+at::Tensor to_other(const at::Tensor& self, const at::Tensor& other, bool non_blocking, bool copy,
+                    optional<at::MemoryFormat> format) {
+  return move(
+      self,
+      {other.device(), other.scalar_type(), other.layout(), false, non_blocking, copy, format},
+      [&] { return at::native::to(self, other, non_blocking, copy, format); });
+}
+
+// Module.to keeps its Parameters, and with them tied weights and optimizers, only if this holds.
+bool has_compatible_shallow_copy_type(const at::Tensor& self, const at::Tensor& from) {
+  if (self.is_privateuseone() == from.is_privateuseone()) {
+    return at::native::_has_compatible_shallow_copy_type(self, from);
+  }
+  // The other layouts cannot be assigned across devices: they assert, or keep their old parts.
+  return is_dense(self) && is_dense(from) && is_host_memory(self.device()) &&
+         is_host_memory(from.device());
+}
+
+}  // namespace
+
+void register_moves() {
+  const ReplacingKernels replacing;
+  auto& composite = kernels_for("aten", c10::DispatchKey::CompositeImplicitAutograd);
+  composite.impl("to.dtype_layout", TORCH_FN(to_options));
+  composite.impl("to.device", TORCH_FN(to_device));
+  composite.impl("to.other", TORCH_FN(to_other));
+  composite.impl("_has_compatible_shallow_copy_type", TORCH_FN(has_compatible_shallow_copy_type));
+}
+
+}  // namespace unimem

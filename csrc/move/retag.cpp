@@ -1,0 +1,143 @@
+#include "move/retag.h"
+
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <torch/csrc/autograd/VariableTypeUtils.h>
+#include <torch/csrc/autograd/functions/utils.h>
+#include <torch/csrc/autograd/generated/Functions.h>
+
+#include "base/compat.h"
+#include "engines/queue.h"
+#include "move/jagged.h"
+#include "move/view_replay.h"
+#include "storage/lazy_copy.h"
+#include "tensor/alias.h"
+
+namespace unimem {
+namespace {
+
+namespace autograd = torch::autograd;
+using c10::DispatchKey;
+
+constexpr uint64_t kForwardLevel = 0;  // Forward AD has only the one.
+
+bool is_being_traced() {
+  using c10::impl::TorchDispatchModeKey;
+  using c10::impl::TorchDispatchModeTLS;
+  constexpr c10::DispatchKeySet transforms({DispatchKey::FuncTorchDynamicLayerFrontMode,
+                                            DispatchKey::FuncTorchDynamicLayerBackMode,
+                                            DispatchKey::Functionalize, DispatchKey::PreDispatch});
+  const c10::DispatchKeySet included = c10::impl::tls_local_dispatch_key_set().included_;
+  if (included.has_any(transforms)) return true;
+  // Modes that only observe, such as FlopCounterMode, are none of these three.
+  return included.has(DispatchKey::Python) &&
+         (TorchDispatchModeTLS::get_mode(TorchDispatchModeKey::FAKE) ||
+          TorchDispatchModeTLS::get_mode(TorchDispatchModeKey::PROXY) ||
+          TorchDispatchModeTLS::get_mode(TorchDispatchModeKey::FUNCTIONAL));
+}
+
+bool autograd_is_on() {
+  return !c10::impl::tls_is_dispatch_key_excluded(DispatchKey::AutogradFunctionality);
+}
+
+bool needs_gradient(const at::Tensor& source) {
+  return source.requires_grad() && c10::GradMode::is_enabled() && !source.is_inference() &&
+         autograd_is_on();
+}
+
+at::Tensor tangent_of(const at::Tensor& source) {
+  if (!source.unsafeGetTensorImpl()->autograd_meta() || !autograd_is_on()) return {};
+  return source._fw_grad(kForwardLevel);
+}
+
+void record_history(const at::Tensor& source, const at::Tensor& result) {
+  auto node = compat::make_node<autograd::generated::ToCopyBackward0>();
+  node->set_next_edges(autograd::collect_next_edges(source));
+  node->self_options = source.options();
+  autograd::set_history(result, node);
+}
+
+// Replays the move when autograd rebuilds the view after an in-place op on either side.
+class RetagView final : public autograd::ViewFunc {
+ public:
+  explicit RetagView(c10::Device device) : device_(device) {}
+
+  at::Tensor operator()(const at::Tensor& base) const override {
+    return has_plain_bytes(base) ? retag(base, device_) : base.to(device_);
+  }
+  std::unique_ptr<autograd::ViewFunc> clone_and_set(
+      std::optional<std::vector<c10::SymInt>>,
+      std::optional<std::vector<at::Tensor>>) const override {
+    return std::make_unique<RetagView>(device_);
+  }
+
+ private:
+  c10::Device device_;
+};
+
+at::Tensor as_view_of(const at::Tensor& source, const at::Tensor& alias) {
+  using autograd::CreationMeta;
+  // Autograd can rebase only dense views. Marking the others makes an in-place op an error.
+  const CreationMeta creation = !c10::GradMode::is_enabled() ? CreationMeta::NO_GRAD_MODE
+                                : is_dense(source) && !source.is_nested()
+                                    ? CreationMeta::DEFAULT
+                                    : CreationMeta::MULTI_OUTPUT_NODE;
+  at::Tensor view = autograd::as_view(
+      source, alias, /*is_bw_differentiable=*/true, /*is_fw_differentiable=*/true,
+      std::make_unique<RetagView>(alias.device()), RetagView(source.device()), creation);
+  replay_at_the_bases_offset(view);
+  return view;
+}
+
+bool has_bytes_to_share(const at::Tensor& tensor) {
+  return has_plain_bytes(tensor) ? !tensor._is_zerotensor() : is_jagged(tensor);
+}
+
+at::Tensor any_alias(const at::Tensor& source, c10::Device device) {
+  if (!is_jagged(source)) return shared_alias(source, device);
+  at::Tensor alias = move_jagged_parts(source, device);
+  if (!alias.is_inference() && !source.is_inference()) {
+    autograd::impl::set_version_counter(alias, autograd::impl::version_counter(source));
+  }
+  return alias;
+}
+
+}  // namespace
+
+bool can_retag(const at::Tensor& tensor) {
+  if (!has_bytes_to_share(tensor) || is_being_traced()) return false;
+  const at::Tensor tangent = tangent_of(tensor);
+  return !tangent.defined() || has_bytes_to_share(tangent);
+}
+
+at::Tensor retag(const at::Tensor& source, c10::Device device, bool non_blocking) {
+  if (device.is_cpu() && !non_blocking) queue::fence();
+  at::Tensor result = any_alias(source, device);
+  if (!is_jagged(source)) {
+    for_each_part(result,
+                  [&](const at::Tensor& part) { set_promise(part.storage(), non_blocking); });
+  }
+  const bool backward = needs_gradient(source);
+  const at::Tensor tangent = tangent_of(source);
+  // Anything else only shares the version counter, as after detach().
+  if (backward || tangent.defined()) result = as_view_of(source, result);
+  if (backward) record_history(source, result);
+  if (tangent.defined()) {
+    result._set_fw_grad(retag(tangent, device), kForwardLevel, /*is_inplace_op=*/false);
+  }
+  return result;
+}
+
+at::Tensor retag_lazily(const at::Tensor& source, c10::Device device) {
+  at::Tensor result =
+      is_jagged(source)
+          ? move_jagged_parts(source, device)
+          : alias_on(source, device, [&](const auto& bytes) { return lazy_copy(bytes, device); });
+  give_own_version(result);
+  if (needs_gradient(source)) record_history(source, result);
+  if (const at::Tensor tangent = tangent_of(source); tangent.defined()) {
+    result._set_fw_grad(tangent.to(device), kForwardLevel, /*is_inplace_op=*/false);
+  }
+  return result;
+}
+
+}  // namespace unimem

@@ -1,0 +1,21 @@
+#include "move/storages.h"
+
+#include "engines/queue.h"
+#include "pool/devices.h"
+#include "storage/interprocess.h"
+#include "storage/shared_bytes.h"
+
+namespace unimem {
+
+c10::Storage retag_storage(c10::Storage storage, c10::Device device) {
+  if (!device.is_cpu()) return share_storage(storage, resolve_device(device.index()));
+  queue::fence();
+  return share_with_host(storage);
+}
+
+void move_storage_to_shared_memory(c10::Storage storage, c10::Storage host) {
+  queue::fence();
+  move_to_shared_memory(storage, host);
+}
+
+}  // namespace unimem

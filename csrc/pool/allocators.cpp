@@ -1,0 +1,136 @@
+#include "pool/allocators.h"
+
+#include <c10/core/CPUAllocator.h>
+
+#include <utility>
+
+#include "base/audit.h"
+#include "pool/devices.h"
+#include "pool/pool.h"
+#include "pool/pool_statistics.h"
+#include "pool/system_memory.h"
+
+namespace unimem {
+namespace {
+
+constexpr c10::DeviceIndex kNoScope = -1;
+thread_local c10::DeviceIndex result_device = kNoScope;
+
+c10::DataPtr from_pool(c10::DeviceIndex heap, size_t nbytes, c10::Device device) {
+  void* data = pool::allocate(heap, nbytes);
+  return {data, data, &pool::free, device};
+}
+
+class DeviceAllocator final : public c10::DeviceAllocator {
+ public:
+  explicit DeviceAllocator(c10::DeviceIndex index) : index_(index) {}
+
+  c10::DataPtr allocate(size_t nbytes) override {
+    const c10::Device device = resolve_device(index_);
+    return from_pool(device.index(), nbytes, device);
+  }
+  c10::DeleterFnPtr raw_deleter() const override { return &pool::free; }
+  void copy_data(void* dest, const void* src, size_t count) const override {
+    audit::note_torchs_lazy_copy(count);
+    default_copy_data(dest, src, count);
+  }
+
+  bool initialized() override { return true; }
+  void emptyCache(c10::MempoolId_t) override { pool::empty_cache(); }
+  void recordStream(const c10::DataPtr&, c10::Stream) override {}
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override {
+    return pool::stats(resolve_index(device));
+  }
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
+    const SystemMemory memory = system_memory(node_of(resolve_index(device)));
+    return {memory.available, memory.total};
+  }
+  void resetAccumulatedStats(c10::DeviceIndex device) override {
+    pool::reset_accumulated_stats(resolve_index(device));
+  }
+  void resetPeakStats(c10::DeviceIndex device) override {
+    pool::reset_peak_stats(resolve_index(device));
+  }
+
+ private:
+  const c10::DeviceIndex index_;
+};
+
+class PinnedAllocator final : public c10::Allocator {
+ public:
+  c10::DataPtr allocate(size_t nbytes) override {
+    return from_pool(pool::kPinned, nbytes, c10::kCPU);
+  }
+  c10::DeleterFnPtr raw_deleter() const override { return &pool::free; }
+  void copy_data(void* dest, const void* src, size_t count) const override {
+    audit::note_torchs_lazy_copy(count);
+    default_copy_data(dest, src, count);
+  }
+};
+
+class HostAllocator final : public c10::Allocator {
+ public:
+  c10::DataPtr allocate(size_t nbytes) override {
+    if (result_device == kNoScope) return stock_->allocate(nbytes);
+    return from_pool(result_device, nbytes, c10::kCPU);
+  }
+  // oneDNN keeps bare pointers, and may free one in another scope than it was allocated in.
+  c10::DeleterFnPtr raw_deleter() const override {
+    return [](void* data) {
+      if (!pool::try_free(data)) instance().stock_->raw_deallocate(data);
+    };
+  }
+  bool is_simple_data_ptr(const c10::DataPtr& data_ptr) const override {
+    return data_ptr.get() == data_ptr.get_context() || stock_->is_simple_data_ptr(data_ptr);
+  }
+  void copy_data(void* dest, const void* src, size_t count) const override {
+    audit::note_torchs_lazy_copy(count);
+    stock_->copy_data(dest, src, count);
+  }
+
+  static HostAllocator& instance() {
+    static auto* const allocator = new HostAllocator();
+    return *allocator;
+  }
+
+ private:
+  c10::Allocator* const stock_ = c10::GetCPUAllocator();
+};
+
+}  // namespace
+
+c10::Allocator* device_allocator(c10::DeviceIndex index) {
+  static const auto* const allocators = [] {
+    auto* all = new std::vector<c10::Allocator*>();
+    for (c10::DeviceIndex i = 0; i < device_count(); ++i) all->push_back(new DeviceAllocator(i));
+    return all;
+  }();
+  return (*allocators)[index];
+}
+
+c10::Allocator* pinned_allocator() {
+  static auto* const allocator = new PinnedAllocator();
+  return allocator;
+}
+
+c10::Allocator* host_allocator() {
+  return &HostAllocator::instance();
+}
+
+c10::Allocator* allocator_for(c10::Device device) {
+  return device.is_cpu() ? host_allocator() : device_allocator(device.index());
+}
+
+void register_allocators() {
+  c10::SetAllocator(kUnimem, new DeviceAllocator(/*index=*/-1));
+  c10::SetCPUAllocator(host_allocator());
+}
+
+ResultScope::ResultScope(c10::Device device)
+    : outer_(std::exchange(result_device, device.type() == kUnimem ? device.index() : kNoScope)) {}
+
+ResultScope::~ResultScope() {
+  result_device = outer_;
+}
+
+}  // namespace unimem

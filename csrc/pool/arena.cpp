@@ -1,0 +1,143 @@
+#include "pool/arena.h"
+
+#include <utility>
+
+namespace unimem {
+namespace {
+
+void absorb_next(Block* block) {
+  const std::unique_ptr<Block> next(block->next);
+  block->size += next->size;
+  block->next = next->next;
+  if (block->next) block->next->previous = block;
+}
+
+int64_t signed_size(size_t size) {
+  return static_cast<int64_t>(size);
+}
+
+}  // namespace
+
+Block* Arena::best_fit(size_t size) const {
+  const auto found = free_.lower_bound(size);
+  return found == free_.end() ? nullptr : *found;
+}
+
+Block* Arena::grow(size_t size, int node) {
+  char* base = map_pages(size, kind, node);
+  if (!base) return nullptr;
+  auto& segment = segments_[base] = std::make_unique<Segment>(*this, base, size, kind);
+  segment->first = new Block{segment.get(), base, size};
+  enlist(segment->first);
+  count(ledger_.stats.segment, 1);
+  count(ledger_.stats.reserved_bytes, signed_size(size));
+  ++ledger_.stats.num_device_alloc;
+  if (segment->hugetlb) commit(segment->first);
+  return segment->first;
+}
+
+void Arena::keep(Block* whole) {
+  for (size_t offset = 0; offset < whole->size; offset += base_page_size()) whole->data[offset] = 0;
+  commit(whole);
+  forget_idle(whole);
+  whole->segment->kept = true;
+  ledger_.kept += whole->size;
+}
+
+void Arena::take(Block* block, size_t size) {
+  Segment& segment = *block->segment;
+  auto* rest =
+      block->size > size ? new Block{&segment, block->data + size, block->size - size} : nullptr;
+  delist(block);
+  if (rest) {
+    rest->previous = block;
+    rest->next = block->next;
+    if (rest->next) rest->next->previous = rest;
+    block->next = rest;
+    block->size = size;
+    enlist(rest);
+  }
+  commit(block);
+}
+
+void Arena::commit(Block* block) {
+  if (const size_t added = block->segment->uncommitted(block->data, block->size)) {
+    block->segment->commit(block->data, block->size);
+    ledger_.committed += added;
+  }
+}
+
+void Arena::give_back(Block* block) {
+  if (block->next && block->next->free) {
+    delist(block->next);
+    absorb_next(block);
+  }
+  if (block->previous && block->previous->free) {
+    block = block->previous;
+    delist(block);
+    absorb_next(block);
+  }
+  enlist(block);
+}
+
+void Arena::release(Block* block) {
+  Segment& segment = *block->segment;
+  ledger_.committed -= segment.committed();
+  if (block->is_whole_segment()) {
+    delist(block);
+    delete block;
+    count(ledger_.stats.segment, -1);
+    count(ledger_.stats.reserved_bytes, -signed_size(segment.size));
+    ++ledger_.stats.num_device_free;
+    auto released = std::move(segments_.extract(segment.base).mapped());
+    if (!released->attachments.empty()) ledger_.dying.push_back(std::move(released));
+    return;
+  }
+  forget_idle(block);
+  segment.discard(block->data, block->size);
+  ledger_.committed += segment.committed();
+}
+
+void Arena::release_all() {
+  for (const auto& [base, segment] : segments_) {
+    if (std::exchange(segment->kept, false)) ledger_.kept -= segment->size;
+  }
+  for (auto next = free_.begin(); next != free_.end();) release(*next++);
+}
+
+Segment* Arena::segment_at(const void* address) const {
+  const auto after = segments_.upper_bound(address);
+  if (after == segments_.begin()) return nullptr;
+  Segment* segment = std::prev(after)->second.get();
+  return address < segment->base + segment->size ? segment : nullptr;
+}
+
+void Arena::enlist(Block* block) {
+  block->free = true;
+  free_.insert(block);
+  if (block->size >= block->segment->granule && !block->segment->kept) {
+    block->idle_position = ledger_.idle.insert(ledger_.idle.end(), block);
+  }
+  if (!block->is_whole_segment()) {
+    count(ledger_.stats.inactive_split, 1);
+    count(ledger_.stats.inactive_split_bytes, signed_size(block->size));
+  }
+}
+
+void Arena::delist(Block* block) {
+  block->free = false;
+  free_.erase(block);
+  forget_idle(block);
+  if (!block->is_whole_segment()) {
+    count(ledger_.stats.inactive_split, -1);
+    count(ledger_.stats.inactive_split_bytes, -signed_size(block->size));
+  }
+}
+
+void Arena::forget_idle(Block* block) {
+  if (!block->idle_position) return;
+  ledger_.idle.erase(*block->idle_position);
+  block->idle_position.reset();
+}
+
+}  // namespace unimem

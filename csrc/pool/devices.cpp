@@ -1,0 +1,57 @@
+#include "pool/devices.h"
+
+#include <c10/util/Exception.h>
+
+#include "pool/system_memory.h"
+
+namespace unimem {
+namespace {
+
+thread_local c10::DeviceIndex current = 0;
+
+constexpr long kMostDevices = 64;
+
+c10::DeviceIndex count_devices() {
+  const char* text = std::getenv("TORCH_UNIMEM_DEVICES");
+  if (!text || !*text)
+    return static_cast<c10::DeviceIndex>(std::min<long>(numa_node_count(), kMostDevices));
+  char* rest = nullptr;
+  const long count = std::strtol(text, &rest, 10);
+  TORCH_CHECK_VALUE(!*rest && count >= 1 && count <= kMostDevices, "Invalid value '", text,
+                    "' for TORCH_UNIMEM_DEVICES. The choices are: 1 to ", kMostDevices, ".");
+  return static_cast<c10::DeviceIndex>(count);
+}
+
+std::string valid_devices() {
+  const int last = device_count() - 1;
+  return last == 0 ? "the only valid device is unimem:0"
+                   : c10::str("the valid devices are unimem:0 to unimem:", last);
+}
+
+}  // namespace
+
+c10::DeviceIndex device_count() {
+  static const c10::DeviceIndex count = count_devices();
+  return count;
+}
+
+int node_of(c10::DeviceIndex index) {
+  return index % numa_node_count();
+}
+
+c10::DeviceIndex current_device() {
+  return current;
+}
+
+void set_current_device(c10::DeviceIndex index) {
+  current = resolve_index(index);
+}
+
+c10::DeviceIndex resolve_index(int64_t index) {
+  if (index == -1) return current;
+  TORCH_CHECK(index >= 0 && index < device_count(), "Invalid device index ", index, ": ",
+              valid_devices(), ".");
+  return static_cast<c10::DeviceIndex>(index);
+}
+
+}  // namespace unimem

@@ -1,0 +1,154 @@
+#include "pool/heap.h"
+
+#include "pool/poison.h"
+
+namespace unimem {
+namespace {
+
+constexpr size_t kLargestSmallBlock = kMiB;
+constexpr size_t kLargestRequest = SIZE_MAX >> 2;  // So that rounding up cannot overflow.
+
+PageKind kind_for(bool small, PagePolicy policy) {
+  if (policy == PagePolicy::HugeOnly) return PageKind::Huge2M;
+  if (policy == PagePolicy::Huge1GOnly) return PageKind::Huge1G;
+  return policy == PagePolicy::HugeFirst && !small ? PageKind::Transparent : PageKind::Normal;
+}
+
+// Blocks share segments because the kernel limits a process to about 65,000 mappings.
+size_t roomy_segment_size(const Arena& arena, size_t size) {
+  return round_up(arena.small        ? 4 * kMiB
+                  : size < 16 * kMiB ? 64 * kMiB
+                                     : size,
+                  granule_of(arena.kind));
+}
+
+void count_block(DeviceStats& stats, const Block& block, int64_t sign) {
+  const Arena& arena = block.segment->arena;
+  arena.count(stats.allocation, sign);
+  arena.count(stats.allocated_bytes, sign * static_cast<int64_t>(block.size));
+  arena.count(stats.requested_bytes, sign * static_cast<int64_t>(block.requested));
+}
+
+}  // namespace
+
+// Note [The cache's bounds]
+// Freed pages stay resident, because faulting them in again costs more than most kernels do.
+// Two bounds hold them in check, and both give back the longest-unused pages first:
+//   - committed bytes stay within 1.4x the most ever in use plus 96 MiB, so that sizes which
+//     keep changing cannot pile up;
+//   - cached bytes stay within a quarter of the machine's memory.
+// What the program reserved comes on top of both.
+Block* Heap::allocate(size_t nbytes, PagePolicy policy, HasRoom has_room) {
+  const size_t size = round_up(std::min(nbytes, kLargestRequest), kAlignment);
+  Arena& arena = arena_for(size <= kLargestSmallBlock, policy);
+  Block* block = nullptr;
+  if (auto* quick = quick_list(arena, size); quick && !quick->empty()) {
+    block = quick->back();
+    quick->pop_back();
+  } else if (block = carve(arena, size, has_room); !block) {
+    return nullptr;
+  }
+  block->requested = nbytes;
+  unpoison(block->data, nbytes);
+  count_block(stats(), *block, 1);
+  high_water_ = std::max(high_water_, in_use());
+  trim_to(high_water_ + high_water_ * 2 / 5 + 96 * kMiB);
+  return block;
+}
+
+void Heap::free(Block* block) {
+  count_block(stats(), *block, -1);
+  block->requested = 0;
+  poison(block->data, block->size);
+  Arena& arena = block->segment->arena;
+  if (auto* quick = quick_list(arena, block->size); quick && quick->size() < kQuickListLength) {
+    quick->push_back(block);
+    return;
+  }
+  arena.give_back(block);
+  trim_to(in_use() + physical_memory() / 4);
+}
+
+bool Heap::reserve(size_t nbytes, bool small, PagePolicy policy, HasRoom has_room) {
+  Arena& arena = arena_for(small, policy);
+  if (small != arena.small) return true;  // One arena serves both sizes.
+  const size_t size = round_up(std::min(nbytes, kLargestRequest), granule_of(arena.kind));
+  Block* block = admits(arena, size, has_room) ? grow(arena, size) : nullptr;
+  if (block) arena.keep(block);
+  return block;
+}
+
+void Heap::empty_cache() {
+  for (auto& quick : quick_) {
+    for (Block* block : quick) block->segment->arena.give_back(block);
+    quick.clear();
+  }
+  for (const auto& arena : arenas_) arena->release_all();
+  high_water_ = in_use();
+}
+
+void Heap::retire_hugetlb_arenas() {
+  for (const auto& arena : arenas_) {
+    if (is_hugetlb(arena->kind)) serving_[static_cast<int>(arena->kind)][arena->small] = nullptr;
+  }
+}
+
+Segment* Heap::segment_at(const void* address) const {
+  for (const auto& arena : arenas_) {
+    if (Segment* segment = arena->segment_at(address)) return segment;
+  }
+  return nullptr;
+}
+
+void Heap::for_each_segment(c10::function_ref<void(Segment&)> visit) const {
+  for (const auto& arena : arenas_) {
+    for (const auto& [base, segment] : arena->segments()) visit(*segment);
+  }
+}
+
+Arena& Heap::arena_for(bool small, PagePolicy policy) {
+  const PageKind kind = kind_for(small, policy);
+  small &= kind != PageKind::Huge1G;  // Small blocks do not get a gigabyte of their own.
+  Arena*& arena = serving_[static_cast<int>(kind)][small];
+  if (!arena) arena = arenas_.emplace_back(std::make_unique<Arena>(ledger_, kind, small)).get();
+  return *arena;
+}
+
+Block* Heap::carve(Arena& arena, size_t size, HasRoom has_room) {
+  Block* block = arena.best_fit(size);
+  const size_t tight = round_up(size, granule_of(arena.kind));
+  const size_t added = block ? block->segment->uncommitted(block->data, size) : tight;
+  if (added > 0 && !admits(arena, added, has_room)) return nullptr;
+  if (!block) {
+    // Address space, and hugetlb pages, may suffice for the block but not for a roomy segment.
+    const size_t roomy = roomy_segment_size(arena, size);
+    if (!is_hugetlb(arena.kind) || committed() + roomy <= limit) block = grow(arena, roomy);
+    if (!block) block = grow(arena, tight);
+  }
+  if (block) arena.take(block, size);
+  return block;
+}
+
+Block* Heap::grow(Arena& arena, size_t size) {
+  refusal_ = Refusal::Mapping;
+  return arena.grow(size, node);
+}
+
+bool Heap::admits(const Arena& arena, size_t added, HasRoom has_room) {
+  refusal_ = committed() + added > limit ? Refusal::Fraction : Refusal::Available;
+  return refusal_ != Refusal::Fraction && (is_hugetlb(arena.kind) || has_room(added));
+}
+
+std::vector<Block*>* Heap::quick_list(const Arena& arena, size_t size) {
+  const bool quick = size <= kLargestQuickBlock && arena.kind == PageKind::Normal;
+  return quick ? &quick_[size / kAlignment - 1] : nullptr;
+}
+
+void Heap::trim_to(size_t committed) {
+  while (ledger_.committed > committed + ledger_.kept && !ledger_.idle.empty()) {
+    Block* oldest = ledger_.idle.front();
+    oldest->segment->arena.release(oldest);
+  }
+}
+
+}  // namespace unimem

@@ -1,0 +1,65 @@
+// One device's memory: which arena serves a request, and how much stays cached.
+// Not thread-safe: the pool locks.
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include <array>
+
+#include "base/flags.h"
+#include "pool/arena.h"
+
+namespace unimem {
+
+enum class Refusal { Fraction, Available, Mapping };
+
+class Heap {
+ public:
+  // GPU libraries pick their fastest kernels for operands aligned to 256 bytes.
+  static constexpr size_t kAlignment = 256;
+  // Whether the system has room for so many more bytes of ordinary pages.
+  using HasRoom = c10::function_ref<bool(size_t)>;
+
+  // Null if the memory cannot be had. refusal() then says why.
+  Block* allocate(size_t nbytes, PagePolicy policy, HasRoom has_room);
+  void free(Block* block);
+  // Adds a resident segment, for small blocks or for large ones, that only empty_cache() removes.
+  bool reserve(size_t nbytes, bool small, PagePolicy policy, HasRoom has_room);
+  void empty_cache();
+  // Later requests go to new arenas, while the old ones only take their blocks back.
+  void retire_hugetlb_arenas();
+
+  Segment* segment_at(const void* address) const;
+  void for_each_segment(c10::function_ref<void(Segment&)> visit) const;
+  std::vector<std::unique_ptr<Segment>>& dying() { return ledger_.dying; }
+
+  Refusal refusal() const { return refusal_; }
+  DeviceStats& stats() { return ledger_.stats; }
+  size_t in_use() const { return ledger_.stats.allocated_bytes[0].current; }
+  size_t reserved() const { return ledger_.stats.reserved_bytes[0].current; }
+  size_t committed() const { return ledger_.committed; }
+
+  int node = kAnyNode;
+  size_t limit = SIZE_MAX;  // On committed bytes.
+
+ private:
+  static constexpr size_t kLargestQuickBlock = 16 * kKiB;
+  static constexpr size_t kQuickListLength = 16;
+
+  Arena& arena_for(bool small, PagePolicy policy);
+  Block* carve(Arena& arena, size_t size, HasRoom has_room);
+  Block* grow(Arena& arena, size_t size);
+  bool admits(const Arena& arena, size_t added, HasRoom has_room);
+  std::vector<Block*>* quick_list(const Arena& arena, size_t size);
+  void trim_to(size_t committed);
+
+  Ledger ledger_;
+  std::vector<std::unique_ptr<Arena>> arenas_;
+  Arena* serving_[kPageKinds][2] = {};  // By kind, then by whether blocks are small.
+  // The latest freed blocks of each small size, unmerged: reuse is O(1) and cache-warm.
+  std::array<std::vector<Block*>, kLargestQuickBlock / kAlignment> quick_;
+  size_t high_water_ = 0;  // The most in use since the cache was last emptied.
+  Refusal refusal_ = Refusal::Mapping;
+};
+
+}  // namespace unimem

@@ -1,0 +1,129 @@
+#include "pool/pages.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+#ifdef __linux__
+#include <sys/syscall.h>
+#endif
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdint>
+#include <fstream>
+#include <vector>
+
+namespace unimem {
+namespace {
+
+constexpr int kAccess = PROT_READ | PROT_WRITE;
+constexpr int kAnonymous = MAP_PRIVATE | MAP_ANONYMOUS;
+
+size_t transparent_page_size() {
+  static const size_t size = [] {
+    size_t bytes = 0;
+    std::ifstream("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size") >> bytes;
+    // Kernels with 64 KiB base pages report 512 MiB, too coarse a unit to cache by.
+    return bytes == 0 ? 2 * kMiB : std::min(bytes, 32 * kMiB);
+  }();
+  return size;
+}
+
+// mmap promises only base-page alignment, so map too much and trim both ends.
+char* map_aligned(size_t size, size_t alignment) {
+  const size_t padded = size + alignment - base_page_size();
+  void* mapped = mmap(nullptr, padded, kAccess, kAnonymous, -1, 0);
+  if (mapped == MAP_FAILED) return nullptr;
+  const auto address = reinterpret_cast<uintptr_t>(mapped);
+  const size_t head = round_up(address, alignment) - address;
+  char* base = static_cast<char*>(mapped) + head;
+  if (head > 0) munmap(mapped, head);
+  if (padded > head + size) munmap(base + size, padded - head - size);
+  return base;
+}
+
+#ifdef __linux__
+// Containers often forbid this, and the pages are then wherever the kernel puts them.
+void bind_to_node(char* base, size_t size, int node) {
+  constexpr int kBind = 2;
+  if (node == kAnyNode) return;
+  const uint64_t nodes = uint64_t{1} << node;
+  syscall(SYS_mbind, base, size, kBind, &nodes, /*maxnode=*/65, /*flags=*/0);
+}
+
+// Without MAP_NORESERVE, and populated now: a page that is missing at the first touch is a SIGBUS.
+char* map_hugetlb(size_t size, size_t page, int node) {
+  constexpr int kPopulateWrite = 23;
+  const int flags = kAnonymous | MAP_HUGETLB | (__builtin_ctzl(page) << MAP_HUGE_SHIFT);
+  void* base = mmap(nullptr, size, kAccess, flags, -1, 0);
+  if (base == MAP_FAILED) return nullptr;
+  madvise(base, size, MADV_DONTFORK);  // See Note [A child gets no hugetlb pages].
+  bind_to_node(static_cast<char*>(base), size, node);
+  // Before Linux 5.14, which gives EINVAL, the reservation has to do.
+  if (madvise(base, size, kPopulateWrite) == 0 || errno == EINVAL) return static_cast<char*>(base);
+  munmap(base, size);
+  return nullptr;
+}
+#endif
+
+}  // namespace
+
+size_t base_page_size() {
+  static const auto size = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  return size;
+}
+
+size_t physical_memory() {
+  static const size_t size = static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * base_page_size();
+  return size;
+}
+
+size_t granule_of(PageKind kind) {
+  if (is_hugetlb(kind)) return kind == PageKind::Huge2M ? 2 * kMiB : kGiB;
+  return kind == PageKind::Normal ? 64 * kKiB : transparent_page_size();
+}
+
+char* map_pages(size_t size, PageKind kind, [[maybe_unused]] int node) {
+#ifdef __linux__
+  if (is_hugetlb(kind)) return map_hugetlb(size, granule_of(kind), node);
+  char* base = map_aligned(size, granule_of(kind));
+  if (!base) return nullptr;
+  // The advice only takes effect before the first touch. Refusing it is harmless.
+  madvise(base, size, kind == PageKind::Normal ? MADV_NOHUGEPAGE : MADV_HUGEPAGE);
+  bind_to_node(base, size, node);
+  return base;
+#else
+  return is_hugetlb(kind) ? nullptr : map_aligned(size, granule_of(kind));
+#endif
+}
+
+void move_pages_to([[maybe_unused]] char* base, [[maybe_unused]] size_t size,
+                   [[maybe_unused]] char* target) {
+#ifdef __linux__  // Only hugetlb pages call for it.
+  mremap(base, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, target);
+#endif
+}
+
+size_t resident_bytes(char* base, size_t size) {
+#ifdef __linux__
+  std::vector<unsigned char> pages(size / base_page_size());
+#else
+  std::vector<char> pages(size / base_page_size());
+#endif
+  if (mincore(base, size, pages.data()) != 0) return size;
+  return base_page_size() *
+         std::count_if(pages.begin(), pages.end(), [](int page) { return page & 1; });
+}
+
+void unmap_pages(char* base, size_t size) {
+  munmap(base, size);
+}
+
+void discard_pages(char* base, size_t size) {
+#ifdef __linux__
+  madvise(base, size, MADV_DONTNEED);
+#else
+  madvise(base, size, MADV_FREE);
+#endif
+}
+
+}  // namespace unimem

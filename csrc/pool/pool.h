@@ -1,0 +1,39 @@
+// The thread-safe front of the caching pool: a heap for each device, and one for pinned memory.
+#pragma once
+
+#include <c10/core/Device.h>
+#include <c10/util/FunctionRef.h>
+
+#include <optional>
+
+#include "base/extent.h"
+#include "pool/attachments.h"
+
+namespace unimem::pool {
+
+// Takes the place of a device index for the heap of pinned CPU tensors.
+constexpr c10::DeviceIndex kPinned = -1;
+
+// Throws c10::OutOfMemoryError. Zero bytes give null.
+void* allocate(c10::DeviceIndex heap, size_t nbytes);
+// False, with nothing done, if `data` did not come from allocate().
+bool try_free(void* data);
+void free(void* data);
+
+void empty_cache();
+// `let_go` frees blocks that wait only for an engine. It is called, with no lock held, before the
+// cache is emptied and before an allocation fails.
+void when_short(void (*let_go)());
+
+// Maps resident segments for large and for small blocks, which stay until empty_cache().
+void reserve(c10::DeviceIndex device, size_t large_bytes, size_t small_bytes);
+// Caps the bytes that a device's pool may keep resident.
+void set_limit(c10::DeviceIndex device, size_t nbytes);
+
+// The heap whose segments hold `address`, which may point into the middle of a block.
+std::optional<c10::DeviceIndex> heap_of(const void* address);
+
+// Calls `visit`, with the lock held, on the segment that holds `address`. False if none does.
+bool with_segment(const void* address, c10::function_ref<void(Extent, Attachments&)> visit);
+
+}  // namespace unimem::pool

@@ -1,0 +1,65 @@
+// One mapping, and the blocks that it is cut into.
+#pragma once
+
+#include <cstdint>
+#include <list>
+#include <optional>
+#include <vector>
+
+#include "pool/attachments.h"
+#include "pool/pages.h"
+
+namespace unimem {
+
+class Arena;
+struct Block;
+
+// Owns a mapping and knows which of its granules have been handed out since they were last
+// discarded. Those are the "committed" bytes, an upper bound on what is resident.
+class Segment {
+ public:
+  Segment(Arena& arena, char* base, size_t size, PageKind kind);
+  Segment(const Segment&) = delete;
+  Segment& operator=(const Segment&) = delete;
+  ~Segment();
+
+  // How many bytes commit() would add.
+  size_t uncommitted(const char* data, size_t nbytes) const;
+  void commit(const char* data, size_t nbytes);
+  // Gives back the granules that lie wholly inside the range.
+  void discard(const char* data, size_t nbytes);
+  size_t committed() const { return committed_; }
+  // The committed bytes that are not resident yet. It asks the kernel.
+  size_t untouched();
+
+  Arena& arena;
+  char* const base;
+  const size_t size;
+  const size_t granule;
+  const bool hugetlb;
+  bool kept = false;  // The program reserved it, so the cache's bounds leave it alone.
+  Block* first = nullptr;
+  Attachments attachments;
+
+ private:
+  enum State : uint8_t { kUncommitted, kCommitted, kResident };
+
+  std::vector<State> granules_;
+  size_t committed_ = 0;
+};
+
+// A run of bytes in a segment. The blocks of a segment tile it, in a list by address.
+struct Block {
+  Segment* segment;
+  char* data;
+  size_t size;
+  size_t requested = 0;  // Zero unless a caller holds the block.
+  bool free = false;     // In its arena's free set, where neighbours merge.
+  Block* previous = nullptr;
+  Block* next = nullptr;
+  std::optional<std::list<Block*>::iterator> idle_position = std::nullopt;
+
+  bool is_whole_segment() const { return !previous && !next; }
+};
+
+}  // namespace unimem

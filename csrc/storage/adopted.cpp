@@ -1,0 +1,49 @@
+#include "storage/adopted.h"
+
+#include "base/extent.h"
+#include "base/locks.h"
+#include "pool/pool.h"
+
+namespace unimem {
+namespace {
+
+using Weak = c10::weak_intrusive_ptr<c10::StorageImpl>;
+auto& noted = *new std::vector<Weak>();  // Guarded by Lock::Ownership.
+
+}  // namespace
+
+void note_adopted(const c10::Storage& storage) {
+  const std::lock_guard lock(mutex_for(Lock::Ownership));
+  while (!noted.empty() && noted.back().expired()) noted.pop_back();
+  // Pruning only when full keeps this O(1) on average.
+  if (noted.size() == noted.capacity()) {
+    std::erase_if(noted, [](const Weak& entry) { return entry.expired(); });
+    noted.reserve(2 * noted.size());
+  }
+  noted.push_back(storage.getWeakStorageImpl());
+}
+
+size_t adopted_bytes(c10::Device device) {
+  std::unique_lock lock(mutex_for(Lock::Ownership));
+  const std::vector<Weak> all = noted;
+  lock.unlock();  // A strong reference to a storage can take the GIL.
+  std::vector<Extent> extents;
+  for (const Weak& entry : all) {
+    const auto storage = entry.lock();
+    const std::lock_guard unchanged(mutex_for(Lock::Ownership));  // Another thread may resize it.
+    if (!storage || storage->device() != device || pool::heap_of(storage->data())) continue;
+    const auto* data = static_cast<const char*>(storage->data());
+    if (data) extents.push_back({data, data + storage->nbytes()});
+  }
+  std::sort(extents.begin(), extents.end(), [](Extent a, Extent b) { return a.begin < b.begin; });
+  size_t total = 0;
+  const char* counted_to = nullptr;
+  for (const Extent& extent : extents) {
+    if (extent.end <= counted_to) continue;
+    total += extent.end - std::max(extent.begin, counted_to);
+    counted_to = extent.end;
+  }
+  return total;
+}
+
+}  // namespace unimem

@@ -1,0 +1,175 @@
+#include "storage/shared_bytes.h"
+
+#include <c10/core/RefcountedDeleter.h>
+
+#include <array>
+
+#include "base/contexts.h"
+#include "base/locks.h"
+#include "pool/allocators.h"
+#include "storage/deferred_copy.h"
+#include "storage/stand_in.h"
+
+namespace unimem {
+namespace {
+
+using Count = c10::RefcountedDeleterContext;
+
+void delete_shared_bytes(void* bytes) {
+  delete static_cast<SharedBytes*>(bytes);
+}
+
+SharedBytes& bytes_of(Count& count) {
+  return *static_cast<SharedBytes*>(count.other_ctx.get());
+}
+
+Count* find_count(const c10::DataPtr& data_ptr) {
+  const c10::DataPtr* behind = behind_stand_in(data_ptr);
+  auto* count = (behind ? *behind : data_ptr).cast_context<Count>(&c10::refcounted_deleter);
+  return count && count->other_ctx.get_deleter() == &delete_shared_bytes ? count : nullptr;
+}
+
+Count& install_count(c10::StorageImpl& storage) {
+  const c10::DataPtr& data_ptr = storage.data_ptr();
+  // Everything that can throw comes before the storage is touched.
+  std::unique_ptr<StandIn> stand_in = make_stand_in(data_ptr);
+  std::unique_ptr<SharedBytes> bytes(new SharedBytes{{nullptr, data_ptr.get_deleter()}});
+  auto* count = new Count(bytes.get(), &delete_shared_bytes);
+  bytes.release()->original.reset(data_ptr.get_context());
+  if (stand_in) {
+    stand_in->bytes = {data_ptr.get(), count, &c10::refcounted_deleter, data_ptr.device()};
+    replace_context(storage, stand_in.release()->as_context(), data_ptr.get_deleter());
+  } else {
+    replace_context(storage, count, &c10::refcounted_deleter);
+  }
+  return *count;
+}
+
+// Note [c10's deleter races]
+// c10::refcounted_deleter decrements the count and then reads it again, so two owners that let go
+// at the same moment can both read zero and free twice. Only the source's storage, which we did
+// not make, runs it on destruction. Ours release here: they never take the count to zero, and the
+// last one frees the bytes but retires the count itself, still at one, in case the source is
+// between its two steps. One case is beyond us: torch itself reallocates a `.cpu()` result while
+// another thread frees the last other owner.
+void retire(Count* count) {
+  static auto& retired = *new std::array<std::atomic<Count*>, 1 << 14>();
+  static std::atomic<size_t> next{0};
+  count->other_ctx.reset();
+  delete retired[next++ % retired.size()].exchange(count);
+}
+
+void release(Count* count) {
+  int owners = count->refcount.load();
+  while (owners > 1) {
+    if (count->refcount.compare_exchange_weak(owners, owners - 1)) return;
+  }
+  retire(count);
+}
+
+class AliasStorage final : public c10::StorageImpl {
+ public:
+  using c10::StorageImpl::StorageImpl;
+  ~AliasStorage() override { let_go(); }
+
+  void release_resources() override {
+    let_go();
+    c10::StorageImpl::release_resources();
+  }
+
+ private:
+  void let_go() {
+    Context& context = context_of(*this);
+    if (context && context.get_deleter() == &c10::refcounted_deleter) {
+      release(static_cast<Count*>(context.release()));
+    }
+  }
+};
+
+}  // namespace
+
+c10::DataPtr share_bytes(const c10::Storage& source, c10::Device device) {
+  c10::StorageImpl& storage = *source.unsafeGetStorageImpl();
+  std::unique_lock lock(mutex_for(Lock::Ownership));
+  // A write through the alias would reach the other lazy clones, so part from them first.
+  while (is_lazy(source)) {
+    lock.unlock();
+    materialize(source);
+    lock.lock();
+  }
+  const c10::DataPtr& data_ptr = storage.data_ptr();
+  if (!data_ptr.get()) return {nullptr, device};
+  Count* count = find_count(data_ptr);
+  if (!count) count = &install_count(storage);
+  ++count->refcount;
+  return {data_ptr.get(), count, &c10::refcounted_deleter, device};
+}
+
+void drop_share(c10::DataPtr share) {
+  if (share.get_context()) release(static_cast<Count*>(share.release_context()));
+}
+
+void ensure_record(const c10::Storage& storage) {
+  if (!is_shared(storage)) drop_share(share_bytes(storage, storage.device()));
+}
+
+c10::Storage alias_storage(c10::DataPtr bytes, size_t nbytes, bool resizable) {
+  c10::Allocator* allocator = allocator_for(bytes.device());
+  return c10::Storage(c10::make_intrusive<AliasStorage>(c10::StorageImpl::use_byte_size_t(), nbytes,
+                                                        std::move(bytes), allocator, resizable));
+}
+
+c10::Storage share_storage(const c10::Storage& source, c10::Device device) {
+  return alias_storage(share_bytes(source, device), source.nbytes(), source.resizable());
+}
+
+bool is_shared(const c10::Storage& storage) {
+  return deleter_of(*storage.unsafeGetStorageImpl()) == &c10::refcounted_deleter;
+}
+
+bool has_other_owners(const c10::Storage& storage) {
+  const std::lock_guard lock(mutex_for(Lock::Ownership));
+  const Count* count = find_count(storage.data_ptr());
+  return count && count->refcount > 1;
+}
+
+bool host_may_look(const c10::Storage& storage) {
+  if (!is_shared(storage)) return !storage.resizable();
+  const std::lock_guard lock(mutex_for(Lock::Ownership));
+  Count* count = find_count(storage.data_ptr());
+  return !count || (!bytes_of(*count).promised && (count->refcount > 1 || !storage.resizable()));
+}
+
+void set_promise(const c10::Storage& storage, bool promised) {
+  static std::atomic<bool> any_made{false};  // Spares most programs a lock for each move.
+  if (promised) any_made = true;
+  if (any_made) with_shared_bytes(storage, [&](SharedBytes& bytes) { bytes.promised = promised; });
+}
+
+void note_export(const c10::Storage& storage) {
+  if (!storage.resizable()) return;  // It counts as foreign memory already.
+  ensure_record(storage);
+  with_shared_bytes(storage, [](SharedBytes& bytes) { bytes.exported = true; });
+}
+
+bool make_exclusive(const c10::Storage& storage) {
+  std::unique_lock lock(mutex_for(Lock::Ownership));
+  Count* count = find_count(storage.data_ptr());
+  if (!count) return true;
+  Context& original = bytes_of(*count).original;
+  // Foreign and mapped memory has a context of its own, and keeps the count, which describes it.
+  if (count->refcount > 1 || bytes_of(*count).exported || original.get() != storage.data()) {
+    return false;
+  }
+  replace_context(*storage.unsafeGetStorageImpl(), original.release(), original.get_deleter());
+  lock.unlock();
+  retire(count);
+  return true;
+}
+
+void with_shared_bytes(const c10::Storage& storage, c10::function_ref<void(SharedBytes&)> visit) {
+  const std::lock_guard lock(mutex_for(Lock::Ownership));
+  if (Count* count = find_count(storage.data_ptr())) visit(bytes_of(*count));
+}
+
+}  // namespace unimem

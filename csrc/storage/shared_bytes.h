@@ -1,0 +1,73 @@
+// Ownership of bytes that several storages point at.
+//
+// Note [Storages own the bytes, not each other]
+// resize_() and share_memory_() swap a storage's data pointer and free the old one, so an alias
+// that merely held the source's storage would dangle. The first move therefore takes the
+// source's deleter away and puts it behind a reference count, of which the source and every alias
+// hold one each. The count is c10's RefcountedDeleterContext, because Storage::is_alias_of
+// recognises it, and with that torch's overlap checks see through a move.
+#pragma once
+
+#include <c10/core/Storage.h>
+#include <c10/util/FunctionRef.h>
+
+#include <vector>
+
+#include "base/extent.h"
+#include "pool/attachments.h"
+
+namespace unimem {
+
+// What is known about shared bytes. Guarded by Lock::Ownership.
+struct SharedBytes {
+  // A `.cpu()` result, and the part of the bytes that it shows.
+  struct HostView {
+    c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+    Extent extent;
+  };
+
+  std::unique_ptr<void, c10::DeleterFnPtr> original;
+  Attachments attachments = {};  // After `original`, so that it dies first.
+  std::vector<HostView> host_views = {};
+  // The latest move had non_blocking=True: the host will synchronize before it looks.
+  bool promised = false;
+  bool exported = false;  // A pointer to them has left torch.
+};
+
+// A new storage on `device` that owns `source`'s bytes jointly with it.
+c10::Storage share_storage(const c10::Storage& source, c10::Device device);
+
+// The same, as a bare pointer.
+c10::DataPtr share_bytes(const c10::Storage& source, c10::Device device);
+
+// Lets go of what share_bytes() gave. See Note [c10's deleter races].
+void drop_share(c10::DataPtr share);
+
+// A storage that lets go in that way, for bytes that are a share or may be replaced by one.
+c10::Storage alias_storage(c10::DataPtr bytes, size_t nbytes, bool resizable);
+
+// Whether `storage` holds its bytes through the reference count. Takes no lock.
+bool is_shared(const c10::Storage& storage);
+
+// Whether any other storage owns these bytes too.
+bool has_other_owners(const c10::Storage& storage);
+
+// Whether the host could look at the bytes without asking the device first: through another
+// owner, or because they are foreign memory.
+bool host_may_look(const c10::Storage& storage);
+
+void set_promise(const c10::Storage& storage, bool promised);
+
+// Rules out a copy-on-write move, whose first write would leave an exported pointer dangling.
+void note_export(const c10::Storage& storage);
+
+// Gives a sole owner its original deleter back. False if anything else can reach the bytes.
+bool make_exclusive(const c10::Storage& storage);
+
+// Gives the bytes a SharedBytes record if they have none, without adding an owner.
+void ensure_record(const c10::Storage& storage);
+
+// Calls `visit` with the lock held, unless the bytes were never shared.
+void with_shared_bytes(const c10::Storage& storage, c10::function_ref<void(SharedBytes&)> visit);
+
+}  // namespace unimem

@@ -1,0 +1,145 @@
+#include "tensor/alias.h"
+
+#include <ATen/NestedTensorImpl.h>
+#include <ATen/SparseCsrTensorImpl.h>
+#include <ATen/SparseTensorImpl.h>
+#include <ATen/quantized/QTensorImpl.h>
+
+#include "pool/allocators.h"
+
+namespace unimem {
+namespace {
+
+using c10::DispatchKey;
+using c10::DispatchKeySet;
+using Impl = c10::intrusive_ptr<c10::TensorImpl>;
+
+// Reaches the protected parts of TensorImpl that torch's own shallow copies use.
+struct Internals : c10::TensorImpl {
+  using c10::TensorImpl::copy_generic_tensor_metadata;
+
+  static void set_tag(c10::TensorImpl& impl, c10::Device device, DispatchKeySet keys) {
+    impl.*(&Internals::device_opt_) = device;
+    impl.*(&Internals::key_set_) = keys;
+  }
+};
+
+c10::BackendComponent backend_of(c10::DeviceType type) {
+  if (type == kUnimem) return c10::BackendComponent::PrivateUse1Bit;
+  if (type == c10::kCPU) return c10::BackendComponent::CPUBit;
+  return c10::toBackendComponent(c10::computeDispatchKey(at::kFloat, at::kStrided, type));
+}
+
+Impl dense_alias(const at::Tensor& source, StorageMap storage_for) {
+  // Without autograd keys the constructor allocates no version counter.
+  auto impl = c10::make_intrusive<c10::TensorImpl>(
+      c10::TensorImpl::VIEW, storage_for(source.storage()), DispatchKeySet(), source.dtype());
+  Internals::copy_generic_tensor_metadata(source.unsafeGetTensorImpl(), impl.get());
+  return impl;
+}
+
+Impl quantized_alias(const at::Tensor& source, DispatchKeySet keys, StorageMap storage_for) {
+  auto impl =
+      c10::make_intrusive<at::QTensorImpl>(storage_for(source.storage()), keys, source.dtype(),
+                                           impl_as<at::QTensorImpl>(source).quantizer());
+  Internals::copy_generic_tensor_metadata(source.unsafeGetTensorImpl(), impl.get());
+  return impl;
+}
+
+Impl nested_alias(const at::Tensor& source, DispatchKeySet keys, StorageMap storage_for) {
+  const auto& nested = impl_as<at::native::NestedTensorImpl>(source);
+  return c10::make_intrusive<at::native::NestedTensorImpl>(
+      storage_for(source.storage()), keys, source.dtype(), nested.get_nested_sizes(),
+      nested.get_nested_strides(), nested.get_storage_offsets());
+}
+
+Impl coo_alias(const at::Tensor& source, c10::Device device, DispatchKeySet keys,
+               StorageMap storage_for) {
+  const auto& coo = impl_as<at::SparseTensorImpl>(source);
+  auto impl = c10::make_intrusive<at::SparseTensorImpl>(keys, source.dtype());
+  Internals::set_tag(*impl, device, keys);
+  impl->raw_resize_(coo.sparse_dim(), coo.dense_dim(), source.sizes());
+  impl->set_indices_and_values_unsafe(alias_on(coo.indices(), device, storage_for),
+                                      alias_on(coo.values(), device, storage_for));
+  impl->set_coalesced(coo.coalesced());
+  return impl;
+}
+
+Impl compressed_alias(const at::Tensor& source, c10::Device device, DispatchKeySet keys,
+                      StorageMap storage_for) {
+  const auto& csr = impl_as<at::SparseCsrTensorImpl>(source);
+  auto impl =
+      c10::make_intrusive<at::SparseCsrTensorImpl>(keys, device, source.layout(), source.dtype());
+  Internals::set_tag(*impl, device, keys);
+  impl->set_member_tensors(alias_on(csr.compressed_indices(), device, storage_for),
+                           alias_on(csr.plain_indices(), device, storage_for),
+                           alias_on(csr.values(), device, storage_for), source.sizes());
+  return impl;
+}
+
+Impl structured_alias(const at::Tensor& source, c10::Device device, DispatchKeySet keys,
+                      StorageMap storage_for) {
+  // These constructors call ops, which are no business of autograd or of a dispatch mode.
+  const c10::impl::ExcludeDispatchKeyGuard quiet(c10::autograd_dispatch_keyset | c10::python_ks);
+  if (source.is_quantized()) return quantized_alias(source, keys, storage_for);
+  if (source.is_nested()) return nested_alias(source, keys, storage_for);
+  if (source.is_sparse()) return coo_alias(source, device, keys, storage_for);
+  TORCH_INTERNAL_ASSERT(is_compressed(source), "cannot alias a tensor with ", source.key_set());
+  return compressed_alias(source, device, keys, storage_for);
+}
+
+}  // namespace
+
+DispatchKeySet keys_on(DispatchKeySet keys, c10::DeviceType type) {
+  constexpr DispatchKeySet autocast = c10::autocast_dispatch_keyset;
+  const c10::BackendComponent backend = backend_of(type);
+  const DispatchKeySet neutral(DispatchKeySet::RAW,
+                               (keys - autocast).raw_repr() & ~c10::full_backend_mask);
+  const DispatchKeySet tagged = neutral | DispatchKeySet(backend);
+  return keys.has_any(autocast) ? tagged | c10::getAutocastRelatedKeySetFromBackend(backend)
+                                : tagged;
+}
+
+at::Tensor alias_on(const at::Tensor& source, c10::Device device, StorageMap storage_for) {
+  const DispatchKeySet keys = keys_on(source.key_set() - c10::python_ks, device.type());
+  Impl impl = is_dense(source) ? dense_alias(source, storage_for)
+                               : structured_alias(source, device, keys, storage_for);
+  Internals::set_tag(*impl, device, keys);
+  if (!source.is_inference()) {
+    impl->set_version_counter(source.unsafeGetTensorImpl()->version_counter());
+  }
+  return at::Tensor(std::move(impl));
+}
+
+at::Tensor shared_alias(const at::Tensor& source, c10::Device device) {
+  return alias_on(source, device, [&](const auto& bytes) { return share_storage(bytes, device); });
+}
+
+void give_own_version(const at::Tensor& alias) {
+  if (alias.is_inference()) return;
+  alias.unsafeGetTensorImpl()->set_version_counter(c10::VariableVersion(/*version=*/0));
+}
+
+void become(const at::Tensor& tensor, const at::Tensor& model) {
+  tensor.unsafeGetTensorImpl()->shallow_copy_from(model.getIntrusivePtr());
+  if (is_compressed(tensor)) {  // Its shallow copy leaves the parts out.
+    const auto& csr = impl_as<at::SparseCsrTensorImpl>(model);
+    impl_as<at::SparseCsrTensorImpl>(tensor).set_member_tensors(
+        csr.compressed_indices(), csr.plain_indices(), csr.values(), model.sizes());
+  }
+}
+
+void reshape_as_bare_cpu_tensor(const at::Tensor& alias, const at::Tensor& model) {
+  Internals::copy_generic_tensor_metadata(model.unsafeGetTensorImpl(), alias.unsafeGetTensorImpl());
+  Internals::set_tag(*alias.unsafeGetTensorImpl(), c10::kCPU, DispatchKeySet(DispatchKey::CPU));
+}
+
+void retag_in_place_unsafe(const at::Tensor& tensor, c10::Device device) {
+  c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
+  storage._mutable_data_ptr_no_checks().unsafe_set_device(device);
+  storage.set_allocator(allocator_for(device));
+  Internals::set_tag(*tensor.unsafeGetTensorImpl(), device,
+                     keys_on(tensor.key_set(), device.type()));
+}
+
+}  // namespace unimem

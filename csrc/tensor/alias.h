@@ -1,0 +1,54 @@
+// A tensor's shape, layout and flags under another device tag. Knows nothing of autograd.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
+
+#include "pool/devices.h"
+#include "storage/shared_bytes.h"
+#include "tensor/layouts.h"
+
+namespace unimem {
+
+using StorageMap = c10::function_ref<c10::Storage(const c10::Storage&)>;
+
+// `source` on `device`, with each of its storages replaced by what `storage_for` makes of it. It
+// shares the source's version counter, and is an inference tensor if the source is one.
+at::Tensor alias_on(const at::Tensor& source, c10::Device device, StorageMap storage_for);
+
+// The same, as a joint owner of the source's bytes.
+at::Tensor shared_alias(const at::Tensor& source, c10::Device device);
+
+// Some kernels compute what their backward needs only if an operand requires a gradient.
+inline void mirror_requires_grad(const at::Tensor& owner, const at::Tensor& alias) {
+  if (owner.requires_grad() && !alias.is_inference()) alias.set_requires_grad(true);
+}
+
+// Whether two dense tensors would show the same elements of one storage.
+inline bool same_view(const at::Tensor& a, const at::Tensor& b) {
+  return a.sizes() == b.sizes() && a.strides() == b.strides() &&
+         a.storage_offset() == b.storage_offset() && a.dtype() == b.dtype() &&
+         a.is_conj() == b.is_conj() && a.is_neg() == b.is_neg();
+}
+
+// For an alias whose bytes are its own, or will be before they are written.
+void give_own_version(const at::Tensor& alias);
+
+// Gives `tensor` the shape, storage and parts of `model`, and keeps its identity.
+void become(const at::Tensor& tensor, const at::Tensor& model);
+
+// Gives a CPU `alias` the shape and dtype of `model`, and no key above the CPU's.
+void reshape_as_bare_cpu_tensor(const at::Tensor& alias, const at::Tensor& model);
+
+inline bool is_sole_holder(const at::Tensor& result) {
+  return is_dense(result) && result.use_count() == 1 && result.storage().use_count() == 1 &&
+         !result.unsafeGetTensorImpl()->autograd_meta();
+}
+
+// Changes the tag of a dense tensor and of its storage. Nobody else may hold either.
+void retag_in_place_unsafe(const at::Tensor& tensor, c10::Device device);
+
+// Swaps one backend for another in a set of dispatch keys.
+c10::DispatchKeySet keys_on(c10::DispatchKeySet keys, c10::DeviceType type);
+
+}  // namespace unimem

@@ -1,0 +1,56 @@
+#include "tensor/extents.h"
+
+#include "tensor/layouts.h"
+
+namespace unimem {
+
+Extent extent_of(const at::Tensor& part) {
+  const auto* base = static_cast<const char*>(part.storage().data());
+  if (!base || part.numel() == 0) return {};
+  const auto available = static_cast<int64_t>(part.storage().nbytes());
+  if (part.is_nested()) return {base, base + available};
+  int64_t last = part.storage_offset();
+  for (int64_t dim = 0; dim < part.dim(); ++dim) last += (part.size(dim) - 1) * part.stride(dim);
+  const auto item = static_cast<int64_t>(part.itemsize());
+  // Types that pack several elements into a byte end earlier than their shape says.
+  return {base + part.storage_offset() * item, base + std::min((last + 1) * item, available)};
+}
+
+bool outgrows_its_storage(const at::Tensor& tensor) {
+  if (tensor.is_nested() || !tensor.has_storage() || tensor.numel() == 0) return false;
+  // In floating point, since the shape may be one that torch refused because it overflows.
+  double last = tensor.storage_offset();
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
+    last += static_cast<double>(tensor.size(dim) - 1) * tensor.stride(dim);
+  }
+  return (last + 1) * tensor.itemsize() > tensor.storage().nbytes();
+}
+
+size_t payload_bytes(const at::Tensor& tensor) {
+  size_t total = 0;
+  for_each_part(tensor, [&](const at::Tensor& part) { total += part.numel() * part.itemsize(); });
+  return total;
+}
+
+std::vector<ByteLayout> byte_layouts(const at::Tensor& tensor) {
+  TORCH_CHECK_TYPE(has_plain_bytes(tensor),
+                   "This tensor is a wrapper or has an opaque layout, so it has no bytes of its "
+                   "own to compare. Pass the plain tensors inside it.");
+  std::vector<ByteLayout> layouts;
+  for_each_part(tensor, [&](const at::Tensor& part) {
+    const Extent extent = extent_of(part);
+    if (extent.begin >= extent.end) return;
+    ByteLayout layout{
+        reinterpret_cast<uintptr_t>(extent.begin), 1, {extent.end - extent.begin}, {1}};
+    if (!part.is_nested() && !part.is_non_overlapping_and_dense()) {
+      layout.itemsize = part.itemsize();
+      layout.sizes = part.sizes().vec();
+      layout.strides = part.strides().vec();
+      for (int64_t& stride : layout.strides) stride *= static_cast<int64_t>(layout.itemsize);
+    }
+    layouts.push_back(std::move(layout));
+  });
+  return layouts;
+}
+
+}  // namespace unimem
