@@ -4,6 +4,7 @@ Run it with `python examples/distilgpt2.py`, after `pip install transformers`.
 """
 
 import copy
+import math
 import os
 from typing import Any
 
@@ -62,13 +63,19 @@ def main() -> None:
         model.to("unimem")
         tokens, losses = generate(model, prompt), train(model, text)
 
-    print(f"device: {model.device}")
+    # A GPU adds in another order, and cannot read this checkpoint's weights at their odd addresses.
+    on_gpu = report.launches > 0
+    pairs = zip(losses, cpu_losses, strict=True)
+    same_losses = all(math.isclose(*pair, rel_tol=1e-3 * on_gpu) for pair in pairs)
+    copies = [record for record in report.records if not record.reason.startswith("re-homed")]
+
+    print(f"device: {model.device} ({torch.get_device_module('unimem').get_device_name()})")
     print(f"text:   {tokenizer.decode(tokens)!r}")
     print(f"tokens equal the CPU's: {tokens == cpu_tokens}")
     print(f"losses: {', '.join(f'{loss:.6f}' for loss in losses)}")
-    print(f"losses equal the CPU's: {losses == cpu_losses}")
+    print(f"losses equal the CPU's{' to 0.1%' * on_gpu}: {same_losses}")
     print(report)
-    if tokens != cpu_tokens or losses != cpu_losses or report.copies:
+    if tokens != cpu_tokens or not same_losses or copies:
         raise SystemExit("The device differed from the CPU, or it copied.")
 
 

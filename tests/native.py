@@ -7,8 +7,8 @@ from pathlib import Path
 
 import filelock
 import torch
-from helpers import ROOT
 
+ROOT = Path(__file__).resolve().parent.parent
 DOUBLES = ROOT / "tests" / "doubles"
 
 

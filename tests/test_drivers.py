@@ -46,8 +46,7 @@ class Driver:
         self.double = ctypes.CDLL(path)
         self.double.double_broken_rules.restype = ctypes.c_char_p
         self.set(**{"max_buffer_length": 1 << 30} | settings)
-        self.wait = ctypes.CFUNCTYPE(None)(lambda: self.set(running=0))
-        self.handle = POINTER(harness().harness_open(kind.encode(), path.encode(), self.wait))
+        self.handle = POINTER(harness().harness_open(kind.encode(), path.encode()))
         if not self.handle:
             raise OSError(harness().harness_error().decode())
 
@@ -67,7 +66,6 @@ class Driver:
         return POINTER(mapping), tuple(found) if found[0] else None
 
     def release(self, mapping):
-        self.set(running=1)
         harness().harness_release(mapping)
 
 
@@ -203,5 +201,5 @@ def test_a_driver_that_cannot_start_says_why(kind, setting, message, open_driver
     ("name", "message"), [("libnone.so", "could not be loaded"), ("libm.so.6", "lacks cuInit")]
 )
 def test_a_missing_library_or_symbol_is_named(name, message):
-    assert not harness().harness_open(b"cuda", name.encode(), None)
+    assert not harness().harness_open(b"cuda", name.encode())
     assert message in harness().harness_error().decode()

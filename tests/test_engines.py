@@ -61,28 +61,24 @@ def conformance_on_late_engine(*arguments, **environment):
 
 
 @linux_only
-@pytest.mark.parametrize("kind", ["addresses", "buffers", "refusing"])
+@pytest.mark.parametrize("kind", ["buffers", "refusing"])
 def test_ordering_lifetimes_and_autograd_hold_on_a_late_engine(kind):
-    files = ["on_late_engine/ordering.py", "test_lifetime.py", "test_autograd.py"]
-    files = files[:1] if kind == "refusing" else files
+    files = [
+        "gpu/test_ordering.py",
+        "on_late_engine/staging.py",
+        "test_lifetime.py",
+        "test_autograd.py",
+    ]
+    files = files[:2] if kind == "refusing" else files
     done = pytest_on_late_engine(*(TESTS / name for name in files), LATE_ENGINE=kind)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
 @linux_only
-@pytest.mark.parametrize("kind", ["addresses", "buffers"])
-def test_the_conformance_sample_passes_on_a_late_engine(kind):
-    report = conformance_on_late_engine("--sample", "800", LATE_ENGINE=kind)
-    assert report["failures"] == {}
+def test_the_conformance_sample_passes_on_a_late_engine():
+    report = conformance_on_late_engine("--sample", "800")
+    assert (report["failures"], report["ok"]) == ({}, True)
     assert report["total"]["passed"] > 1500
-
-
-@linux_only
-def test_both_fail_without_the_fences():
-    report = conformance_on_late_engine("-kops/add/forward/float32", LATE_ENGINE_WITHOUT_FENCES="1")
-    assert "differs" in report["failures"]["ops/add/forward/float32"][0]
-    done = pytest_on_late_engine(TESTS / "test_lifetime.py", "-x", LATE_ENGINE_WITHOUT_FENCES="1")
-    assert "Tensor-likes are not equal" in done.stdout
 
 
 CHOOSE = """

@@ -1,4 +1,4 @@
-"""Counts the retags, copies and fallbacks that a block of code causes."""
+"""Counts the retags, copies, waits and fallbacks that a block of code causes."""
 
 import contextlib
 from collections import Counter
@@ -29,7 +29,7 @@ class AuditReport:
         self._records: dict[tuple[str, str], CopyRecord] = {}
         self._fallbacks: Counter[tuple[str, str]] = Counter()
         self._at_start = _C.audit_counts()
-        self._at_end: tuple[int, int] | None = None
+        self._at_end: tuple[int, int, int] | None = None
 
     @property
     def retags(self) -> int:
@@ -40,6 +40,11 @@ class AuditReport:
     def launches(self) -> int:
         """The number of ops that ran on a GPU engine."""
         return (self._at_end or _C.audit_counts())[1] - self._at_start[1]
+
+    @property
+    def waits(self) -> int:
+        """The number of times that the backend had the host wait for a GPU engine."""
+        return (self._at_end or _C.audit_counts())[2] - self._at_start[2]
 
     @property
     def fallbacks(self) -> dict[tuple[str, str], int]:
@@ -78,7 +83,8 @@ class AuditReport:
             ]
         if (fallbacks := self.fallbacks) or self.launches:
             on_cpu = sum(fallbacks.values())
-            lines.append(f"{self.launches} ops on the GPU engine, {on_cpu} on the cpu engine")
+            ops = f"{self.launches} ops on the GPU engine, {on_cpu} on the cpu engine"
+            lines.append(f"{ops}, {self.waits} waits")
             lines += [f"{count:>8}  {op}: {reason}" for (op, reason), count in fallbacks.items()]
         return "\n".join(lines)
 

@@ -18,6 +18,7 @@ def register() -> None:
         )
     settings.load_environment()
     _C.register_backend()
+    _C.learn_storage_slices(torch.UntypedStorage(1, device="cpu")[:])
     torch.utils.rename_privateuse1_backend("unimem")
     torch._register_device_module("unimem", device)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)

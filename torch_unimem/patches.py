@@ -38,17 +38,31 @@ def _keep_backward_on_the_calling_thread() -> None:
     variable._execution_engine = _CallingThreadEngine(variable._execution_engine)
 
 
-def _give_optimizers_the_cpus_default() -> None:
-    """Make optimizers default to the for-loop, as on the CPU.
+def _give_optimizers_the_engines_default() -> None:
+    """Make optimizers default to the for-loop on the cpu engine, and to foreach on a GPU.
 
-    torch picks foreach for any out-of-tree device. That is slower on CPU kernels, and it refuses
-    the CPU state of an optimizer that took steps before its model was moved.
+    torch picks foreach for any out-of-tree device, which is slower on CPU kernels. It also refuses
+    the CPU state of an optimizer that took steps before its model was moved, so that follows.
     """
     module: Any = vars(sys.modules["torch.optim.optimizer"])
-    stock = module["_get_foreach_kernels_supported_devices"]
-    module["_get_foreach_kernels_supported_devices"] = lambda: [
-        name for name in stock() if name != "unimem"
-    ]
+    stock_devices = module["_get_foreach_kernels_supported_devices"]
+    stock_group = torch.optim.Optimizer._group_tensors_by_device_and_dtype
+
+    def devices() -> list[str]:
+        return [name for name in stock_devices() if name != "unimem" or _C.chosen_engine()]
+
+    def group(lists: Any, with_indices: bool = False) -> Any:
+        try:
+            return stock_group(lists, with_indices)
+        except RuntimeError:
+            for param, *others in zip(*filter(None, lists), strict=False):
+                for state in others:
+                    if param.is_unimem and state is not None and state.is_cpu and state.dim():
+                        state.data = state.to(param.device)
+            return stock_group(lists, with_indices)
+
+    module["_get_foreach_kernels_supported_devices"] = devices
+    torch.optim.Optimizer._group_tensors_by_device_and_dtype = staticmethod(group)  # type: ignore[assignment]
 
 
 def _name_the_dlpack_device() -> None:
@@ -67,11 +81,16 @@ def _name_the_dlpack_device() -> None:
 def _let_dlpack_say_whether_to_copy() -> None:
     """`Tensor.__dlpack__` takes any change of device for a copy.
 
-    It would hand out an alias for `copy=True`, and refuse `copy=False`. It also leaves no mark on
-    the storage, which a later copy-on-write move has to know as exported.
+    It would hand out an alias for `copy=True`, and refuse `copy=False`. Neither it nor `to_dlpack`
+    leaves a mark on the storage, which copy-on-write and a GPU engine have to know as exported.
     """
     stock = torch.Tensor.__dlpack__
     ours = {DLDeviceType.kDLCPU: "cpu", DLDeviceType.kDLExtDev: "unimem"}
+
+    def note_export(tensor: torch.Tensor, options: dict[str, Any]) -> None:
+        plain = not torch._C._dispatch_keys(tensor).has(torch.DispatchKey.Python)
+        if plain and tensor.device.type in ours.values() and not options.get("copy"):
+            _C.note_export(tensor.untyped_storage())
 
     @functools.wraps(stock)
     def dlpack(self: torch.Tensor, **options: Any) -> Any:
@@ -82,12 +101,17 @@ def _let_dlpack_say_whether_to_copy() -> None:
             self = self.to(torch.device(ours[kind], index), copy=bool(options.get("copy")))
             options |= {"dl_device": None, "copy": None}
         capsule = stock(self, **options)
-        plain = not torch._C._dispatch_keys(self).has(torch.DispatchKey.Python)
-        if plain and self.device.type in ours.values() and not options.get("copy"):
-            _C.note_export(self.untyped_storage())
+        note_export(self, options)
+        return capsule
+
+    @functools.wraps(torch.to_dlpack)
+    def to_dlpack(data: torch.Tensor, **options: Any) -> Any:
+        capsule = torch._C._to_dlpack(data, **options)
+        note_export(data, options)
         return capsule
 
     torch.Tensor.__dlpack__ = dlpack  # type: ignore[method-assign]
+    torch.to_dlpack = torch.utils.dlpack.to_dlpack = to_dlpack  # type: ignore[assignment]
 
 
 def _give_the_profiler_device_times() -> None:
@@ -189,7 +213,7 @@ def _share_storages_between_processes() -> None:
 def apply() -> None:
     """Apply them all."""
     _keep_backward_on_the_calling_thread()
-    _give_optimizers_the_cpus_default()
+    _give_optimizers_the_engines_default()
     _name_the_dlpack_device()
     _let_dlpack_say_whether_to_copy()
     _give_the_profiler_device_times()

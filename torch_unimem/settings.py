@@ -21,8 +21,9 @@ class _Flag:
     apply: Callable[[Any], None]
 
 
-# Only the engine can fail to apply, so it is first.
+# Only the engine can fail to apply, so it comes before all but the flag that it depends on.
 _FLAGS = {
+    "self_check": _Flag((True, False), choice.set_self_check),
     "engine": _Flag(choice.NAMES, choice.select),
     "transfer": _Flag(
         ("share", "cow", "copy"), lambda name: _C.set_transfer(_C.Transfer.__members__[name])
@@ -31,6 +32,7 @@ _FLAGS = {
         tuple(_C.PagePolicy.__members__), lambda name: _C.set_pages(_C.PagePolicy.__members__[name])
     ),
     "strict_devices": _Flag((False, True), _C.set_strict_devices),
+    "random": _Flag(("cpu", "engine"), lambda name: _C.set_random(_C.Random.__members__[name])),
 }
 
 _values = {name: flag.choices[0] for name, flag in _FLAGS.items()}
@@ -57,10 +59,14 @@ def set_flags(**values: Any) -> None:
     for name, value in values.items():
         _check(name, value, f"the unimem flag {name!r}")
     with _lock:
-        for name, flag in _FLAGS.items():
-            if name in values:
-                flag.apply(values[name])
-                _values[name] = values[name]
+        try:
+            for name, flag in _FLAGS.items():
+                if name in values:
+                    flag.apply(values[name])
+        except BaseException:
+            choice.set_self_check(_values["self_check"])
+            raise
+        _values.update(values)
 
 
 @contextlib.contextmanager

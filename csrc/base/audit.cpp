@@ -10,7 +10,7 @@ namespace unimem::audit {
 namespace {
 
 std::atomic<const Listener*> listener{nullptr};
-std::atomic<uint64_t> retags{0}, launches{0};
+std::atomic<uint64_t> retags{0}, launches{0}, waits{0};
 thread_local std::string_view copy_reason;
 auto& unflushed = *new std::vector<size_t>();  // Guarded by Lock::Audit.
 
@@ -25,16 +25,16 @@ void set_listener(const Listener* replacement) {
   listener = replacement;
 }
 
-uint64_t retag_count() {
-  return retags;
+std::tuple<uint64_t, uint64_t, uint64_t> counts() {
+  return {retags, launches, waits};
 }
 
 void note_retag() {
   if (listener.load(std::memory_order_relaxed)) ++retags;
 }
 
-uint64_t launch_count() {
-  return launches;
+void note_wait() {
+  if (listener.load(std::memory_order_relaxed)) ++waits;
 }
 
 void note_launch() {

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <string_view>
+#include <tuple>
 
 namespace unimem::audit {
 
@@ -18,11 +19,11 @@ struct Listener {
 // Null ends the listening.
 void set_listener(const Listener* listener);
 
-// Retags, and launches on a GPU engine, made while anyone was listening.
-uint64_t retag_count();
-uint64_t launch_count();
+// Retags, and launches on and waits for a GPU engine, made while anyone was listening.
+std::tuple<uint64_t, uint64_t, uint64_t> counts();
 void note_retag();
 void note_launch();
+void note_wait();
 
 // Call these with no lock held: the listener takes the GIL.
 void note_copy(std::string_view reason, size_t nbytes);

@@ -27,6 +27,8 @@ auto make_node() {
 // From 2.13 a storage has a hook that runs before a write. Before, torch looks at the deleter.
 using Materializer = void (*)(c10::StorageImpl*);
 
+constexpr bool kHasMaterializers = UNIMEM_TORCH_AT_LEAST(2, 13);
+
 #if UNIMEM_TORCH_AT_LEAST(2, 13)
 inline bool lacks_materializer(const c10::StorageImpl& storage) {
   return !storage.has_materializer();
@@ -74,6 +76,11 @@ template struct RevealCount<&LazyContext::refcount_>;
 template <typename EventFlag>
 bool wants_timing(EventFlag flag) {
   return static_cast<int>(flag) & 1;
+}
+
+template <typename EventFlag>
+EventFlag event_flag(bool timed) {
+  return static_cast<EventFlag>(timed ? 1 : 0);
 }
 
 }  // namespace unimem::compat

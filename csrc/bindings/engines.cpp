@@ -1,8 +1,9 @@
 #include "bindings/bindings.h"
-#include "bridge/offload_policy.h"
+#include "engines/engine.h"
+#include "engines/native_results.h"
 #include "engines/queue.h"
 #include "pool/allocators.h"
-#include "tensor/user_loan.h"
+#include "tensor/open_loan.h"
 
 namespace unimem {
 namespace {
@@ -12,11 +13,11 @@ py::handle engine_chooser;
 }  // namespace
 
 void bind_engines(py::module_& module) {
-  using Tensors = std::vector<at::Tensor>;
   using without_gil = py::call_guard<py::gil_scoped_release>;
   constexpr auto kept = py::return_value_policy::reference;
   py::class_<Engine, std::unique_ptr<Engine, py::nodelete>>(module, "Engine")
       .def_property_readonly("device", &Engine::device)
+      .def_property_readonly("lost", &queue::is_lost)
       .def("supports", &Engine::supports)
       .def_property_readonly("integrated",
                              [](const Engine& engine) { return engine.facts().integrated; })
@@ -36,24 +37,23 @@ void bind_engines(py::module_& module) {
     engine_chooser = chooser.release();
     queue::choose_lazily(&call_python<engine_chooser>);
   });
-  module.def("exchange_smallest_offload",
-             [](size_t nbytes) { return smallest_offload.exchange(nbytes); });
-  module.def("set_fences_removed_unsafe", &queue::set_fences_removed_unsafe);
-  py::class_<UserLoan>(module, "UserLoan")
-      .def(py::init<Engine*>(), without_gil())
-      .def("lend",
-           checked([](UserLoan& loan, const Tensors& tensors, const UserLoan::Positions& returned) {
-             return loan.lend(tensors, returned);
-           }))
-      .def("adopt", checked([](UserLoan& loan, const Tensors& results, c10::Device device) {
-             return loan.adopt(results, device);
-           }))
-      .def("close", &UserLoan::close, without_gil());
-  module.def("call_with_results_on",
-             [](c10::Device device, const py::function& call, const py::object& argument) {
-               const ResultScope results(device);
-               return call(argument);
-             });
+  module.def("active_engine", checked([] { return queue::active_engine(); }), kept);
+  module.def("chosen_engine", &queue::chosen_engine, kept);
+  py::class_<Loan>(module, "Loan")
+      .def(py::init([](Engine* engine) {
+        const py::gil_scoped_release while_waiting;
+        return new Loan(engine, Loan::Term::Open);
+      }))
+      .def("lend", checked(lend_all))
+      .def("take_back", checked(take_back_all))
+      .def("finish", [](Loan& loan) { loan.finish(Loan::Outcome::Returned); }, without_gil());
+  module.def("call_with_results_on", [](const Loan& loan, c10::Device device,
+                                        const py::function& call, const py::object& argument) {
+    std::optional<ResultScope> on_cpu;
+    if (!loan.engine()) on_cpu.emplace(device);
+    const NativeResults on_gpu(loan.engine(), device);
+    return call(argument);
+  });
 }
 
 }  // namespace unimem

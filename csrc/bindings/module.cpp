@@ -14,6 +14,7 @@ void bind_flags(py::module_& module) {
       .value("share", Transfer::Share)
       .value("cow", Transfer::Cow)
       .value("copy", Transfer::Copy);
+  py::enum_<Random>(module, "Random").value("cpu", Random::Cpu).value("engine", Random::Engine);
   py::enum_<PagePolicy>(module, "PagePolicy")
       .value("huge_first", PagePolicy::HugeFirst)
       .value("normal_only", PagePolicy::NormalOnly)
@@ -21,6 +22,7 @@ void bind_flags(py::module_& module) {
       .value("huge1g_only", PagePolicy::Huge1GOnly);
   module.def("set_pages", [](PagePolicy value) { flags::pages = value; });
   module.def("set_transfer", [](Transfer value) { flags::transfer = value; });
+  module.def("set_random", [](Random value) { flags::random = value; });
   module.def("set_strict_devices", [](bool value) { flags::strict_devices = value; });
 }
 

@@ -4,6 +4,7 @@
 #include "move/storages.h"
 #include "storage/interprocess.h"
 #include "storage/shared_bytes.h"
+#include "storage/visibility.h"
 #include "tensor/extents.h"
 
 namespace unimem {
@@ -24,6 +25,7 @@ void bind_sharing(py::module_& module) {
       .def_readonly("strides", &ByteLayout::strides);
   module.def("has_other_owners",
              [](const at::Tensor& tensor) { return has_other_owners(tensor.storage()); });
+  module.def("learn_storage_slices", &learn_storage_slices);
   module.def("note_export", checked([](c10::Storage storage) { note_export(storage); }));
   module.def("share_storage", checked(retag_storage));
   module.def("move_to_shared_memory", checked(move_storage_to_shared_memory));
@@ -36,7 +38,7 @@ void bind_sharing(py::module_& module) {
   });
   module.def("set_auditing", [](bool on) { audit::set_listener(on ? &kAuditListener : nullptr); });
   module.def("flush_audit", &audit::flush);
-  module.def("audit_counts", [] { return std::pair(audit::retag_count(), audit::launch_count()); });
+  module.def("audit_counts", &audit::counts);
   module.def("set_shared_write_listener", [](py::function call) {
     shared_write_listener = call.release();
     set_shared_write_handler(&call_python<shared_write_listener>);

@@ -2,8 +2,9 @@
 
 #include "base/audit.h"
 #include "bridge/host_autocast.h"
-#include "bridge/offload.h"
+#include "bridge/launch.h"
 #include "bridge/operands.h"
+#include "bridge/placement.h"
 #include "bridge/values.h"
 #include "bridge/writes.h"
 #include "engines/generator.h"
@@ -70,6 +71,8 @@ void lend_arguments(const c10::OperatorHandle& op, c10::IValue* arguments, size_
       if (generator.defined() && generator.device().type() == kUnimem) {
         argument = host_generator(generator);
       }
+    } else if (drawing_engine() && op.schema().arguments()[i].name() == "generator") {
+      argument = host_generator(default_generator(-1));
     }
   }
 }
@@ -78,8 +81,8 @@ void run_on_cpu(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* 
                 c10::Device device) {
   const c10::FunctionSchema& schema = op.schema();
   const size_t base = stack->size() - schema.arguments().size();
-  queue::fence();
-  Loan loan(schema.name().starts_with("aten::") ? Loan::Aliases::Borrow : Loan::Aliases::Own);
+  if (touches_bytes(op, keys)) queue::fence();
+  Loan loan(/*engine=*/nullptr, term_for(schema));
   lend_arguments(op, stack->data() + base, stack->size() - base, loan);
   try {
     const ResultScope results(device);
@@ -87,23 +90,21 @@ void run_on_cpu(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* 
     op.redispatchBoxed(keys_on(keys, c10::kCPU), stack);
   } catch (...) {
     stack->resize(std::min(base, stack->size()));
-    loan.settle_after_error();
+    loan.finish(Loan::Outcome::Threw);
     throw;
   }
-  loan.settle();
+  loan.finish(Loan::Outcome::Returned);
   for (size_t i = base; i < stack->size(); ++i) {
-    // A returned operand stays where it is: `cpu.copy_(u)` is still the CPU tensor.
-    const c10::AliasInfo* alias = schema.returns()[i - base].alias_info();
-    const c10::Device target = alias && alias->isWrite() ? c10::Device(c10::kCPU) : device;
+    const c10::Device target = is_operand(schema.returns()[i - base]) ? c10::kCPU : device;
     change_tensors((*stack)[i],
-                   [&](at::Tensor result) { return loan.adopt(std::move(result), target); });
+                   [&](at::Tensor result) { return loan.take_back(std::move(result), target); });
   }
 }
 
 void run(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack,
          c10::Device device) {
   Engine* engine = queue::active_engine();
-  if (engine && !device.is_cpu() && try_offload(*engine, op, keys, stack, device)) return;
+  if (engine && !device.is_cpu() && try_launch(*engine, op, keys, stack, device)) return;
   run_on_cpu(op, keys, stack, device);
 }
 
@@ -149,6 +150,10 @@ void bridge_copy(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack*
     } else if (!source.is_cpu() || source.dim() > 0) {  // `u[i] = 1` arrives as a 0-dim source.
       audit::note_copy("copy_ between devices", nbytes);
     }
+    // The host copies unless that would be a wait which the stock device does not make.
+    const bool queued =
+        source.is_cpu() ? arguments[2].toBool() || source.dim() == 0 : on_unimem(source);
+    if (queued && on_unimem(self)) return run(op, keys, stack, device);
   } else {
     return run(op, keys, stack, device);
   }

@@ -30,10 +30,45 @@
 #include "bridge/host_autocast.h"
 #include "engines/queue.h"
 #include "pool/allocators.h"
-#include "tensor/read_loan.h"
+#include "storage/deferred_copy.h"
+#include "tensor/loan.h"
 
 namespace unimem {
 namespace {
+
+// Whether a call's arguments allow Loan::lend_to_read().
+struct ShortCut {
+  bool allows(const at::Tensor& operand) {
+    constexpr c10::DispatchKeySet harmless(
+        {c10::DispatchKey::PrivateUse1, c10::DispatchKey::AutogradPrivateUse1,
+         c10::DispatchKey::ADInplaceOrView, c10::DispatchKey::AutocastPrivateUse1});
+    const c10::TensorImpl& impl = *operand.unsafeGetTensorImpl();
+    if (!on_unimem(operand)) return impl.is_wrapped_number();
+    if (operands++ == 0) device = impl.device();
+    return (impl.key_set() | harmless) == harmless && impl.device() == device &&
+           !is_lazy(impl.unsafe_storage());
+  }
+  bool allows(const at::ITensorListRef& list) {
+    return std::all_of(list.begin(), list.end(), [&](const at::Tensor& operand) {
+      return on_unimem(operand) && allows(operand);
+    });
+  }
+  bool allows(const std::optional<at::Tensor>&) = delete;
+  bool allows(const auto&) { return true; }
+
+  c10::Device device = c10::kCPU;
+  size_t operands = 0;
+};
+
+const at::Tensor& to_read(Loan& loan, const at::Tensor& operand) {
+  return on_unimem(operand) ? loan.lend_to_read(operand) : operand;
+}
+at::ITensorListRef to_read(Loan& loan, const at::ITensorListRef& operands) {
+  return loan.lend_to_read(operands);
+}
+const auto& to_read(Loan&, const auto& other) {
+  return other;
+}
 
 template <typename Op, typename Signature = typename Op::schema>
 struct Hot;
@@ -41,18 +76,21 @@ struct Hot;
 template <typename Op, typename... Parameters>
 struct Hot<Op, at::Tensor(Parameters...)> {
   static at::Tensor call(c10::DispatchKeySet keys, Parameters... arguments) {
-    ReadLoan loan;
-    if (queue::active_engine() || !(loan.accepts(arguments) && ...) || loan.device().is_cpu()) {
-      static const auto op =
-          c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
-      return c10::impl::BoxedKernelWrapper<typename Op::schema>::call(
-          c10::BoxedKernel::makeFromFunction<&bridge>(), op, keys, arguments...);
+    ShortCut cut;
+    if (!queue::active_engine() && (cut.allows(arguments) && ...) && cut.operands > 0) {
+      Loan loan(/*engine=*/nullptr, Loan::Term::TorchKernel);
+      if (loan.has_spares(cut.operands)) {
+        queue::fence();
+        const ResultScope results(cut.device);
+        const HostAutocast autocast;
+        constexpr c10::DispatchKeySet cpu(c10::DispatchKey::CPU);
+        return loan.take_back(Op::redispatch(cpu, to_read(loan, arguments)...), cut.device);
+      }
     }
-    queue::fence();
-    const ResultScope results(loan.device());
-    const HostAutocast autocast;
-    return loan.adopt(
-        Op::redispatch(c10::DispatchKeySet(c10::DispatchKey::CPU), loan.lend(arguments)...));
+    static const auto op =
+        c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
+    return c10::impl::BoxedKernelWrapper<typename Op::schema>::call(
+        c10::BoxedKernel::makeFromFunction<&bridge>(), op, keys, arguments...);
   }
 
   static void add_to(torch::Library& kernels) {

@@ -11,11 +11,17 @@
 namespace unimem {
 namespace {
 
-// The batch norm kernels update their running statistics, and their schemas do not say so.
-bool updates_statistics(const c10::FunctionSchema& schema, Arguments arguments, size_t position) {
-  if (!schema.arguments()[position].name().starts_with("running_")) return false;
-  if (schema.name() == "aten::batch_norm_update_stats") return true;
-  return schema.name() == "aten::native_batch_norm" &&
+// Batch norm updates its running statistics, and flattening an RNN gives its weights new bytes.
+// Their schemas do not say so.
+bool is_written_unsaid(const c10::FunctionSchema& schema, Arguments arguments, size_t position) {
+  const std::string_view name = schema.arguments()[position].name(), op = schema.name();
+  if (name == "weight_arr") return op == "aten::_cudnn_rnn_flatten_weight";
+  if (!name.starts_with("running_")) return false;
+  if (op == "aten::batch_norm_update_stats" || op.starts_with("aten::batch_norm_gather_stats")) {
+    return true;
+  }
+  return (op == "aten::native_batch_norm" || op == "aten::cudnn_batch_norm" ||
+          op == "aten::miopen_batch_norm") &&
          arguments[*schema.argumentIndexWithName("training")].toBool();
 }
 
@@ -34,7 +40,7 @@ bool belongs_on_host(const c10::Argument& argument) {
 
 bool is_written(const c10::FunctionSchema& schema, Arguments arguments, size_t position) {
   const c10::AliasInfo* alias = schema.arguments()[position].alias_info();
-  return alias ? alias->isWrite() : updates_statistics(schema, arguments, position);
+  return alias ? alias->isWrite() : is_written_unsaid(schema, arguments, position);
 }
 
 bool is_differentiable(const at::Tensor& tensor) {
@@ -51,7 +57,8 @@ std::optional<std::string> check_mixed_devices(const c10::FunctionSchema& schema
     visit_tensors(arguments[i], [&](const at::Tensor& operand) {
       const bool scalar = operand.is_cpu() && !operand.is_nested() && operand.dim() == 0;
       const bool always_welcome = operand.device() == device || (scalar && !written) ||
-                                  (operand.is_cpu() && belongs_on_host(argument));
+                                  (operand.is_cpu() && belongs_on_host(argument)) ||
+                                  argument.name() == "dropout_state";  // torch's own, on the GPU.
       TORCH_CHECK(
           always_welcome || (!flags::strict_devices && (operand.is_cpu() || on_unimem(operand))),
           "Expected all tensors to be on the same device, but found at least two devices, ", device,

@@ -3,12 +3,23 @@
 
 #include <ATen/core/function_schema.h>
 
+#include "tensor/loan.h"
+
 namespace unimem {
 
 using Arguments = c10::ArrayRef<c10::IValue>;
 
 // Whether other devices also take this argument from the CPU.
 bool belongs_on_host(const c10::Argument& argument);
+
+// A returned operand stays where it is: `cpu.copy_(u)` is still the CPU tensor.
+inline bool is_operand(const c10::Argument& result) {
+  return result.alias_info() && result.alias_info()->isWrite();
+}
+
+inline Loan::Term term_for(const c10::FunctionSchema& schema) {
+  return schema.name().starts_with("aten::") ? Loan::Term::TorchKernel : Loan::Term::OtherKernel;
+}
 
 // Whether this call writes its argument number `position`.
 bool is_written(const c10::FunctionSchema& schema, Arguments arguments, size_t position);

@@ -5,6 +5,7 @@
 
 #include "base/audit.h"
 #include "bridge/values.h"
+#include "engines/queue.h"
 #include "storage/host_views.h"
 #include "storage/interprocess.h"
 #include "storage/lazy_copy.h"
@@ -54,11 +55,20 @@ void stop_sharing(const at::Tensor& tensor) {
   if (copied) become(tensor, own);
 }
 
+// set_ and the like count as writes, but leave the old bytes alone.
+bool only_swaps_bytes(const c10::OperatorHandle& op) {
+  return op.hasTag(at::Tag::inplace_view) ||
+         std::string_view(op.schema().name()) == "aten::_cudnn_rnn_flatten_weight";
+}
+
 void prepare_write(const std::string& op, const at::Tensor& tensor) {
   for_each_part(tensor, [&](const at::Tensor& part) {
     const c10::Storage& storage = part.storage();
     // Done on the owner, the last holder of lazy bytes takes them over. An alias would copy.
-    materialize(storage);
+    if (!take_over(storage)) {
+      queue::fence();  // The other holder may be the queue.
+      materialize(storage);
+    }
     if (is_shared(storage) && write_reaches_host_view(storage, extent_of(part))) {
       shared_write_handler(op);
     }
@@ -77,8 +87,7 @@ void prepare_writes(const c10::OperatorHandle& op, Arguments arguments) {
     visit_tensors(arguments[i], [&](const at::Tensor& operand) {
       if (!on_unimem(operand)) return;
       if (may_change_structure(op, arguments, operand)) stop_sharing(operand);
-      // set_ and the like are declared as writes but leave the bytes alone.
-      if (!op.hasTag(at::Tag::inplace_view)) prepare_write(op.schema().name(), operand);
+      if (!only_swaps_bytes(op)) prepare_write(op.schema().name(), operand);
     });
   }
 }

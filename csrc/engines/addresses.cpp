@@ -2,52 +2,82 @@
 
 #include "base/locks.h"
 #include "engines/engine.h"
+#include "engines/queue.h"
 #include "pool/allocators.h"
 #include "pool/pool.h"
-#include "storage/shared_bytes.h"
+#include "storage/deferred_copy.h"
+#include "storage/lazy_records.h"
 
 namespace unimem {
 namespace {
 
-Regions& regions_of(Engine& engine) {
-  static auto& all = *new std::map<Engine*, Regions>();
-  const std::lock_guard lock(mutex_for(Lock::Engine));
-  return all.try_emplace(&engine, engine.mapper(), [&engine] { engine.fence(); }).first->second;
-}
+using Visit = c10::function_ref<void(Extent, Attachments&)>;
 
-// Calls `visit` with the segment that holds the storage, or else with the storage's own bytes.
-void with_owner(const c10::Storage& storage, c10::function_ref<void(Extent, Attachments&)> visit) {
-  if (pool::with_segment(storage.data(), visit)) return;
-  ensure_record(storage);
-  const auto* data = static_cast<const char*>(storage.data());
-  with_shared_bytes(storage, [&](SharedBytes& bytes) {
-    visit({data, data + storage.nbytes()}, bytes.attachments);
-  });
-}
-
-}  // namespace
-
-std::optional<NativeBytes> locate(Engine& engine, const c10::Storage& storage) {
-  if (!storage.data() || storage.nbytes() == 0) return NativeBytes{nullptr, 0};
-  if (reinterpret_cast<uintptr_t>(storage.data()) % engine.alignment() != 0) return std::nullopt;
+std::shared_ptr<Mapping> map_for(Engine& engine, Extent bytes) {
   if (engine.mapper().rules().sees_all_memory) {
-    return NativeBytes{const_cast<void*>(storage.data()), 0};
+    return std::make_shared<Mapping>(bytes.begin, const_cast<char*>(bytes.begin), true);
   }
+  static auto& all = *new std::map<Engine*, Regions>();
+  std::unique_lock lock(mutex_for(Lock::Engine));
+  Regions& regions = all.try_emplace(&engine, engine.mapper()).first->second;
+  lock.unlock();
+  if (auto mapping = regions.acquire(bytes); mapping->locate(bytes.begin)) return mapping;
+  queue::fence();  // Freed bytes that are still mapped may have been in the way.
+  return regions.acquire(bytes);
+}
+
+// `with_owner` visits whatever owns the bytes at `address`, or returns false. The result is null
+// then, and otherwise lives as long as those bytes.
+const Mapping* mapping_of(Engine& engine, c10::function_ref<bool(Visit)> with_owner) {
   Extent extent;
-  std::shared_ptr<void> mapping;
-  with_owner(storage, [&](Extent bytes, Attachments& attachments) {
+  const void* mapping = nullptr;
+  const bool owned = with_owner([&](Extent bytes, Attachments& attachments) {
     extent = bytes;
     mapping = attachments.find(&engine);
     // From here on the pool leaves the segment's pages alone, as a mapping needs it to.
     if (!mapping) attachments.add(nullptr, std::make_shared<bool>());
   });
-  if (!mapping) {
+  if (owned && !mapping) {
     // Registering is slow, so it happens with neither the pool nor the ownership locked.
-    const std::shared_ptr<void> fresh = regions_of(engine).acquire(extent);
-    mapping = fresh;
-    with_owner(storage, [&](Extent, Attachments& all) { mapping = all.add(&engine, fresh); });
+    const std::shared_ptr<void> fresh = map_for(engine, extent);
+    with_owner([&](Extent, Attachments& all) { mapping = all.add(&engine, fresh); });
   }
-  return static_cast<const Mapping*>(mapping.get())->locate(storage.data());
+  return static_cast<const Mapping*>(mapping);
+}
+
+const Mapping* mapping_of_segment(Engine& engine, const void* address) {
+  return mapping_of(engine, [&](Visit visit) { return pool::with_segment(address, visit); });
+}
+
+const Mapping* mapping_of_record(Engine& engine, const c10::Storage& storage) {
+  const auto* data = static_cast<const char*>(storage.data());
+  return mapping_of(engine, [&](Visit visit) {
+    const auto visit_record = [&](SharedBytes& bytes) {
+      if (!bytes.attachments.find(&engine)) bytes.mapped_bytes = storage.nbytes();
+      visit({data, data + storage.nbytes()}, bytes.attachments);
+    };
+    if (is_lazy(storage)) return with_lazy_record(storage, visit_record);
+    ensure_record(storage);
+    with_shared_bytes(storage, visit_record);
+    return true;
+  });
+}
+
+}  // namespace
+
+std::optional<NativeBytes> locate(Engine& engine, const c10::Storage& storage, size_t itemsize) {
+  const void* data = storage.data();
+  if (!data || storage.nbytes() == 0) return NativeBytes{nullptr, 0};
+  if (reinterpret_cast<uintptr_t>(data) % std::max(engine.alignment(), itemsize) != 0) {
+    return std::nullopt;
+  }
+  const Mapping* mapping = mapping_of_segment(engine, data);
+  if (!mapping) mapping = mapping_of_record(engine, storage);
+  return mapping ? mapping->locate(data) : std::nullopt;
+}
+
+std::optional<NativeBytes> locate_in_pool(Engine& engine, const void* block) {
+  return mapping_of_segment(engine, block)->locate(block);
 }
 
 c10::Storage adopt_native(Engine& engine, const c10::Storage& native, void* address,
@@ -56,6 +86,7 @@ c10::Storage adopt_native(Engine& engine, const c10::Storage& native, void* addr
   c10::Storage adopted(c10::Storage::use_byte_size_t(), native.nbytes(),
                        c10::DataPtr(address, new c10::Storage(native), drop, device),
                        allocator_for(device), /*resizable=*/true);
+  if (pool::heap_of(address)) return adopted;
   // Later ops are lent the same buffer.
   const auto mapping =
       std::make_shared<Mapping>(static_cast<const char*>(address), const_cast<void*>(native.data()),

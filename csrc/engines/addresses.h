@@ -9,8 +9,11 @@ namespace unimem {
 
 class Engine;
 
-// Empty if the engine cannot reach the bytes in place.
-std::optional<NativeBytes> locate(Engine& engine, const c10::Storage& storage);
+// Empty if the engine cannot reach the bytes in place, as elements of `itemsize`.
+std::optional<NativeBytes> locate(Engine& engine, const c10::Storage& storage, size_t itemsize = 1);
+
+// The same for a block of the pool.
+std::optional<NativeBytes> locate_in_pool(Engine& engine, const void* block);
 
 // A storage on `device` that takes over one which a kernel allocated. The host must be able to see
 // that one at `address`.

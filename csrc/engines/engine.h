@@ -8,6 +8,8 @@
 
 #include <ATen/core/stack.h>
 #include <c10/core/DispatchKeySet.h>
+#include <c10/core/Event.h>
+#include <c10/core/TensorOptions.h>
 
 #include "engines/mapper.h"
 
@@ -35,8 +37,10 @@ class Engine {
   virtual Mapper& mapper() = 0;
 
   virtual bool supports(c10::ScalarType) const { return true; }
-  // Storages at other addresses are staged.
+  // A storage at any other address is out of its kernels' reach.
   virtual size_t alignment() const { return 1; }
+  // The allocator that its kernels take memory from.
+  virtual c10::Allocator* allocator() const = 0;
   // The host's address of a storage that a kernel allocated, or null if the host cannot see it.
   virtual void* host_address(const c10::Storage&) const { return nullptr; }
 
@@ -50,7 +54,17 @@ class Engine {
     fence();
     return true;
   }
+  // An event behind all launched work, if the device has events.
+  virtual std::optional<c10::Event> record(bool /*timed*/) { return std::nullopt; }
+
+  // The key under which torch has this device's kernels.
+  c10::DispatchKey key() const {
+    return c10::computeDispatchKey(at::kFloat, at::kStrided, device());
+  }
 };
+
+// The kinds of GPU that this torch has kernels for. It starts no driver.
+std::vector<c10::DeviceType> built_gpus();
 
 // Each throws std::runtime_error, which says what is missing.
 Engine& open_cuda_engine();

@@ -2,64 +2,114 @@
 
 #include <pthread.h>
 
-#include <deque>
+#include <set>
+#include <utility>
 
+#include "base/audit.h"
 #include "base/locks.h"
+#include "base/pending.h"
 #include "engines/engine.h"
-#include "pool/pages.h"
-#include "pool/pool.h"
+#include "engines/kept_bytes.h"
+#include "storage/lazy_copy.h"
 
 namespace unimem::queue {
 namespace {
 
-// Held bytes cannot be reused, so a long run of launches stops for a fence now and then.
-constexpr size_t kMostHeldBytes = 256 * kMiB;
-constexpr size_t kMostHeldLaunches = 1024;
-
-struct Launch {
-  uint64_t number;
-  size_t nbytes;
-  std::vector<c10::Storage> operands;
-};
-
 std::atomic<Engine*> active{nullptr};
 std::atomic<void (*)()> pending_chooser{nullptr};
-std::atomic<bool> fences_removed{false};
 
-// The rest changes under Lock::Engine.
-std::atomic<Engine*> busy{nullptr};  // Has run the launches that are not yet known to be done.
-std::atomic<uint64_t> launched{0}, finished{0};
-auto& held = *new std::deque<Launch>();
-size_t held_bytes = 0;
+std::atomic<Engine*> busy{nullptr};  // Was given the work that is not yet known to be done.
+std::atomic<int> launching{0};
+std::atomic<uint64_t> queued{0};
+
+// These change under Lock::Queue.
+std::atomic<uint64_t> finished{0};
+std::atomic<bool> crowded{false};
+auto& kept = *new KeptBytes();
+auto& lost = *new std::set<const Engine*>();
+auto& unreported = *new std::exception_ptr();
+
+// A launch moves `queued` on before it stops counting as `launching`, hence the order.
+bool has_work() {
+  return launching > 0 || finished < queued;
+}
 
 void retire_up_to(uint64_t number) {
-  std::vector<Launch> done;  // Dies after the lock: freeing bytes can unmap them.
-  const std::lock_guard lock(mutex_for(Lock::Engine));
+  KeptBytes::Released released;  // Dies after the lock.
+  const std::lock_guard lock(mutex_for(Lock::Queue));
   finished = std::max(finished.load(), number);
-  for (; !held.empty() && held.front().number <= number; held.pop_front()) {
-    held_bytes -= held.front().nbytes;
-    done.push_back(std::move(held.front()));
+  released = kept.release_up_to(number);
+  crowded = false;
+}
+
+bool fails_again(Engine& engine) {
+  try {
+    engine.fence();
+    return false;
+  } catch (const std::exception&) {
+    return true;
   }
+}
+
+// False if another thread was first.
+bool lose(Engine& engine) {
+  const std::lock_guard lock(mutex_for(Lock::Queue));
+  Engine* expected = &engine;
+  active.compare_exchange_strong(expected, nullptr);
+  return lost.insert(&engine).second;
+}
+
+// See Note [A lost engine].
+bool ask(Engine& engine, c10::function_ref<bool()> question) {
+  try {
+    return is_lost(engine) || question();
+  } catch (const std::exception& error) {
+    const uint64_t number = queued;
+    const bool sticky = fails_again(engine);
+    const bool first = sticky && lose(engine);
+    retire_up_to(number);
+    if (!sticky) throw;
+    const std::string_view words = error.what();
+    TORCH_CHECK(!first, "The ", c10::DeviceTypeName(engine.device().type(), /*lower_case=*/true),
+                " engine failed, and its driver cannot go on in this process: ",
+                words.substr(0, words.find('\n')),
+                "\nTensors that were written since the last wait may be incomplete. All others "
+                "are intact: you can read and save them, and further ops run on the cpu engine. "
+                "To find the op at fault, run again with TORCH_UNIMEM_ENGINE=cpu.");
+    return true;
+  }
+}
+
+void keep(std::shared_ptr<void> bytes, size_t nbytes) {
+  if (!has_work()) return;
+  const std::lock_guard lock(mutex_for(Lock::Queue));
+  kept.keep(++queued, std::move(bytes), nbytes);
+  if (kept.is_crowded()) crowded = true;
 }
 
 // A child gets finished bytes, and the cpu engine: no GPU driver survives a fork.
 void before_fork() {
   try {
-    if (finished != launched) busy.load()->fence();
+    fence();
   } catch (const std::exception&) {
-    // The parent's next fence reports it.
+    const std::lock_guard lock(mutex_for(Lock::Queue));
+    unreported = std::current_exception();  // For the parent's next fence.
+    ++queued;
   }
 }
 
 void in_child() {
   active = nullptr;
   pending_chooser = nullptr;
-  finished = launched.load();
+  launching = 0;
+  finished = queued.load();
 }
 
-void watch_forks() {
+void watch_forks_and_frees() {
   // Registered after the locks' handlers, so it runs before they are taken.
   [[maybe_unused]] static const int once = pthread_atfork(before_fork, nullptr, in_child);
+  static constexpr pending::Hooks hooks{&fence, &keep};
+  pending::hooks = &hooks;
 }
 
 }  // namespace
@@ -69,11 +119,14 @@ Engine* active_engine() {
   return active;
 }
 
+Engine* chosen_engine() {
+  return active;
+}
+
 void set_active_engine(Engine* engine) {
-  watch_forks();
-  pool::when_short(&fence);
+  watch_forks_and_frees();
   fence();
-  active = engine;
+  active = engine && !is_lost(*engine) ? engine : nullptr;
   pending_chooser = nullptr;
 }
 
@@ -82,38 +135,65 @@ void choose_lazily(void (*chooser)()) {
   pending_chooser = chooser;
 }
 
-void note_launch(Engine& engine, std::vector<c10::Storage> operands) {
-  if (busy != &engine) fence();  // Another thread changed the engine under a running op.
-  size_t nbytes = 0;
-  for (const c10::Storage& storage : operands) nbytes += storage.nbytes();
-  bool crowded = false;
-  {
-    const std::lock_guard lock(mutex_for(Lock::Engine));
+bool is_lost(const Engine& engine) {
+  const std::lock_guard lock(mutex_for(Lock::Queue));
+  return lost.contains(&engine);
+}
+
+Launch::Launch(Engine& engine) {
+  if (busy != &engine) {
+    fence();
     busy = &engine;
-    held.push_back({++launched, nbytes, std::move(operands)});
-    held_bytes += nbytes;
-    crowded = held_bytes > kMostHeldBytes || held.size() > kMostHeldLaunches;
   }
-  if (crowded || active != &engine) fence();
+  if (crowded && !idle()) fence();
+  ++launching;
+}
+
+Launch::~Launch() {
+  ++queued;
+  --launching;
+}
+
+void keep_lazy(const c10::Storage& storage) {
+  std::unique_lock lock(mutex_for(Lock::Queue));
+  if (kept.renew_lazy(++queued, storage.data())) return;
+  lock.unlock();
+  const c10::Storage holder = lazy_copy_if_lazy(storage, storage.device());
+  if (!holder) return;
+  const std::lock_guard again(mutex_for(Lock::Queue));
+  kept.keep_lazy(++queued, holder);
+  if (kept.is_crowded()) crowded = true;
 }
 
 void fence() {
-  const uint64_t number = launched;
-  if (finished >= number) return;
-  if (!fences_removed) busy.load()->fence();
-  retire_up_to(number);
+  if (!has_work()) return;
+  Engine& engine = *busy;
+  wait_until(engine, queued, [&] { engine.fence(); });
 }
 
 bool idle() {
-  const uint64_t number = launched;
-  if (finished >= number) return true;
-  if (!busy.load()->idle()) return false;
-  retire_up_to(number);
-  return true;
+  if (!has_work()) return true;
+  Engine& engine = *busy;
+  return has_reached(engine, queued, [&] { return engine.idle(); });
 }
 
-void set_fences_removed_unsafe(bool removed) {
-  fences_removed = removed;
+uint64_t position() {
+  return queued;
+}
+
+void wait_until(Engine& engine, uint64_t position, c10::function_ref<void()> wait) {
+  audit::note_wait();
+  has_reached(engine, position, [&] { return wait(), true; });
+}
+
+bool has_reached(Engine& engine, uint64_t position, c10::function_ref<bool()> query) {
+  if (!ask(engine, query)) return false;
+  retire_up_to(position);
+  std::unique_lock lock(mutex_for(Lock::Queue));
+  const std::exception_ptr error = std::exchange(unreported, nullptr);
+  lock.unlock();
+  if (error) std::rethrow_exception(error);
+  return true;
 }
 
 }  // namespace unimem::queue

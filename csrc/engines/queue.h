@@ -2,11 +2,15 @@
 //
 // The cpu engine is the absence of another: it sees every byte where it is and is done when it
 // returns, so it has nothing to map or to wait for.
+//
+// Note [A lost engine]
+// After some errors, such as a failed assertion in a CUDA kernel, a driver fails every later call.
+// The bytes are the host's, though. So the first wait that meets such an error reports it, and
+// from then on the cpu engine is active.
 #pragma once
 
 #include <c10/core/Storage.h>
-
-#include <vector>
+#include <c10/util/FunctionRef.h>
 
 namespace unimem {
 
@@ -16,20 +20,37 @@ namespace queue {
 
 // Null for the cpu engine. The first call after choose_lazily() runs the chooser.
 Engine* active_engine();
+// The same, but null if the choice is still to be made.
+Engine* chosen_engine();
 // Finishes the old engine's work first.
 void set_active_engine(Engine* engine);
 // Puts off the choice, which can be slow, until an op needs it. `chooser` sets the active engine.
 void choose_lazily(void (*chooser)());
+bool is_lost(const Engine& engine);
 
-// Records launched work, and keeps the bytes that it uses until a fence has shown it done.
-void note_launch(Engine& engine, std::vector<c10::Storage> operands);
+// Lives for as long as a thread may be queueing work on `engine`.
+class Launch {
+ public:
+  explicit Launch(Engine& engine);
+  Launch(const Launch&) = delete;
+  Launch& operator=(const Launch&) = delete;
+  ~Launch();
+};
 
-// Returns when all recorded work is done. It costs two loads if there is none.
+// Counts as one more holder of copy-on-write bytes until the work that is queued now is done, so
+// that nobody takes them over and writes them.
+void keep_lazy(const c10::Storage& storage);
+
+// Returns when all queued work is done. It costs three loads if there is none.
 void fence();
 bool idle();
 
-// For the test that shows the fences to be needed: makes fence() return without waiting.
-void set_fences_removed_unsafe(bool removed);
+// Grows whenever work is queued.
+uint64_t position();
+// `wait` returns when `engine` has done the work up to an earlier position().
+void wait_until(Engine& engine, uint64_t position, c10::function_ref<void()> wait);
+// The same for a `query`, which says whether it has.
+bool has_reached(Engine& engine, uint64_t position, c10::function_ref<bool()> query);
 
 }  // namespace queue
 }  // namespace unimem

@@ -30,8 +30,7 @@ std::optional<NativeBytes> Mapping::locate(const void* address) const {
   return NativeBytes{static_cast<char*>(handle_) + offset, 0};
 }
 
-Regions::Regions(Mapper& mapper, std::function<void()> wait)
-    : mapper_(mapper), rules_(mapper.rules()), wait_(std::move(wait)), process_(getpid()) {}
+Regions::Regions(Mapper& mapper) : mapper_(mapper), rules_(mapper.rules()), process_(getpid()) {}
 
 std::shared_ptr<Mapping> Regions::acquire(Extent bytes) {
   const auto refusal = [] { return std::make_shared<Mapping>(nullptr, nullptr, true); };
@@ -94,11 +93,6 @@ Regions::Entry* Regions::first_ending_after(const char* address) const {
 
 void Regions::release(const std::vector<Entry*>& entries) {
   if (getpid() != process_) return;  // A forked child must not call the driver.
-  try {
-    wait_();
-  } catch (const std::exception&) {
-    // A failed GPU runs no more kernels, and the user's next call reports it.
-  }
   const std::lock_guard lock(mutex_for(Lock::Engine));
   for (Entry* entry : entries) {
     if (--entry->users > 0) continue;

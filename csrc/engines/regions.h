@@ -1,7 +1,6 @@
 // Shares a driver's regions among the ranges that need them, within the driver's rules.
 #pragma once
 
-#include <functional>
 #include <map>
 #include <memory>
 #include <vector>
@@ -18,7 +17,7 @@ struct NativeBytes {
 
 class Regions;
 
-// Keeps a range mapped. It must die before the bytes do.
+// Keeps a range mapped. It must die before the bytes do, and after the last kernel on them.
 class Mapping {
  public:
   // For bytes that are mapped by other means, or with a null `handle`, not at all.
@@ -48,8 +47,7 @@ class Mapping {
 
 class Regions {
  public:
-  // `wait` returns when no kernel is running. It is called before every unmapping.
-  Regions(Mapper& mapper, std::function<void()> wait);
+  explicit Regions(Mapper& mapper);
 
   // Never null: a refusal is a mapping that locates nothing.
   std::shared_ptr<Mapping> acquire(Extent bytes);
@@ -65,7 +63,6 @@ class Regions {
 
   Mapper& mapper_;
   const Mapper::Rules rules_;
-  const std::function<void()> wait_;
   const int process_;
   std::map<const char*, Entry*> by_end_;  // Unused where overlap is allowed.
 };

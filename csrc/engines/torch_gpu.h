@@ -11,10 +11,12 @@ namespace unimem {
 class TorchGpuEngine : public Engine {
  public:
   c10::Device device() const override { return stream_.device(); }
+  c10::Allocator* allocator() const override { return allocator_; }
   void launch(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
               torch::jit::Stack* stack) override;
   void fence() override { guard_.synchronizeDevice(device().index()); }
   bool idle() override { return guard_.queryStream(stream_); }
+  std::optional<c10::Event> record(bool timed) override;
 
  protected:
   // Starts torch's support for `type`, and takes its current device.
@@ -23,6 +25,7 @@ class TorchGpuEngine : public Engine {
  private:
   const c10::impl::VirtualGuardImpl guard_;
   const c10::Stream stream_;
+  c10::Allocator* const allocator_;
 };
 
 }  // namespace unimem

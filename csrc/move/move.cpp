@@ -82,12 +82,12 @@ at::Tensor move(const at::Tensor& self, Request request, const Stock& stock) {
   }
 
   const Transfer transfer = flags::transfer;
-  // Lazy bytes are copied by the host, and the queue's hold on a gradient would count as an owner.
-  if (transfer == Transfer::Cow || is_in_backward()) queue::fence();
   if (const char* reason = reason_to_copy(self, request, transfer)) {
     const audit::CopyReason why(reason);
     return stock();
   }
+  // Lazy bytes are copied by the host, so they have to be final.
+  if (transfer == Transfer::Cow && !self.is_cpu()) queue::fence();
   audit::note_retag();
   at::Tensor result = transfer == Transfer::Cow ? retag_lazily(self, request.device)
                                                 : retag(self, request.device, request.non_blocking);

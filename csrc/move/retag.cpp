@@ -20,21 +20,6 @@ using c10::DispatchKey;
 
 constexpr uint64_t kForwardLevel = 0;  // Forward AD has only the one.
 
-bool is_being_traced() {
-  using c10::impl::TorchDispatchModeKey;
-  using c10::impl::TorchDispatchModeTLS;
-  constexpr c10::DispatchKeySet transforms({DispatchKey::FuncTorchDynamicLayerFrontMode,
-                                            DispatchKey::FuncTorchDynamicLayerBackMode,
-                                            DispatchKey::Functionalize, DispatchKey::PreDispatch});
-  const c10::DispatchKeySet included = c10::impl::tls_local_dispatch_key_set().included_;
-  if (included.has_any(transforms)) return true;
-  // Modes that only observe, such as FlopCounterMode, are none of these three.
-  return included.has(DispatchKey::Python) &&
-         (TorchDispatchModeTLS::get_mode(TorchDispatchModeKey::FAKE) ||
-          TorchDispatchModeTLS::get_mode(TorchDispatchModeKey::PROXY) ||
-          TorchDispatchModeTLS::get_mode(TorchDispatchModeKey::FUNCTIONAL));
-}
-
 bool autograd_is_on() {
   return !c10::impl::tls_is_dispatch_key_excluded(DispatchKey::AutogradFunctionality);
 }
@@ -102,6 +87,21 @@ at::Tensor any_alias(const at::Tensor& source, c10::Device device) {
 }
 
 }  // namespace
+
+bool is_being_traced() {
+  using c10::impl::TorchDispatchModeKey;
+  using c10::impl::TorchDispatchModeTLS;
+  constexpr c10::DispatchKeySet transforms({DispatchKey::FuncTorchDynamicLayerFrontMode,
+                                            DispatchKey::FuncTorchDynamicLayerBackMode,
+                                            DispatchKey::Functionalize, DispatchKey::PreDispatch});
+  const c10::DispatchKeySet included = c10::impl::tls_local_dispatch_key_set().included_;
+  if (included.has_any(transforms)) return true;
+  // Modes that only observe, such as FlopCounterMode, are none of these three.
+  return included.has(DispatchKey::Python) &&
+         (TorchDispatchModeTLS::get_mode(TorchDispatchModeKey::FAKE) ||
+          TorchDispatchModeTLS::get_mode(TorchDispatchModeKey::PROXY) ||
+          TorchDispatchModeTLS::get_mode(TorchDispatchModeKey::FUNCTIONAL));
+}
 
 bool can_retag(const at::Tensor& tensor) {
   if (!has_bytes_to_share(tensor) || is_being_traced()) return false;

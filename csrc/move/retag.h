@@ -5,6 +5,9 @@
 
 namespace unimem {
 
+// Whether a tracer or a transform is at work on this thread.
+bool is_being_traced();
+
 // Whether `tensor`, and its tangent if it has one, can be retagged now. A tracer or a transform
 // must see a `_to_copy` instead.
 bool can_retag(const at::Tensor& tensor);

@@ -10,10 +10,9 @@
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include "bridge/values.h"
-#include "engines/queue.h"
 #include "pool/allocators.h"
 #include "tensor/alias.h"
-#include "tensor/loan_table.h"
+#include "tensor/loan.h"
 
 namespace unimem {
 namespace {
@@ -83,18 +82,19 @@ class LentWork final : public c10d::Work {
 void run_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                     torch::jit::Stack* stack) {
   const size_t base = stack->size() - op.schema().arguments().size();
-  queue::fence();
-  LoanTable<LentTensor> loans;
+  Loan loan(/*engine=*/nullptr, Loan::Term::Open);
+  std::optional<c10::Device> first;
   std::vector<LentTensor> sparse;
   for (size_t i = base; i < stack->size(); ++i) {
     change_tensors((*stack)[i], [&](const at::Tensor& operand) {
       if (!on_unimem(operand)) return operand;
-      const LentTensor& lent = loans.add({operand, shared_alias(operand, c10::kCPU), true});
-      if (!is_dense(operand)) sparse.push_back(lent);
-      return lent.alias;
+      if (!first) first = operand.device();
+      at::Tensor alias = loan.lend(operand, /*written=*/true);
+      if (!is_dense(operand)) sparse.push_back({operand, alias, /*written=*/true});
+      return alias;
     });
   }
-  const c10::Device device = loans[0].owner.device();
+  const c10::Device device = *first;
   {
     const ResultScope staging(device);
     op.redispatchBoxed(keys_on(keys, c10::kCPU), stack);
@@ -107,10 +107,8 @@ void run_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
             c10::make_intrusive<LentWork>(std::move(work), device, sparse));
       }
     }
-    change_tensors(value, [&](const at::Tensor& result) {
-      const LentTensor* lent = loans.find(result.unsafeGetTensorImpl());
-      return lent ? lent->owner : result;
-    });
+    change_tensors(value,
+                   [&](const at::Tensor& result) { return loan.take_back(result, c10::kCPU); });
   }
 }
 

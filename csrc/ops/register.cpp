@@ -1,9 +1,11 @@
 #include "ops/register.h"
 
 #include "bridge/bridge.h"
+#include "bridge/placement.h"
 #include "move/jagged.h"
 #include "move/move.h"
 #include "move/view_replay.h"
+#include "ops/gpu_routes.h"
 #include "tensor/alias.h"
 
 namespace unimem {
@@ -47,23 +49,27 @@ void register_special_bridges() {
   }
 }
 
-// A composite kernel outranks a backend's fallback. Where the CPU has a kernel of its own as well,
-// only a registration by name reaches it.
+// A composite kernel outranks a backend's fallback. Where the CPU or a GPU has a kernel of its own
+// as well, only a registration by name reaches it.
 void register_bridge_over_composites() {
+  const std::vector<c10::DeviceType> gpus = built_gpus();
   auto& dispatcher = c10::Dispatcher::singleton();
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     const auto op = dispatcher.findSchema(name);
-    if (!op) continue;
+    if (!op || !has_composite_kernel(*op)) continue;
     const auto has = [&](DispatchKey key) { return op->hasKernelForDispatchKey(key); };
-    if (!has(DispatchKey::CompositeExplicitAutograd) &&
-        !has(DispatchKey::CompositeExplicitAutogradNonFunctional) &&
-        !has(DispatchKey::CompositeImplicitAutograd)) {
-      continue;
-    }
+    const bool on_a_gpu = std::any_of(gpus.begin(), gpus.end(), [&](c10::DeviceType gpu) {
+      return has(c10::computeDispatchKey(at::kFloat, at::kStrided, gpu));
+    });
     for (const auto& [host, device] : kLayouts) {
-      if (!has(host) || has(device)) continue;
-      kernels_for(std::string(*name.getNamespace()), device)
-          .impl(c10::toString(name).c_str(), boxed<&bridge>());
+      if (has(device)) continue;
+      const bool only_on_a_gpu = on_a_gpu && host == DispatchKey::CPU && !has(host);
+      if (only_on_a_gpu && has(DispatchKey::CompositeImplicitAutograd)) {
+        register_gpu_kernel_or_composite(name);
+      } else if (only_on_a_gpu || has(host)) {
+        kernels_for(std::string(*name.getNamespace()), device)
+            .impl(c10::toString(name).c_str(), boxed<&bridge>());
+      }
     }
   }
 }
@@ -76,6 +82,7 @@ void register_ops() {
   register_jagged_moves();
   register_lazy_clone();
   register_routes();
+  register_gpu_routes();
   register_view_replays();
   register_collectives();
   register_hot_ops();

@@ -1,15 +1,17 @@
-// Composites above autograd that branch on the device, steered onto the CPU's branch.
+// Composites above autograd that branch on the device, steered onto the CPU's branch where
+// they do not take a GPU's.
 #include <ATen/native/transformers/attention.h>
 #include <ATen/ops/_fused_sdp_choice_native.h>
 #include <ATen/ops/dropout_native.h>
 #include <ATen/ops/empty_like.h>
 
-#include "base/audit.h"
+#include "base/flags.h"
 #include "bridge/host_autocast.h"
 #include "bridge/values.h"
 #include "engines/engine.h"
 #include "engines/queue.h"
 #include "move/retag.h"
+#include "ops/gpu_routes.h"
 #include "ops/register.h"
 #include "pool/allocators.h"
 #include "tensor/alias.h"
@@ -23,7 +25,8 @@ at::Tensor share_with(const at::Tensor& tensor, c10::Device device) {
 
 // Other devices get native_dropout, which rounds differently.
 at::Tensor dropout(const at::Tensor& input, double p, bool train) {
-  if (!train || !(p > 0 && p < 1) || input.sym_numel() == 0) {
+  if (!train || !(p > 0 && p < 1) || input.sym_numel() == 0 ||
+      (queue::active_engine() && flags::random == Random::Engine)) {
     return at::native::dropout(input, p, train);
   }
   if (input.is_complex()) {  // Newer versions of torch have a rule for it, and older ones an error.
@@ -35,7 +38,8 @@ at::Tensor dropout(const at::Tensor& input, double p, bool train) {
 }
 
 // Given the CPU's choice, attention calls the CPU's flash kernel, which the bridge serves. A GPU
-// engine lacks that kernel, and has those of the math route.
+// engine lacks that one. It is asked here only if it cannot take its own route, and has the kernels
+// of the math route.
 int64_t choose_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                          const std::optional<at::Tensor>& mask, double dropout_p, bool is_causal,
                          std::optional<double> scale, bool enable_gqa) {
@@ -47,11 +51,10 @@ int64_t choose_attention(const at::Tensor& query, const at::Tensor& key, const a
                                            enable_gqa);
 }
 
-// Runs a whole composite on differentiable CPU views of its operands.
-void run_as_cpu_composite(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+// On the cpu engine, runs a whole composite on differentiable CPU views of its operands.
+void run_rnn(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  if (queue::active_engine()) return run_composite_for_gpu(op, stack);
   const size_t base = stack->size() - op.schema().arguments().size();
-  if (queue::active_engine())
-    audit::note_fallback(op.schema().name(), "it has only the CPU's route");
   std::optional<c10::Device> device;
   for (size_t i = base; i < stack->size(); ++i) {
     change_tensors((*stack)[i], [&](at::Tensor operand) {
@@ -85,7 +88,7 @@ void register_routes() {
     for (const char* name :
          {"lstm.input", "lstm.data", "gru.input", "gru.data", "rnn_tanh.input", "rnn_tanh.data",
           "rnn_relu.input", "rnn_relu.data", "lstm_cell", "gru_cell"}) {
-      kernels.impl(name, torch::CppFunction::makeFromBoxedFunction<&run_as_cpu_composite>());
+      kernels.impl(name, torch::CppFunction::makeFromBoxedFunction<&run_rnn>());
     }
   }
 }

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/audit.h"
+#include "base/pending.h"
 #include "pool/devices.h"
 #include "pool/pool.h"
 #include "pool/pool_statistics.h"
@@ -19,6 +20,13 @@ thread_local c10::DeviceIndex result_device = kNoScope;
 c10::DataPtr from_pool(c10::DeviceIndex heap, size_t nbytes, c10::Device device) {
   void* data = pool::allocate(heap, nbytes);
   return {data, data, &pool::free, device};
+}
+
+// See Note [Freed bytes may still be in use].
+c10::DataPtr from_pool_for_host(c10::DeviceIndex heap, size_t nbytes) {
+  c10::DataPtr bytes = from_pool(heap, nbytes, c10::kCPU);
+  if (bytes) pending::wait();
+  return bytes;
 }
 
 class DeviceAllocator final : public c10::DeviceAllocator {
@@ -59,7 +67,7 @@ class DeviceAllocator final : public c10::DeviceAllocator {
 class PinnedAllocator final : public c10::Allocator {
  public:
   c10::DataPtr allocate(size_t nbytes) override {
-    return from_pool(pool::kPinned, nbytes, c10::kCPU);
+    return from_pool_for_host(pool::kPinned, nbytes);
   }
   c10::DeleterFnPtr raw_deleter() const override { return &pool::free; }
   void copy_data(void* dest, const void* src, size_t count) const override {
@@ -72,7 +80,7 @@ class HostAllocator final : public c10::Allocator {
  public:
   c10::DataPtr allocate(size_t nbytes) override {
     if (result_device == kNoScope) return stock_->allocate(nbytes);
-    return from_pool(result_device, nbytes, c10::kCPU);
+    return from_pool_for_host(result_device, nbytes);
   }
   // oneDNN keeps bare pointers, and may free one in another scope than it was allocated in.
   c10::DeleterFnPtr raw_deleter() const override {
@@ -119,6 +127,12 @@ c10::Allocator* host_allocator() {
 
 c10::Allocator* allocator_for(c10::Device device) {
   return device.is_cpu() ? host_allocator() : device_allocator(device.index());
+}
+
+c10::DataPtr allocate_to_fill(c10::Allocator& allocator, size_t nbytes) {
+  c10::DataPtr bytes = allocator.allocate(nbytes);
+  if (bytes && !bytes.device().is_cpu()) pending::wait();
+  return bytes;
 }
 
 void register_allocators() {

@@ -13,6 +13,9 @@ c10::Allocator* host_allocator();
 
 c10::Allocator* allocator_for(c10::Device device);
 
+// Bytes that the host may write at once. See Note [Freed bytes may still be in use].
+c10::DataPtr allocate_to_fill(c10::Allocator& allocator, size_t nbytes);
+
 void register_allocators();
 
 // While one lives, CPU allocations by this thread come from a device's pool. That is how the

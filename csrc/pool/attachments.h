@@ -1,7 +1,7 @@
 // Note [Mappings die before their bytes]
 // A GPU mapping that outlived its bytes would show the old pages once the address is reused. So
 // whoever owns bytes, a pool segment or a SharedBytes, also owns what engines have attached to
-// them, and drops that first. Dropping it can wait for a GPU, so no lock may be held.
+// them, and drops that first. Both go through pending::keep(), so no lock may be held.
 #pragma once
 
 #include <memory>
@@ -13,17 +13,17 @@ class Attachments {
  public:
   bool empty() const { return entries_.empty(); }
 
-  std::shared_ptr<void> find(const void* key) const {
+  void* find(const void* key) const {
     for (const auto& [owner, value] : entries_) {
-      if (owner == key) return value;
+      if (owner == key) return value.get();
     }
     return nullptr;
   }
 
   // Returns what is attached afterwards: an earlier value stays.
-  std::shared_ptr<void> add(const void* key, const std::shared_ptr<void>& value) {
-    if (auto earlier = find(key)) return earlier;
-    return entries_.emplace_back(key, value).second;
+  void* add(const void* key, const std::shared_ptr<void>& value) {
+    if (void* earlier = find(key)) return earlier;
+    return entries_.emplace_back(key, value).second.get();
   }
 
  private:

@@ -103,6 +103,24 @@ void move_pages_to([[maybe_unused]] char* base, [[maybe_unused]] size_t size,
 #endif
 }
 
+void forget_file_pages([[maybe_unused]] const void* data, [[maybe_unused]] size_t size) {
+#ifdef __linux__
+  const size_t page = base_page_size(), address = reinterpret_cast<uintptr_t>(data);
+  const size_t first = round_up(address, page) / page, end = (address + size) / page;
+  if (first >= end) return;
+  std::vector<uint64_t> entries(end - first);
+  std::ifstream pagemap;
+  pagemap.rdbuf()->pubsetbuf(nullptr, 0);  // The kernel serves only whole entries.
+  pagemap.open("/proc/self/pagemap", std::ios::binary);
+  pagemap.seekg(first * sizeof(uint64_t));
+  pagemap.read(reinterpret_cast<char*>(entries.data()), entries.size() * sizeof(uint64_t));
+  const auto is_the_files = [](uint64_t entry) { return entry >> 61 & 1; };
+  if (pagemap && std::all_of(entries.begin(), entries.end(), is_the_files)) {
+    discard_pages(reinterpret_cast<char*>(first * page), entries.size() * page);
+  }
+#endif
+}
+
 size_t resident_bytes(char* base, size_t size) {
 #ifdef __linux__
   std::vector<unsigned char> pages(size / base_page_size());

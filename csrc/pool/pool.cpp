@@ -1,13 +1,12 @@
 #include "pool/pool.h"
 
+#include "base/pending.h"
 #include "pool/devices.h"
 #include "pool/out_of_memory.h"
 #include "pool/pool_state.h"
 
 namespace unimem::pool {
 namespace {
-
-std::atomic<void (*)()> let_go_of_held{[] {}};
 
 c10::Device device_of(c10::DeviceIndex heap) {
   return heap == kPinned ? c10::Device(c10::kCPU) : c10::Device(kUnimem, heap);
@@ -87,12 +86,8 @@ void free(void* data) {
   TORCH_INTERNAL_ASSERT(!data || try_free(data), "freed a block that the pool does not hold");
 }
 
-void when_short(void (*let_go)()) {
-  let_go_of_held = let_go;
-}
-
 void empty_cache() {
-  let_go_of_held.load()();
+  pending::wait();
   const Locked pool;
   for (Heap& heap : pool->heaps) heap.empty_cache();
   for (Headroom& headroom : pool->headrooms) headroom.look_again();

@@ -20,10 +20,8 @@ void* allocate(c10::DeviceIndex heap, size_t nbytes);
 bool try_free(void* data);
 void free(void* data);
 
+// Waits for a GPU engine first.
 void empty_cache();
-// `let_go` frees blocks that wait only for an engine. It is called, with no lock held, before the
-// cache is emptied and before an allocation fails.
-void when_short(void (*let_go)());
 
 // Maps resident segments for large and for small blocks, which stay until empty_cache().
 void reserve(c10::DeviceIndex device, size_t large_bytes, size_t small_bytes);

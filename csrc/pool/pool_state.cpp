@@ -1,5 +1,7 @@
 #include "pool/pool_state.h"
 
+#include "base/pending.h"
+
 namespace unimem::pool {
 namespace {
 
@@ -47,6 +49,10 @@ Locked::~Locked() {
     heap.dying().clear();
   }
   mutex_for(Lock::Pool).unlock();
+  for (std::unique_ptr<Segment>& segment : dying) {
+    const size_t nbytes = segment->size;
+    pending::keep(std::move(segment), nbytes);
+  }
 }
 
 }  // namespace unimem::pool

@@ -1,10 +1,12 @@
-// Autocast with the CPU's op lists. The lists in torch's headers are CUDA's and give other results.
+// Autocast with the op lists of the active engine's device.
 #include <ATen/autocast_mode.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include <set>
 
 #include "bridge/values.h"
+#include "engines/engine.h"
+#include "engines/queue.h"
 #include "ops/register.h"
 #include "pool/devices.h"
 #include "runtime/runtime.h"
@@ -14,11 +16,11 @@ namespace {
 
 using c10::DispatchKey;
 
-// The dispatcher knows which ops the CPU casts, but not to what. Any op not named here runs in
+// The dispatcher knows which ops a device casts, but not to what. Any op not named below runs in
 // float32.
-enum class Policy { LowerPrecision, Widest, Float32 };
+enum class Policy { LowerPrecision, Widest, Float32, Float32Result };
 
-Policy policy_of(const std::string& op) {
+Policy cpu_policy(const std::string& op) {
   static const std::set<std::string> lower_precision = {"aten::_addmm_activation",
                                                         "aten::_convolution",
                                                         "aten::_native_multi_head_attention",
@@ -45,55 +47,85 @@ Policy policy_of(const std::string& op) {
   return widest.contains(op) ? Policy::Widest : Policy::Float32;
 }
 
+// torch's headers have CUDA's lists, from which the other GPUs' are drawn.
+Policy gpu_policy(const std::string& op) {
+#define UNIMEM_NAME(name, ...) "aten::" #name,
+  using Names = std::set<std::string>;
+  static const Names lower_precision = {AT_FORALL_LOWER_PRECISION_FP(UNIMEM_NAME)};
+  static const Names float32_result = {AT_FORALL_FP32_SET_OPT_DTYPE(UNIMEM_NAME)};
+  static const Names widest = {AT_FORALL_PROMOTE(UNIMEM_NAME)};
+#undef UNIMEM_NAME
+  if (lower_precision.contains(op)) return Policy::LowerPrecision;
+  if (float32_result.contains(op)) return Policy::Float32Result;
+  return widest.contains(op) ? Policy::Widest : Policy::Float32;
+}
+
 // A CPU operand beside a unimem one is cast too, or the two would no longer match.
 at::Tensor cast(at::ScalarType dtype, const at::Tensor& operand) {
   return at::autocast::cached_cast(dtype, operand, operand.is_cpu() ? c10::kCPU : kUnimem);
 }
 
-template <Policy kPolicy>
-void run_cast(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(
-      c10::DispatchKeySet({DispatchKey::AutocastPrivateUse1, DispatchKey::AutocastCPU}));
-  const size_t base = stack->size() - op.schema().arguments().size();
-  at::ScalarType dtype =
-      kPolicy == Policy::Float32 ? at::kFloat : at::autocast::get_autocast_dtype(kUnimem);
-  if (kPolicy == Policy::Widest) {
-    for (size_t i = base; i < stack->size(); ++i) {
-      visit_tensors((*stack)[i], [&](const at::Tensor& operand) {
-        dtype = at::autocast::prioritize(dtype, operand, kUnimem);
-      });
+void apply(Policy policy, const c10::FunctionSchema& schema, torch::jit::Stack& stack) {
+  const size_t base = stack.size() - schema.arguments().size();
+  if (policy == Policy::Float32Result) {
+    c10::IValue& dtype = stack[base + *schema.argumentIndexWithName("dtype")];
+    if (dtype.isNone() && at::autocast::is_eligible(stack[base].toTensor(), kUnimem)) {
+      dtype = at::kFloat;
     }
+    return;
   }
-  for (size_t i = base; i < stack->size(); ++i) {
-    change_tensors((*stack)[i], [&](const at::Tensor& operand) { return cast(dtype, operand); });
+  at::ScalarType dtype =
+      policy == Policy::Float32 ? at::kFloat : at::autocast::get_autocast_dtype(kUnimem);
+  for (size_t i = base; policy == Policy::Widest && i < stack.size(); ++i) {
+    visit_tensors(stack[i], [&](const at::Tensor& operand) {
+      dtype = at::autocast::prioritize(dtype, operand, kUnimem);
+    });
   }
-  op.callBoxed(stack);
+  for (size_t i = base; i < stack.size(); ++i) {
+    change_tensors(stack[i], [&](const at::Tensor& operand) { return cast(dtype, operand); });
+  }
 }
 
-torch::CppFunction kernel_for(Policy policy) {
-  using torch::CppFunction;
-  switch (policy) {
-    case Policy::LowerPrecision:
-      return CppFunction::makeFromBoxedFunction<&run_cast<Policy::LowerPrecision>>();
-    case Policy::Widest:
-      return CppFunction::makeFromBoxedFunction<&run_cast<Policy::Widest>>();
-    default:
-      return CppFunction::makeFromBoxedFunction<&run_cast<Policy::Float32>>();
-  }
+bool is_cast_on(c10::DeviceType type, const c10::OperatorHandle& op) {
+  return op.hasKernelForDispatchKey(at::autocast::get_autocast_dispatch_key_from_device_type(type));
 }
+
+class Cast final : public c10::OperatorKernel {
+ public:
+  explicit Cast(const std::string& op) : on_cpu_(cpu_policy(op)), on_gpu_(gpu_policy(op)) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                  torch::jit::Stack* stack) {
+    const Engine* engine = queue::active_engine();
+    const c10::DeviceType type = engine ? engine->device().type() : c10::kCPU;
+    if (!is_cast_on(type, op))
+      return op.redispatchBoxed(keys - c10::autocast_dispatch_keyset, stack);
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(
+        c10::DispatchKeySet({DispatchKey::AutocastPrivateUse1, DispatchKey::AutocastCPU}));
+    apply(type == c10::kCPU ? on_cpu_ : on_gpu_, op.schema(), *stack);
+    op.callBoxed(stack);
+  }
+
+ private:
+  const Policy on_cpu_, on_gpu_;
+};
 
 }  // namespace
 
 void register_autocast() {
   kernels_for("_", DispatchKey::AutocastPrivateUse1)
       .fallback(torch::CppFunction::makeFallthrough());
+  std::vector<c10::DeviceType> types = built_gpus();
+  types.push_back(c10::kCPU);
   auto& dispatcher = c10::Dispatcher::singleton();
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     const auto op = dispatcher.findSchema(name);
-    if (op && name.getNamespace() == "aten" &&
-        op->hasKernelForDispatchKey(DispatchKey::AutocastCPU)) {
+    // ops/cudnn_rnn.cpp casts for that op.
+    if (!op || name.getNamespace() != "aten" || name.name == "aten::_cudnn_rnn") continue;
+    if (std::any_of(types.begin(), types.end(), [&](auto type) { return is_cast_on(type, *op); })) {
       kernels_for("aten", DispatchKey::AutocastPrivateUse1)
-          .impl(c10::toString(name).c_str(), kernel_for(policy_of(name.name)));
+          .impl(c10::toString(name).c_str(),
+                torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Cast>(name.name)));
     }
   }
 }

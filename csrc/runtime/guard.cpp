@@ -6,10 +6,10 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <array>
-#include <chrono>
 #include <utility>
 
 #include "base/compat.h"
+#include "engines/marker.h"
 #include "engines/queue.h"
 #include "pool/devices.h"
 #include "runtime/runtime.h"
@@ -19,7 +19,6 @@ namespace {
 
 using c10::Device;
 using c10::Stream;
-using Clock = std::chrono::steady_clock;
 
 thread_local bool devices_hidden = false;
 thread_local std::array<c10::StreamId, std::numeric_limits<c10::DeviceIndex>::max()>
@@ -74,22 +73,21 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   bool queryStream(const Stream&) const override { return queue::idle(); }
   void synchronizeStream(const Stream&) const override { queue::fence(); }
 
-  // An event is the time at which the work before it was done.
   void record(void** event, const Stream&, c10::DeviceIndex, c10::EventFlag flag) const override {
-    if (compat::wants_timing(flag)) queue::fence();
-    if (!*event) *event = new Clock::time_point();
-    *static_cast<Clock::time_point*>(*event) = Clock::now();
+    delete static_cast<Marker*>(std::exchange(*event, new Marker(compat::wants_timing(flag))));
   }
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
-    delete static_cast<Clock::time_point*>(event);
+    delete static_cast<Marker*>(event);
   }
   void block(void*, const Stream&) const override {}
-  bool queryEvent(void*) const override { return queue::idle(); }
-  void synchronizeEvent(void*) const override { queue::fence(); }
+  bool queryEvent(void* event) const override {
+    return !event || static_cast<Marker*>(event)->is_reached();
+  }
+  void synchronizeEvent(void* event) const override {
+    if (event) static_cast<Marker*>(event)->wait();
+  }
   double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
-    return std::chrono::duration<double, std::milli>(*static_cast<Clock::time_point*>(end) -
-                                                     *static_cast<Clock::time_point*>(start))
-        .count();
+    return static_cast<Marker*>(start)->milliseconds_until(*static_cast<Marker*>(end));
   }
 };
 

@@ -3,6 +3,7 @@
 
 #include <chrono>
 
+#include "engines/marker.h"
 #include "engines/queue.h"
 #include "pool/devices.h"
 #include "runtime/runtime.h"
@@ -10,11 +11,10 @@
 namespace unimem {
 namespace {
 
-using Clock = std::chrono::steady_clock;
 using Mark = torch::profiler::impl::ProfilerVoidEventStub;
 
-Clock::time_point time_of(const Mark* mark) {
-  return *static_cast<const Clock::time_point*>(mark->get());
+Marker& marker_of(const Mark* mark) {
+  return *static_cast<Marker*>(mark->get());
 }
 
 class Profiler final : public torch::profiler::impl::ProfilerStubs {
@@ -22,14 +22,12 @@ class Profiler final : public torch::profiler::impl::ProfilerStubs {
   bool enabled() const override { return true; }
 
   void record(c10::DeviceIndex* device, Mark* mark, int64_t* cpu_ns) const override {
-    queue::fence();
-    const Clock::time_point now = Clock::now();
-    *mark = std::make_shared<Clock::time_point>(now);
+    *mark = std::make_shared<Marker>(/*timed=*/true);
     if (device) *device = current_device();
-    if (cpu_ns) *cpu_ns = std::chrono::nanoseconds(now.time_since_epoch()).count();
+    if (cpu_ns) *cpu_ns = std::chrono::nanoseconds(marker_of(mark).made.time_since_epoch()).count();
   }
   float elapsed(const Mark* start, const Mark* end) const override {
-    return std::chrono::duration<float, std::micro>(time_of(end) - time_of(start)).count();
+    return static_cast<float>(1000 * marker_of(start).milliseconds_until(marker_of(end)));
   }
 
   void onEachDevice(std::function<void(int)> visit) const override {

@@ -6,6 +6,7 @@
 #include "base/compat.h"
 #include "base/contexts.h"
 #include "base/locks.h"
+#include "pool/allocators.h"
 
 namespace unimem {
 namespace {
@@ -27,10 +28,24 @@ c10::DataPtr swap_in(c10::StorageImpl& storage, c10::DataPtr bytes) {
   return {address, share, kLazyDeleter, storage.device()};
 }
 
+bool take_over_locked(c10::StorageImpl& storage) {
+  if (deleter_of(storage) != kLazyDeleter) return true;
+  if (!compat::is_last_lazy_holder(storage.data_ptr())) return false;
+  compat::torchs_materializer(storage);
+  compat::set_materializer(storage, nullptr);
+  return true;
+}
+
 }  // namespace
 
 bool is_lazy(const c10::Storage& storage) {
   return deleter_of(*storage.unsafeGetStorageImpl()) == kLazyDeleter;
+}
+
+bool take_over(const c10::Storage& storage) {
+  if (!is_lazy(storage)) return true;
+  const std::lock_guard lock(mutex_for(Lock::Ownership));
+  return take_over_locked(*storage.unsafeGetStorageImpl());
 }
 
 void materialize(const c10::Storage& storage) {
@@ -39,16 +54,12 @@ void materialize(const c10::Storage& storage) {
   c10::Storage source;  // These two die after the lock: freeing bytes can wait for an engine.
   c10::DataPtr bytes;
   std::unique_lock lock(mutex_for(Lock::Ownership));
-  if (!is_lazy(storage)) return;
-  if (compat::is_last_lazy_holder(impl.data_ptr())) {
-    compat::torchs_materializer(impl);
-    return compat::set_materializer(impl, nullptr);
-  }
+  if (take_over_locked(impl)) return;
   source = new_lazy_holder_unsafe(storage);
   lock.unlock();
 
   const size_t nbytes = source.nbytes();
-  bytes = impl.allocator()->allocate(nbytes);
+  bytes = allocate_to_fill(*impl.allocator(), nbytes);
   if (nbytes > 0) std::memcpy(bytes.get(), source.data(), nbytes);
 
   lock.lock();

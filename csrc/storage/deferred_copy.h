@@ -15,6 +15,9 @@ namespace unimem {
 // Whether the storage is copy-on-write. Takes no lock.
 bool is_lazy(const c10::Storage& storage);
 
+// Makes the last holder of lazy bytes their plain owner. False if the storage is still lazy.
+bool take_over(const c10::Storage& storage);
+
 // Gives a lazy storage bytes of its own. If it throws, every holder still has its values.
 void materialize(const c10::Storage& storage);
 

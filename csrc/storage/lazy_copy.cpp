@@ -7,6 +7,7 @@
 
 #include "base/locks.h"
 #include "pool/allocators.h"
+#include "storage/lazy_records.h"
 #include "storage/shared_bytes.h"
 
 namespace unimem {
@@ -16,6 +17,7 @@ c10::Storage holder_on(const c10::Storage& source, c10::Device device) {
   c10::StorageImpl& storage = *source.unsafeGetStorageImpl();
   // A storage from before the import has the stock allocator, whose copy no audit would see.
   if (storage.allocator() == c10::GetDefaultCPUAllocator()) storage.set_allocator(host_allocator());
+  if (!source.device().is_cpu() || !device.is_cpu()) add_lazy_record_unsafe(source);
   c10::Storage copy = new_lazy_holder_unsafe(source);
   TORCH_CHECK(copy, "A tensor was shared by one thread while another moved it copy-on-write. ",
               "Finish one move before starting the other.");
@@ -46,8 +48,9 @@ c10::Storage lazy_copy_if_lazy(const c10::Storage& source, c10::Device device) {
 }
 
 c10::Storage eager_copy(const c10::Storage& source, c10::Device device) {
-  c10::Storage copy(c10::Storage::use_byte_size_t(), source.nbytes(), allocator_for(device),
-                    /*resizable=*/true);
+  c10::Allocator* allocator = allocator_for(device);
+  c10::Storage copy(c10::Storage::use_byte_size_t(), source.nbytes(),
+                    allocate_to_fill(*allocator, source.nbytes()), allocator, /*resizable=*/true);
   if (source.nbytes() > 0) std::memcpy(copy.mutable_data(), source.data(), source.nbytes());
   return copy;
 }

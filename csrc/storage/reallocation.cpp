@@ -26,7 +26,7 @@ void replace_bytes(const c10::Storage& storage, c10::DataPtr bytes, size_t nbyte
 
 void resize_storage(const c10::Storage& storage, size_t nbytes) {
   TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
-  c10::DataPtr bytes = allocator_for(storage.device())->allocate(nbytes);
+  c10::DataPtr bytes = allocate_to_fill(*allocator_for(storage.device()), nbytes);
   if (const size_t kept = std::min(nbytes, storage.nbytes()); kept > 0 && storage.data()) {
     std::memcpy(bytes.get(), storage.data(), kept);
   }

@@ -4,8 +4,10 @@
 
 #include <array>
 
+#include "base/compat.h"
 #include "base/contexts.h"
 #include "base/locks.h"
+#include "base/pending.h"
 #include "pool/allocators.h"
 #include "storage/deferred_copy.h"
 #include "storage/stand_in.h"
@@ -15,10 +17,6 @@ namespace {
 
 using Count = c10::RefcountedDeleterContext;
 
-void delete_shared_bytes(void* bytes) {
-  delete static_cast<SharedBytes*>(bytes);
-}
-
 SharedBytes& bytes_of(Count& count) {
   return *static_cast<SharedBytes*>(count.other_ctx.get());
 }
@@ -27,6 +25,15 @@ Count* find_count(const c10::DataPtr& data_ptr) {
   const c10::DataPtr* behind = behind_stand_in(data_ptr);
   auto* count = (behind ? *behind : data_ptr).cast_context<Count>(&c10::refcounted_deleter);
   return count && count->other_ctx.get_deleter() == &delete_shared_bytes ? count : nullptr;
+}
+
+// A weak reference, since taking a strong one can take the GIL.
+void note_owner(SharedBytes& bytes, const c10::Storage& storage) {
+  for (auto& slot : bytes.storages) {
+    if (slot && !slot->expired()) continue;
+    slot = storage.getWeakStorageImpl();
+    return;
+  }
 }
 
 Count& install_count(c10::StorageImpl& storage) {
@@ -86,23 +93,39 @@ class AliasStorage final : public c10::StorageImpl {
   }
 };
 
-}  // namespace
-
-c10::DataPtr share_bytes(const c10::Storage& source, c10::Device device) {
-  c10::StorageImpl& storage = *source.unsafeGetStorageImpl();
+// A write through an alias would reach the other lazy clones, so the source parts from them first.
+std::unique_lock<std::mutex> lock_for_sharing(const c10::Storage& source) {
   std::unique_lock lock(mutex_for(Lock::Ownership));
-  // A write through the alias would reach the other lazy clones, so part from them first.
   while (is_lazy(source)) {
     lock.unlock();
     materialize(source);
     lock.lock();
   }
-  const c10::DataPtr& data_ptr = storage.data_ptr();
+  return lock;
+}
+
+c10::DataPtr add_share(const c10::Storage& source, c10::Device device) {
+  const c10::DataPtr& data_ptr = source.data_ptr();
   if (!data_ptr.get()) return {nullptr, device};
   Count* count = find_count(data_ptr);
-  if (!count) count = &install_count(storage);
+  if (!count) {
+    count = &install_count(*source.unsafeGetStorageImpl());
+    note_owner(bytes_of(*count), source);
+  }
   ++count->refcount;
   return {data_ptr.get(), count, &c10::refcounted_deleter, device};
+}
+
+}  // namespace
+
+void delete_shared_bytes(void* bytes) {
+  std::unique_ptr<SharedBytes> dying(static_cast<SharedBytes*>(bytes));
+  if (const size_t nbytes = dying->mapped_bytes) pending::keep(std::move(dying), nbytes);
+}
+
+c10::DataPtr share_bytes(const c10::Storage& source, c10::Device device) {
+  const auto lock = lock_for_sharing(source);
+  return add_share(source, device);
 }
 
 void drop_share(c10::DataPtr share) {
@@ -120,7 +143,13 @@ c10::Storage alias_storage(c10::DataPtr bytes, size_t nbytes, bool resizable) {
 }
 
 c10::Storage share_storage(const c10::Storage& source, c10::Device device) {
-  return alias_storage(share_bytes(source, device), source.nbytes(), source.resizable());
+  const auto lock = lock_for_sharing(source);
+  c10::Storage alias =
+      alias_storage(add_share(source, device), source.nbytes(), source.resizable());
+  if (void* count = alias.data_ptr().get_context()) {
+    note_owner(bytes_of(*static_cast<Count*>(count)), alias);
+  }
+  return alias;
 }
 
 bool is_shared(const c10::Storage& storage) {
@@ -133,11 +162,23 @@ bool has_other_owners(const c10::Storage& storage) {
   return count && count->refcount > 1;
 }
 
-bool host_may_look(const c10::Storage& storage) {
-  if (!is_shared(storage)) return !storage.resizable();
+void with_owners(const c10::Storage& storage, c10::function_ref<void(const Owners&)> visit) {
   const std::lock_guard lock(mutex_for(Lock::Ownership));
   Count* count = find_count(storage.data_ptr());
-  return !count || (!bytes_of(*count).promised && (count->refcount > 1 || !storage.resizable()));
+  if (!count) return;
+  Owners owners{bytes_of(*count), {}, count->refcount, /*all_known=*/true};
+  if (owners.count > 1) {
+    int known = 0;
+    for (const auto& slot : owners.bytes.storages) {
+      if (!slot || slot->expired()) continue;
+      c10::StorageImpl* owner = slot->_unsafe_get_target();
+      if (owner->data_ptr().get_context() != count) continue;  // It was reallocated.
+      ++known;
+      if (owner->device_type() == c10::kCPU) owners.on_host.push_back(owner);
+    }
+    owners.all_known = known == owners.count;
+  }
+  visit(owners);
 }
 
 void set_promise(const c10::Storage& storage, bool promised) {
@@ -153,6 +194,8 @@ void note_export(const c10::Storage& storage) {
 }
 
 bool make_exclusive(const c10::Storage& storage) {
+  // The record goes, and with it the mappings and the guard against the host's writes.
+  if (is_shared(storage)) pending::wait();
   std::unique_lock lock(mutex_for(Lock::Ownership));
   Count* count = find_count(storage.data_ptr());
   if (!count) return true;
@@ -162,6 +205,8 @@ bool make_exclusive(const c10::Storage& storage) {
     return false;
   }
   replace_context(*storage.unsafeGetStorageImpl(), original.release(), original.get_deleter());
+  compat::set_materializer(*storage.unsafeGetStorageImpl(), nullptr);
+  bytes_of(*count).mapped_bytes = 0;
   lock.unlock();
   retire(count);
   return true;

@@ -10,7 +10,9 @@
 
 #include <c10/core/Storage.h>
 #include <c10/util/FunctionRef.h>
+#include <c10/util/SmallVector.h>
 
+#include <array>
 #include <vector>
 
 #include "base/extent.h"
@@ -28,11 +30,17 @@ struct SharedBytes {
 
   std::unique_ptr<void, c10::DeleterFnPtr> original;
   Attachments attachments = {};  // After `original`, so that it dies first.
+  size_t mapped_bytes = 0;       // How many of them a GPU's queued kernels may be using.
   std::vector<HostView> host_views = {};
+  // The storages that have owned them, as far as there was room.
+  std::array<std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>>, 4> storages = {};
   // The latest move had non_blocking=True: the host will synchronize before it looks.
   bool promised = false;
   bool exported = false;  // A pointer to them has left torch.
 };
+
+// Frees the bytes once no queued kernel uses them. See Note [Freed bytes may still be in use].
+void delete_shared_bytes(void* bytes);
 
 // A new storage on `device` that owns `source`'s bytes jointly with it.
 c10::Storage share_storage(const c10::Storage& source, c10::Device device);
@@ -52,9 +60,16 @@ bool is_shared(const c10::Storage& storage);
 // Whether any other storage owns these bytes too.
 bool has_other_owners(const c10::Storage& storage);
 
-// Whether the host could look at the bytes without asking the device first: through another
-// owner, or because they are foreign memory.
-bool host_may_look(const c10::Storage& storage);
+// The owners of shared bytes.
+struct Owners {
+  SharedBytes& bytes;
+  c10::SmallVector<c10::StorageImpl*, 4> on_host;  // Valid while the lock is held.
+  int count;
+  bool all_known;  // Otherwise `on_host` may lack some.
+};
+
+// Calls `visit` with the lock held, unless the bytes were never shared.
+void with_owners(const c10::Storage& storage, c10::function_ref<void(const Owners&)> visit);
 
 void set_promise(const c10::Storage& storage, bool promised);
 

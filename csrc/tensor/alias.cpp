@@ -27,6 +27,7 @@ struct Internals : c10::TensorImpl {
 c10::BackendComponent backend_of(c10::DeviceType type) {
   if (type == kUnimem) return c10::BackendComponent::PrivateUse1Bit;
   if (type == c10::kCPU) return c10::BackendComponent::CPUBit;
+  if (type == c10::kCUDA) return c10::BackendComponent::CUDABit;
   return c10::toBackendComponent(c10::computeDispatchKey(at::kFloat, at::kStrided, type));
 }
 
@@ -127,6 +128,14 @@ void become(const at::Tensor& tensor, const at::Tensor& model) {
     impl_as<at::SparseCsrTensorImpl>(tensor).set_member_tensors(
         csr.compressed_indices(), csr.plain_indices(), csr.values(), model.sizes());
   }
+}
+
+void reshape_as_alias_of(const at::Tensor& alias, const at::Tensor& model, c10::Device device) {
+  c10::TensorImpl& impl = *alias.unsafeGetTensorImpl();
+  Internals::copy_generic_tensor_metadata(model.unsafeGetTensorImpl(), &impl);
+  Internals::set_tag(impl, device, keys_on(model.key_set() - c10::python_ks, device.type()));
+  impl.set_version_counter(model.is_inference() ? c10::VariableVersion::DISABLED
+                                                : model.unsafeGetTensorImpl()->version_counter());
 }
 
 void reshape_as_bare_cpu_tensor(const at::Tensor& alias, const at::Tensor& model) {

@@ -24,10 +24,11 @@ inline void mirror_requires_grad(const at::Tensor& owner, const at::Tensor& alia
   if (owner.requires_grad() && !alias.is_inference()) alias.set_requires_grad(true);
 }
 
-// Whether two dense tensors would show the same elements of one storage.
-inline bool same_view(const at::Tensor& a, const at::Tensor& b) {
-  return a.sizes() == b.sizes() && a.strides() == b.strides() &&
-         a.storage_offset() == b.storage_offset() && a.dtype() == b.dtype() &&
+// Whether two dense tensors would show the same elements of one storage, which for `b` has `shift`
+// more bytes at its start.
+inline bool same_view(const at::Tensor& a, const at::Tensor& b, size_t shift = 0) {
+  return a.sizes() == b.sizes() && a.strides() == b.strides() && a.dtype() == b.dtype() &&
+         a.storage_offset() * a.itemsize() + shift == b.storage_offset() * b.itemsize() &&
          a.is_conj() == b.is_conj() && a.is_neg() == b.is_neg();
 }
 
@@ -36,6 +37,9 @@ void give_own_version(const at::Tensor& alias);
 
 // Gives `tensor` the shape, storage and parts of `model`, and keeps its identity.
 void become(const at::Tensor& tensor, const at::Tensor& model);
+
+// Makes a dense `alias` what alias_on() would make of `model`, but for its storage.
+void reshape_as_alias_of(const at::Tensor& alias, const at::Tensor& model, c10::Device device);
 
 // Gives a CPU `alias` the shape and dtype of `model`, and no key above the CPU's.
 void reshape_as_bare_cpu_tensor(const at::Tensor& alias, const at::Tensor& model);

@@ -36,7 +36,6 @@ inline bool is_whole_pages(const void* base, size_t size) {
 }
 
 inline bool forget(const void* base) {
-  require(!settings["running"], "nothing is unmapped under a running kernel");
   return require(mapped.erase(reinterpret_cast<uintptr_t>(base)), "an unmapping names a base");
 }
 

@@ -37,10 +37,10 @@ std::string error;
 
 extern "C" {
 
-Opened* harness_open(const char* kind, const char* library, void (*wait)()) {
+Opened* harness_open(const char* kind, const char* library) {
   try {
     Opened* opened = open_driver(kind, library);
-    opened->regions.emplace(*opened->mapper, wait);
+    opened->regions.emplace(*opened->mapper);
     return opened;
   } catch (const std::exception& failure) {
     error = failure.what();

@@ -1,5 +1,5 @@
-// An engine that does what makes a GPU hard, with the CPU's kernels: it runs them late, on a worker
-// thread, and reaches the pool's bytes through a second mapping. Linux only.
+// The two kinds of engine that the simulated GPU cannot be, on the CPU's kernels. It runs them
+// late, on a worker thread, and reaches the pool's bytes through a second mapping. Linux only.
 #include <ATen/Parallel.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/CPUAllocator.h>
@@ -21,12 +21,9 @@ using torch::jit::Stack;
 using unimem::Extent;
 
 enum class Kind {
-  Addresses,  // As CUDA.
-  Buffers,    // As Metal: handles with offsets, results that the host can see, no float64.
-  Refusing,   // Maps nothing.
+  Buffers,   // As Metal: handles with offsets, results that the host can see, no float64.
+  Refusing,  // Maps nothing.
 };
-
-std::atomic<int64_t> maps, unmaps, late_launches;
 
 struct Twin {
   Extent range;
@@ -48,7 +45,6 @@ class TwinMapper final : public unimem::Mapper {
   explicit TwinMapper(Kind kind) : kind_(kind) {}
 
   Rules rules() const override {
-    if (kind_ != Kind::Buffers) return {};
     return {.granule = 4096, .overlap = Overlap::Allowed, .handles_are_addresses = false};
   }
 
@@ -56,7 +52,6 @@ class TwinMapper final : public unimem::Mapper {
   // cannot be moved, and keeps its address.
   std::optional<Region> map(Extent range) override {
     if (kind_ == Kind::Refusing) return std::nullopt;
-    ++maps;
     void* first = const_cast<char*>(range.begin);
     const size_t size = range.size();
     const bool segment =
@@ -73,7 +68,6 @@ class TwinMapper final : public unimem::Mapper {
   }
 
   void unmap(Extent range, void* second) override {
-    ++unmaps;
     const std::lock_guard lock(twins_mutex);
     if (const auto twin = twins.extract(second)) {
       munmap(second, range.size());
@@ -86,20 +80,23 @@ class TwinMapper final : public unimem::Mapper {
 };
 
 // A GPU checks shapes and sizes outputs at once, and computes later. Trying the op on zeros stands
-// in for the first half, for ops whose errors and shapes do not depend on values.
-bool can_run_late(const c10::OperatorHandle& op, c10::DispatchKeySet keys, const Stack& stack) {
+// in for the first half, for ops whose errors and shapes do not depend on values. Returns the
+// tensor that the op will write, or none if it cannot run late.
+at::Tensor late_result(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                       const Stack& stack) {
   const c10::FunctionSchema& schema = op.schema();
   const std::set<std::string> others = {"aten::copy_", "aten::fill_", "aten::zero_", "aten::mm",
                                         "aten::addmm", "aten::sum",   "aten::mean"};
-  if (!op.hasTag(at::Tag::pointwise) && !others.contains(schema.name())) return false;
-  if (schema.returns().size() != 1 || !schema.returns()[0].alias_info()) return false;
+  if (!op.hasTag(at::Tag::pointwise) && !others.contains(schema.name())) return {};
+  if (schema.returns().size() != 1 || schema.returns()[0].type() != c10::TensorType::get())
+    return {};
   Stack trial = stack;
   std::map<const void*, c10::Storage> zeros;
   for (c10::IValue& value : trial) {
     if (!value.isTensor() || !value.toTensor().defined()) continue;
     const at::Tensor real = value.toTensor();
     if (real.unsafeGetTensorImpl()->is_wrapped_number()) continue;
-    if (!real.is_floating_point() && schema.name() != "aten::copy_") return false;
+    if (!real.is_floating_point() && schema.name() != "aten::copy_") return {};
     c10::Storage& storage = zeros[real.storage().unsafeGetStorageImpl()];
     if (!storage) {
       storage = {
@@ -114,9 +111,21 @@ bool can_run_late(const c10::OperatorHandle& op, c10::DispatchKeySet keys, const
   for (size_t i = 0; i < stack.size(); ++i) {
     if (!stack[i].isTensor() || !stack[i].toTensor().defined()) continue;
     const at::Tensor &before = stack[i].toTensor(), &after = tried[i].toTensor();
-    if (before.sizes() != after.sizes() || before.strides() != after.strides()) return false;
+    if (before.sizes() != after.sizes() || before.strides() != after.strides()) return {};
   }
-  return true;
+  for (size_t i = 0; i < stack.size(); ++i) {
+    if (schema.arguments()[i].alias_info()) return stack[i].toTensor();
+  }
+  return trial[0].toTensor();
+}
+
+// The same elements, without a hold on their bytes.
+at::Tensor bare(const at::Tensor& tensor) {
+  at::Tensor alias(tensor.unsafeGetTensorImpl()->shallow_copy_and_detach(0, true));
+  const c10::Storage& bytes = tensor.storage();
+  alias.unsafeGetTensorImpl()->set_storage_keep_dtype(
+      {{}, bytes.nbytes(), {const_cast<void*>(bytes.data()), c10::kCPU}});
+  return alias;
 }
 
 class LateEngine final : public unimem::Engine {
@@ -131,6 +140,7 @@ class LateEngine final : public unimem::Engine {
     return {unified_, unified_, kind_ != Kind::Refusing, version ? version : "1"};
   }
   unimem::Mapper& mapper() override { return mapper_; }
+  c10::Allocator* allocator() const override { return c10::GetDefaultCPUAllocator(); }
   bool supports(c10::ScalarType dtype) const override {
     return kind_ != Kind::Buffers || dtype != at::kDouble;
   }
@@ -141,17 +151,22 @@ class LateEngine final : public unimem::Engine {
   void launch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) override {
     const char* lost = getenv("LATE_ENGINE_LOSES");
     const bool loses = lost && op.schema().name() == lost;
-    if (!loses && !can_run_late(op, keys, *stack)) {
+    if (loses) return stack->resize(1);
+    const at::Tensor result = late_result(op, keys, *stack);
+    if (!result.defined()) {
       fence();
       return op.redispatchBoxed(keys, stack);
     }
-    size_t written = 0;
-    while (!op.schema().arguments()[written].alias_info()) ++written;
     keys = keys.remove(c10::DispatchKey::PythonDispatcher);  // Its state is this thread's.
-    Job job{op, keys, c10::impl::tls_local_dispatch_key_set().excluded_, *stack};
-    *stack = {job.stack[written]};
-    if (loses) return;
-    ++late_launches;
+    Job job{op, keys, c10::impl::tls_local_dispatch_key_set().excluded_, {}, {}, {}};
+    job.stack = std::exchange(*stack, {result});
+    if (!op.schema().is_mutable()) job.result = bare(result), job.bytes = result.storage();
+    for (c10::IValue& value : job.stack) {
+      if (!value.isTensor() || !value.toTensor().defined()) continue;
+      const at::Tensor operand = value.toTensor();
+      if (operand.storage().data_ptr().get_context()) continue;  // It is no loan, but the engine's.
+      value = bare(operand);
+    }
     const std::lock_guard lock(mutex_);
     jobs_.push_back(std::move(job));
     changed_.notify_all();
@@ -178,6 +193,8 @@ class LateEngine final : public unimem::Engine {
     c10::DispatchKeySet keys;
     c10::DispatchKeySet excluded;
     Stack stack;
+    at::Tensor result;   // For an op that writes no operand.
+    c10::Storage bytes;  // Metal keeps its own buffers until their kernels are done.
   };
 
   // Nothing runs until somebody waits, so a missing fence shows every time.
@@ -191,6 +208,7 @@ class LateEngine final : public unimem::Engine {
       const c10::impl::ExcludeDispatchKeyGuard as_launched(job.excluded);
       Stack stack = job.stack;
       job.op.redispatchBoxed(job.keys, &stack);
+      if (job.result.defined()) job.result.copy_(stack[0].toTensor());
       stack.clear();
       lock.lock();
       done_.push_back(std::move(job));
@@ -214,10 +232,4 @@ class LateEngine final : public unimem::Engine {
 extern "C" unimem::Engine* late_engine_open(Kind kind, bool unified) {
   [[maybe_unused]] static const int once = pthread_atfork(nullptr, nullptr, unshare_in_child);
   return new LateEngine(kind, unified);
-}
-
-extern "C" void late_engine_counts(int64_t* counts) {
-  counts[0] = maps;
-  counts[1] = unmaps;
-  counts[2] = late_launches;
 }

@@ -132,7 +132,7 @@ def test_aot_inductor_is_refused_with_a_remedy(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the late engine needs memfd")
-@pytest.mark.parametrize("kind", ["addresses", "refusing"])
+@pytest.mark.parametrize("kind", ["buffers", "refusing"])
 def test_a_gpu_engine_is_lent_to_and_fenced(kind):
     chosen = "dynamic_shapes or moves_inside or written_input or passes_through"
     options = ["-m", "pytest", "-q", "-p", "late_engine", "-k", chosen, __file__]

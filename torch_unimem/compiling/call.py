@@ -65,19 +65,19 @@ class LentGraph(OutputCode):
         for position in self._mutated:
             if _C.has_other_owners(inputs[position]):
                 _refuse_shared_bytes(inputs[position], inputs)
-        loan = _C.UserLoan(choice.open_engine(self._engine))
+        loan = _C.Loan(choice.open_engine(self._engine))
         try:
             self._lend(loan, inputs)
-            results = list(_C.call_with_results_on(self._device, self._compiled, inputs))
+            results = list(_C.call_with_results_on(loan, self._device, self._compiled, inputs))
             for device, positions in self._outputs.items():
-                adopted = loan.adopt([results[position] for position in positions], device)
+                adopted = loan.take_back([results[position] for position in positions], device)
                 for position, result in zip(positions, adopted, strict=True):
                     results[position] = result
         finally:
-            loan.close()
+            loan.finish()
         return results
 
-    def _lend(self, loan: _C.UserLoan, inputs: list[Any]) -> None:
+    def _lend(self, loan: _C.Loan, inputs: list[Any]) -> None:
         aliases = loan.lend([inputs[position] for position in self._lent], self._returned)
         for position, alias in zip(self._lent, aliases, strict=True):
             inputs[position] = alias

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 
-from torch_unimem import _C
 from torch_unimem.conformance.catalog import all_cases
 from torch_unimem.conformance.results import CaseResult, run_case
 from torch_unimem.errors import CommandError
@@ -36,8 +35,7 @@ def _serve(connection: Connection, setup: Setup) -> None:
     os.dup2(2, 1)  # Some kernels print, and standard output may be a JSON report.
     try:
         torch.set_num_threads(setup.threads)
-        set_flags(**setup.flags)
-        _C.exchange_smallest_offload(0)  # The samples are small, and the engine is what we check.
+        set_flags(**setup.flags | {"random": "cpu"})
         for module in setup.imports:
             importlib.import_module(module)
         cases = all_cases()
@@ -103,7 +101,8 @@ def run_cases(names: Sequence[str], jobs: int, setup: Setup) -> Iterator[CaseRes
                     lost = CaseResult(worker.case)
                     lost.fail(message)
                     yield lost
-                if waiting and not isinstance(message, str):
+                spent = isinstance(message, str) or (message and message.lost_engine)
+                if waiting and not spent:
                     worker.begin(waiting.popleft(), setup.timeout)
                     continue
                 worker.stop()

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from torch_unimem.device.selection import DeviceLike, resolve
+from torch_unimem.engines import choice
+from torch_unimem.engines.gpus import GPUS
 
 
 @dataclass(frozen=True)
@@ -19,8 +21,10 @@ class DeviceProperties:
 
 
 def get_device_name(device: DeviceLike = None) -> str:
-    """Return a name for people to read."""
-    return f"unimem host memory {resolve(device).index}"
+    """Return a name for people to read: on a GPU engine, the GPU's."""
+    index, name = resolve(device).index, choice.resolve()
+    engine = choice.open_engine(name)
+    return GPUS[name].name_of(engine.device) if engine else f"unimem host memory {index}"
 
 
 def get_device_properties(device: DeviceLike = None) -> DeviceProperties:

@@ -1,4 +1,4 @@
-"""Random numbers. Every device's default generator shares the CPU's stream."""
+"""Random numbers. The default generators share the CPU's stream, or as `random` says a GPU's."""
 
 from collections.abc import Iterable
 
@@ -6,16 +6,19 @@ import torch
 
 from torch_unimem import _C
 from torch_unimem.device.selection import DeviceLike, device_count, resolve
+from torch_unimem.settings import get_flags
 
 default_generators = tuple(_C.default_generator(index) for index in range(device_count()))
 
 
 def _generator(device: DeviceLike = None) -> torch.Generator:
+    if get_flags()["random"] == "engine":
+        _C.active_engine()  # Makes the choice that "auto" puts off.
     return default_generators[resolve(device).index]
 
 
 def manual_seed(seed: int) -> None:
-    """Seed the stream, and with it the CPU's."""
+    """Seed the stream that is in use."""
     _generator().manual_seed(int(seed))
 
 
@@ -46,7 +49,7 @@ def get_rng_state(device: DeviceLike = "unimem") -> torch.Tensor:
 
 def get_rng_state_all() -> list[torch.Tensor]:
     """Return a state for each device."""
-    return [generator.get_state() for generator in default_generators]
+    return [get_rng_state(index) for index in range(device_count())]
 
 
 def set_rng_state(new_state: torch.Tensor, device: DeviceLike = "unimem") -> None:

@@ -22,8 +22,8 @@ def lend(*tensors: torch.Tensor, engine: str | None = None) -> Iterator[tuple[to
     for tensor in tensors:
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"lend() takes tensors, not {type(tensor).__name__}: lend(a, b).")
-    loan = _C.UserLoan(choice.open_engine(choice.resolve(engine)))
+    loan = _C.Loan(choice.open_engine(choice.resolve(engine)))
     try:
         yield tuple(loan.lend(tensors, set()))
     finally:
-        loan.close()
+        loan.finish()

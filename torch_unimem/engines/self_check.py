@@ -57,7 +57,6 @@ def first_failure() -> str | None:
 def examine(name: str) -> dict[str, Any]:
     """Open the engine, and return its facts and its first failure."""
     engine = GPUS[name].open()
-    _C.exchange_smallest_offload(0)
     _C.set_active_engine(engine)
     return {
         "integrated": engine.integrated,

@@ -2,6 +2,7 @@
 #include <ATen/Context.h>
 
 #include "engines/cuda/mapper.h"
+#include "engines/native_results.h"
 #include "engines/torch_gpu.h"
 
 namespace unimem {
@@ -16,7 +17,9 @@ class CudaEngine final : public TorchGpuEngine {
   CudaEngine()
       : TorchGpuEngine(c10::kCUDA),
         mapper_(is_rocm() ? drivers::open_hip(device().index())
-                          : drivers::open_cuda(device().index())) {}
+                          : drivers::open_cuda(device().index())) {
+    lend_pool_to(*allocator());
+  }
 
   EngineFacts facts() const override {
     const auto& gpu = mapper_.facts();

@@ -51,6 +51,10 @@ class MetalEngine final : public TorchGpuEngine {
     const std::lock_guard lock(mutex_);
     TorchGpuEngine::fence();
   }
+  std::optional<c10::Event> record(bool timed) override {
+    const std::lock_guard lock(mutex_);
+    return TorchGpuEngine::record(timed);
+  }
   bool idle() override { return Engine::idle(); }  // An MPS stream cannot be queried.
 
  private:

@@ -1,0 +1,34 @@
+// Which calls a GPU engine takes.
+//
+// Note [Size is no reason to stay]
+// An op on the cpu engine first waits for the GPU, and the GPU then idles until the next launch.
+// That costs more than any small kernel, and asking whether the GPU is idle costs as much as a
+// launch. So an op that the GPU can run goes there, however small.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "bridge/operands.h"
+#include "engines/engine.h"
+
+namespace unimem {
+
+bool has_composite_kernel(const c10::OperatorHandle& op);
+
+// False for the few ops that only look at or rearrange a dense tensor's metadata.
+bool touches_bytes(const c10::OperatorHandle& op, c10::DispatchKeySet keys);
+
+// Whether the op is a kernel's work. The others touch no bytes, or hand one value to the host.
+bool is_computation(const c10::OperatorHandle& op, c10::DispatchKeySet keys);
+
+// Whether this call draws random numbers. Attention and RNNs do only with dropout.
+bool draws_random_numbers(const c10::FunctionSchema& schema, Arguments arguments);
+
+// Whether the engine's kernel is given this CPU operand as it is, as on the stock device.
+bool is_passed_as_it_is(const c10::Argument& argument, const at::Tensor& operand);
+
+// Why this call has to run on the cpu engine, or empty if it need not.
+std::string reason_to_stay(const Engine& engine, const c10::OperatorHandle& op,
+                           c10::DispatchKeySet keys, Arguments arguments);
+
+}  // namespace unimem

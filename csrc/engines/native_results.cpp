@@ -1,0 +1,74 @@
+#include "engines/native_results.h"
+
+#include <cstring>
+#include <utility>
+
+#include "engines/addresses.h"
+#include "engines/engine.h"
+#include "pool/allocators.h"
+#include "pool/pool.h"
+
+namespace unimem {
+namespace {
+
+thread_local const NativeResults* innermost = nullptr;
+
+// A copy of an object's table of virtual functions, as the Itanium C++ ABI lays it out.
+struct VirtualTable {
+  static constexpr size_t kSlots = 96;  // CUDA's allocator has about 50.
+  using Allocate = c10::DataPtr (*)(c10::Allocator*, size_t);
+
+  Allocate stock_allocate;
+  void* header[2];  // The offset to the top of the object, and its type.
+  void* slots[kSlots];
+
+  static void**& of(c10::Allocator& object) { return *reinterpret_cast<void***>(&object); }
+  static const VirtualTable& installed_in(c10::Allocator& object) {
+    const char* slots = reinterpret_cast<const char*>(of(object));
+    return *reinterpret_cast<const VirtualTable*>(slots - offsetof(VirtualTable, slots));
+  }
+};
+
+// A pointer to a virtual member starts with its offset in the table, plus one on x86.
+size_t slot_of_allocate() {
+  const auto member = &c10::Allocator::allocate;
+  size_t offset = 0;
+  std::memcpy(&offset, &member, sizeof(offset));
+  return offset / sizeof(void*);
+}
+
+c10::DataPtr allocate_natively(c10::Allocator* self, size_t nbytes) {
+  const NativeResults* scope = innermost;
+  if (scope && scope->engine && nbytes > 0 && scope->engine->allocator() == self) {
+    c10::DataPtr block = device_allocator(scope->device.index())->allocate(nbytes);
+    if (const auto found = locate_in_pool(*scope->engine, block.get())) {
+      return {found->handle, block.release_context(), &pool::free, scope->engine->device()};
+    }
+  }
+  return VirtualTable::installed_in(*self).stock_allocate(self, nbytes);
+}
+
+}  // namespace
+
+void lend_pool_to(c10::Allocator& allocator) {
+  auto* table = new VirtualTable();
+  void** stock = VirtualTable::of(allocator);
+  std::copy_n(stock - 2, 2, table->header);
+  std::copy_n(stock, VirtualTable::kSlots, table->slots);
+  table->stock_allocate = reinterpret_cast<VirtualTable::Allocate>(
+      std::exchange(table->slots[slot_of_allocate()], reinterpret_cast<void*>(&allocate_natively)));
+  __atomic_store_n(&VirtualTable::of(allocator), &table->slots[0], __ATOMIC_RELEASE);
+}
+
+NativeResults::NativeResults(Engine* engine, c10::Device device)
+    : engine(engine), device(device), outer_(std::exchange(innermost, this)) {}
+
+NativeResults::~NativeResults() {
+  innermost = outer_;
+}
+
+void* pool_address(const c10::DataPtr& native) {
+  return native.get_deleter() == &pool::free ? native.get_context() : nullptr;
+}
+
+}  // namespace unimem

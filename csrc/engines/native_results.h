@@ -1,0 +1,40 @@
+// Has a GPU's kernels allocate from our pool, so that their results are born in unified memory.
+//
+// Note [The GPU's allocator is diverted]
+// Kernels call their device's caching allocator directly. torch's way to divert it, a MemPool,
+// does not fit: C++ can enter one only if built against the vendor's SDK, one that stays entered
+// turns off empty_cache() and the retry after running out of memory for the user's own GPU tensors,
+// and its blocks would be a second cache that our statistics and limits cannot see into. So we
+// replace one virtual function, c10::Allocator::allocate, in that one object. Outside a
+// NativeResults it forwards to torch's.
+#pragma once
+
+#include <c10/core/Allocator.h>
+
+namespace unimem {
+
+class Engine;
+
+// Once for each allocator, before the engine's first launch.
+void lend_pool_to(c10::Allocator& allocator);
+
+// While one lives, what this thread allocates on `engine` comes from `device`'s pool, provided that
+// the engine was lent the pool and can map it.
+class NativeResults {
+ public:
+  NativeResults(Engine* engine, c10::Device device);
+  NativeResults(const NativeResults&) = delete;
+  NativeResults& operator=(const NativeResults&) = delete;
+  ~NativeResults();
+
+  Engine* const engine;
+  const c10::Device device;
+
+ private:
+  const NativeResults* const outer_;
+};
+
+// The host's address of bytes that were allocated in that way, or null for any others.
+void* pool_address(const c10::DataPtr& native);
+
+}  // namespace unimem

@@ -1,0 +1,112 @@
+#include "ops/disguise.h"
+
+#include <c10/util/ScopeExit.h>
+
+#include "base/library.h"
+#include "bridge/operands.h"
+#include "bridge/values.h"
+#include "ops/cudnn_rnn.h"
+#include "tensor/alias.h"
+
+namespace unimem {
+namespace {
+
+using torch::jit::Stack;
+
+// The one key above autograd that torch leaves free for a mode.
+constexpr c10::DispatchKey kCatching = c10::DispatchKey::TESTING_ONLY_GenericMode;
+
+struct Roles {
+  c10::Device native, ours;
+};
+thread_local const Roles* roles = nullptr;
+
+// A disguise's storage holds the tensor behind it.
+void release_wearer(void* tensor) {
+  c10::raw::intrusive_ptr::decref(static_cast<c10::TensorImpl*>(tensor));
+}
+
+at::Tensor wearer_of(const c10::Storage& storage) {
+  auto* impl = storage.data_ptr().cast_context<c10::TensorImpl>(&release_wearer);
+  if (!impl) return {};
+  return at::Tensor(
+      c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(impl));
+}
+
+at::Tensor disguised(const at::Tensor& tensor) {
+  if (!on_unimem(tensor) || !is_dense(tensor)) return tensor;
+  at::Tensor disguise = alias_on(tensor, roles->native, [&](const c10::Storage& bytes) {
+    c10::DataPtr address(const_cast<void*>(bytes.data()),
+                         at::Tensor(tensor).unsafeReleaseTensorImpl(), &release_wearer,
+                         roles->native);
+    return c10::Storage(c10::Storage::use_byte_size_t(), bytes.nbytes(), std::move(address));
+  });
+  mirror_requires_grad(tensor, disguise);
+  return disguise;
+}
+
+at::Tensor undisguised(const at::Tensor& tensor) {
+  const at::Tensor wearer = tensor.has_storage() ? wearer_of(tensor.storage()) : at::Tensor();
+  if (!wearer.defined()) return tensor;
+  TORCH_INTERNAL_ASSERT(same_view(tensor, wearer), "a composite made a view past the dispatcher");
+  return wearer;
+}
+
+void change_values(Stack& stack, size_t base, at::Tensor (*change)(const at::Tensor&)) {
+  for (size_t i = base; i < stack.size(); ++i) change_tensors(stack[i], change);
+}
+
+void catch_inner_op(const c10::OperatorHandle& op, Stack* stack) {
+  const c10::FunctionSchema& schema = op.schema();
+  const size_t base = stack->size() - schema.arguments().size();
+  const std::string_view name = schema.name();
+  const auto resume =
+      c10::make_scope_exit([] { c10::impl::tls_set_dispatch_key_included(kCatching, true); });
+  c10::impl::tls_set_dispatch_key_included(kCatching, false);
+  // torch keeps this one for the life of the process, also for the user's own GPU tensors.
+  if (name == "aten::_cudnn_init_dropout_state") return op.callBoxed(stack);
+
+  // The caller goes on with the operand that an in-place op returns, not with our result.
+  const bool in_place = !schema.returns().empty() && is_operand(schema.returns()[0]) &&
+                        (*stack)[base].isTensor() && is_operand(schema.arguments()[0]);
+  const at::Tensor self = in_place ? (*stack)[base].toTensor() : at::Tensor();
+  change_values(*stack, base, undisguised);
+  for (size_t i = base; i < stack->size(); ++i) {
+    c10::IValue& argument = (*stack)[i];
+    if (argument.isDevice() && argument.toDevice().type() == roles->native.type()) {
+      argument = roles->ours;
+    } else if (argument.isStorage()) {
+      const at::Tensor wearer = wearer_of(argument.toStorage());
+      if (wearer.defined()) argument = wearer.storage();
+    }
+  }
+  if (name == "aten::_cudnn_rnn") prepare_cudnn_rnn(schema, stack->data() + base);
+  op.callBoxed(stack);
+  change_values(*stack, base, disguised);
+  if (in_place && !self.is_cpu()) become(self, (*stack)[base].toTensor());
+}
+
+}  // namespace
+
+void run_in_disguise(Engine& engine, const c10::OperatorHandle& op, Stack* stack) {
+  const size_t base = stack->size() - op.schema().arguments().size();
+  const Roles cast{engine.device(), (*stack)[base].toTensor().device()};
+  const auto restore =
+      c10::make_scope_exit([outer = std::exchange(roles, &cast)] { roles = outer; });
+  change_values(*stack, base, disguised);
+  {
+    // Inside a __torch_dispatch__, the key is among those that are excluded.
+    const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
+    const c10::impl::ForceDispatchKeyGuard catching(keys.included_.add(kCatching),
+                                                    keys.excluded_.remove(kCatching));
+    op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
+  }
+  change_values(*stack, base, undisguised);
+}
+
+void register_disguises() {
+  kernels_for("_", kCatching)
+      .fallback(torch::CppFunction::makeFromBoxedFunction<&catch_inner_op>());
+}
+
+}  // namespace unimem

@@ -1,0 +1,17 @@
+// Composites that choose their kernels by the device, run so that they choose a GPU engine's.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+namespace unimem {
+
+// Runs an op's composite kernel, on the GPU's route if there is an engine that can take it.
+void run_composite_for_gpu(const c10::OperatorHandle& op, torch::jit::Stack* stack);
+
+// For an op, such as _fused_rms_norm, that a GPU has a kernel and a derivative for, and that is a
+// composite everywhere else.
+void register_gpu_kernel_or_composite(const c10::OperatorName& name);
+
+void register_gpu_routes();
+
+}  // namespace unimem

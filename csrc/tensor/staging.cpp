@@ -1,0 +1,142 @@
+#include "tensor/staging.h"
+
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "base/audit.h"
+#include "engines/addresses.h"
+#include "engines/engine.h"
+#include "engines/native_results.h"
+#include "engines/queue.h"
+#include "pool/allocators.h"
+#include "pool/pages.h"
+#include "pool/pool.h"
+#include "storage/lazy_copy.h"
+#include "storage/reallocation.h"
+#include "storage/visibility.h"
+#include "tensor/alias.h"
+
+namespace unimem {
+namespace {
+
+// The `nbytes` of a storage that start at `offset`, as a tensor on the storage's device.
+at::Tensor as_bytes(const c10::Storage& storage, size_t offset, size_t nbytes) {
+  const c10::DispatchKeySet keys(
+      c10::computeDispatchKey(at::kByte, at::kStrided, storage.device()));
+  auto bytes = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage), keys,
+                                                        caffe2::TypeMeta::Make<uint8_t>());
+  bytes.unsafeGetTensorImpl()->set_sizes_contiguous({static_cast<int64_t>(nbytes)});
+  bytes.unsafeGetTensorImpl()->set_storage_offset(static_cast<int64_t>(offset));
+  return bytes;
+}
+
+// Copies between unimem and native storage with the host's help, and waits for the copy.
+void copy_through_host(const c10::Storage& to, const c10::Storage& from, size_t nbytes) {
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  const auto visible = [&](const c10::Storage& storage) {
+    if (storage.device_type() != kUnimem) return as_bytes(storage, 0, nbytes);
+    return as_bytes(share_storage(storage, c10::kCPU), 0, nbytes);
+  };
+  queue::fence();
+  visible(to).copy_(visible(from));
+}
+
+void rehome(const c10::Storage& storage) {
+  const size_t nbytes = storage.nbytes();
+  audit::note_copy("re-homed once, since the engine cannot reach these bytes", nbytes);
+  const c10::Storage old = share_storage(storage, storage.device());  // Against a racing thread.
+  const c10::Storage home = eager_copy(old, storage.device());
+  replace_bytes(storage, std::move(home.mutable_data_ptr()), nbytes, /*expected=*/old.data());
+  storage.unsafeGetStorageImpl()->set_resizable(true);
+  forget_file_pages(old.data(), nbytes);  // The file stays mapped while any weight is in it.
+}
+
+c10::Storage copy_home(Engine& engine, const c10::Storage& native, c10::Device device) {
+  const size_t nbytes = native.nbytes();
+  const c10::Storage home(c10::Storage::use_byte_size_t(), nbytes, allocator_for(device), true);
+  audit::note_unstoppable_copy("result born in the engine's own memory", nbytes);
+  const auto mapped = locate(engine, home);
+  if (!mapped) return copy_through_host(home, native, nbytes), home;
+  static const auto copy = c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", "");
+  const c10::Storage target(c10::Storage::use_byte_size_t(), mapped->offset + nbytes,
+                            c10::DataPtr(mapped->handle, engine.device()));
+  torch::jit::Stack stack{as_bytes(target, mapped->offset, nbytes), as_bytes(native, 0, nbytes),
+                          false};
+  const queue::Launch launch(engine);
+  engine.launch(copy, c10::DispatchKeySet(engine.key()), &stack);
+  return home;
+}
+
+}  // namespace
+
+std::optional<NativeBytes> bring_within_reach(Engine& engine, const c10::Storage& storage,
+                                              size_t itemsize) {
+  take_over(storage);
+  if (const auto found = locate(engine, storage, itemsize)) return found;
+  if (is_lazy(storage)) {
+    materialize(storage);
+  } else if (is_held_alone(storage) && !pool::heap_of(storage.data()) &&
+             engine.facts().maps_host_memory) {
+    rehome(storage);
+  }
+  return locate(engine, storage, itemsize);
+}
+
+Stage::Stage(Engine& engine, const c10::Storage& owner) : engine_(engine), owner_(owner) {
+  const size_t nbytes = owner.nbytes();
+  audit::note_copy("staged for the engine, which cannot map these bytes", nbytes);
+  alias_ = c10::Storage(c10::Storage::use_byte_size_t(), nbytes, engine.allocator(), true);
+  alias_.unsafeGetStorageImpl()->set_allocator(refusing_allocator());
+  copy_through_host(alias_, owner, nbytes);
+}
+
+void Stage::will_write() {
+  if (!before_) before_ = eager_copy(owner_, c10::kCPU);
+}
+
+// Only the bytes that changed: the others may be read-only, or another operand's to write.
+void Stage::write_back() {
+  if (!before_ || queue::is_lost(engine_)) return;
+  const size_t nbytes = std::min(before_.nbytes(), owner_.nbytes());
+  const c10::Storage after(c10::Storage::use_byte_size_t(), nbytes, host_allocator());
+  // The kernel has run, and refusing now would lose its work.
+  audit::note_unstoppable_copy("staged values written back", nbytes);
+  copy_through_host(after, alias_, nbytes);
+  const auto *was = static_cast<const char*>(before_.data()),
+             *now = static_cast<const char*>(after.data());
+  auto* bytes = static_cast<char*>(owner_.mutable_data());
+  for (size_t i = 0; i < nbytes; ++i) {
+    if (now[i] != was[i]) bytes[i] = now[i];
+  }
+}
+
+c10::Allocator* refusing_allocator() {
+  struct Refusing final : c10::Allocator {
+    c10::DataPtr allocate(size_t) override { throw CannotGrow(); }
+    void copy_data(void*, const void*, size_t) const override { throw CannotGrow(); }
+  };
+  static auto* const allocator = new Refusing();
+  return allocator;
+}
+
+c10::DataPtr bring_home(Engine& engine, c10::DataPtr native, size_t nbytes, c10::Device device) {
+  if (!native.get() || nbytes == 0) return {nullptr, device};
+  if (void* block = pool_address(native)) {
+    native.release_context();
+    return {block, block, &pool::free, device};
+  }
+  const c10::Storage holder(c10::Storage::use_byte_size_t(), nbytes, std::move(native));
+  return std::move(bring_home(engine, holder, device).mutable_data_ptr());
+}
+
+c10::Storage bring_home(Engine& engine, const c10::Storage& native, c10::Device device) {
+  if (!native.data() || native.nbytes() == 0) {
+    return {c10::Storage::use_byte_size_t(), 0, allocator_for(device), /*resizable=*/true};
+  }
+  void* address = pool_address(native.data_ptr());
+  if (!address) address = engine.host_address(native);
+  return address ? adopt_native(engine, native, address, device)
+                 : copy_home(engine, native, device);
+}
+
+}  // namespace unimem

@@ -1,0 +1,49 @@
+// Every way in which bytes get to a GPU's kernels and back, where a mapping alone will not do.
+// Each copy here is counted in the audit.
+#pragma once
+
+#include <c10/core/Storage.h>
+
+#include "engines/regions.h"
+
+namespace unimem {
+
+class Engine;
+
+// Where the engine finds the storage. If it cannot reach bytes that nobody else holds, such as a
+// checkpoint's at an odd address, they first move into the pool for good. Empty if they have to be
+// staged.
+std::optional<NativeBytes> bring_within_reach(Engine& engine, const c10::Storage& storage,
+                                              size_t itemsize);
+
+// A copy of a storage in the engine's own memory, for one loan.
+class Stage {
+ public:
+  Stage(Engine& engine, const c10::Storage& owner);
+
+  const c10::Storage& alias() const { return alias_; }
+  void will_write();
+  // Does nothing unless will_write() was called.
+  void write_back();
+
+ private:
+  Engine& engine_;
+  const c10::Storage owner_;
+  c10::Storage alias_;
+  c10::Storage before_;
+};
+
+// Thrown from inside a kernel that tries to grow an alias which has to stay where it is.
+struct CannotGrow : c10::Error {
+  CannotGrow()
+      : c10::Error("A lent alias cannot grow. Resize the unimem tensor before lending it.") {}
+};
+c10::Allocator* refusing_allocator();
+
+// Bytes that a kernel allocated, as bytes on `device`. They are copied only if they are neither the
+// pool's nor visible to the host.
+c10::DataPtr bring_home(Engine& engine, c10::DataPtr native, size_t nbytes, c10::Device device);
+// The same for a storage that has other holders.
+c10::Storage bring_home(Engine& engine, const c10::Storage& native, c10::Device device);
+
+}  // namespace unimem

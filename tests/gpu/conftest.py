@@ -1,0 +1,16 @@
+import pytest
+import torch
+
+from torch_unimem.engines import choice
+
+torch.backends.cudnn.allow_tf32 = False  # Results are compared with the CPU's.
+
+
+@pytest.fixture(autouse=True)
+def still_on_the_gpu():
+    """Without this, a test could pass on the cpu engine."""
+    name = choice.resolve()
+    assert name != "cpu", "these tests need a GPU engine: run `make test-gpu`"
+    yield
+    torch.unimem.synchronize()
+    assert choice.resolve(name) == name

@@ -1,0 +1,297 @@
+"""A host read sees finished work, a host write never races a kernel, and no operand dangles."""
+
+import io
+import os
+
+import numpy as np
+import pytest
+import torch
+from gpu_helpers import fall_behind, on_device, pending
+from helpers import U, assert_same, data, overwrite_freed_memory
+
+from torch_unimem import flags, lend, shares_memory
+
+maps_memory = pytest.mark.skipif(
+    os.environ.get("LATE_ENGINE") == "refusing", reason="staged ops finish at once"
+)
+
+
+def written_by_a_child(u):
+    reader, writer = os.pipe()
+    if os.fork() == 0:
+        os.write(writer, (u + 0).cpu().numpy().tobytes())
+        os._exit(0)
+    os.wait()
+    return torch.frombuffer(bytearray(os.read(reader, 4096)), dtype=torch.float32)
+
+
+def lent_to_the_cpu(u):
+    with lend(u, engine="cpu") as (alias,):
+        return alias.clone()
+
+
+def saved(u):
+    torch.save(u, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), map_location="cpu")
+
+
+READS = {
+    "cpu": lambda u: u.cpu().clone(),
+    "copy": lambda u: u.to("cpu", copy=True),
+    "copy_": lambda u: torch.empty(300).copy_(u),
+    "item": lambda u: torch.tensor([v.item() for v in u]),
+    "tolist": lambda u: torch.tensor(u.tolist()),
+    "cow": flags(transfer="cow")(lambda u: u.cpu().clone()),
+    "lazy clone": lambda u: u._lazy_clone().mul_(1).cpu().clone(),
+    "resize_": lambda u: u.resize_(3000)[:300].cpu().clone(),
+    "sparse fallback": lambda u: u.to_sparse().to_dense().cpu().clone(),
+    "dlpack": lambda u: torch.from_numpy(np.from_dlpack(u, device="cpu")).clone(),
+    "fork": written_by_a_child,
+    "lend": lent_to_the_cpu,
+    "torch.save": saved,
+}
+
+
+@pytest.mark.parametrize("read", READS.values(), ids=READS)
+def test_the_host_never_reads_a_result_early(read):
+    u, expected = pending()
+    assert torch.equal(read(u), expected)
+
+
+@maps_memory
+@pytest.mark.parametrize(
+    "wait",
+    [
+        torch.unimem.synchronize,
+        torch.accelerator.synchronize,
+        lambda: torch.unimem.current_stream().synchronize(),
+        lambda: torch.unimem.current_stream().record_event().synchronize(),
+        lambda: torch.unimem.set_flags(engine="cpu"),
+    ],
+)
+def test_work_stays_queued_until_the_host_waits(wait):
+    u, expected = pending()
+    early = u.to("cpu", non_blocking=True)
+    assert not torch.unimem.current_stream().query()
+    wait()
+    assert torch.unimem.current_stream().query()
+    assert torch.equal(early, expected)
+
+
+SOURCES = {
+    "torch": lambda: data(300),
+    "numpy": lambda: torch.from_numpy(data(300).numpy()),
+    "shared memory": lambda: data(300).share_memory_(),
+    "cpu() result": lambda: on_device(300).cpu(),
+}
+
+
+def moved(x):
+    """Mapping bytes can wait for a real GPU, so that comes first."""
+    u = x.to(U)
+    (u + 0).cpu()
+    fall_behind()
+    return u
+
+
+@pytest.mark.parametrize("source", SOURCES.values(), ids=SOURCES)
+@pytest.mark.filterwarnings("ignore::torch_unimem.SharedWriteWarning")
+def test_a_write_to_bytes_that_the_host_sees_is_done_when_the_op_returns(source):
+    x = source()
+    moved(x).mul_(2)
+    assert torch.equal(x, data(300) * 2)
+
+
+WRITES = {
+    "in place": lambda x: x.zero_,
+    "out=": lambda x: lambda: torch.zeros(300, out=x),
+    "a view from before": lambda x: x[5:].zero_,
+    "numpy afterwards": lambda x: lambda: x.numpy().fill(0),
+    "numpy from before": lambda x: (lambda array: lambda: array.fill(0))(x.numpy()),
+    "dlpack from before": lambda x: torch.from_dlpack(x).zero_,
+    "a capsule from before": lambda x: torch.from_dlpack(torch.to_dlpack(x)).zero_,
+    "another move's cpu()": lambda x: x.to(U).cpu().zero_,
+    "the last of many aliases": lambda x: (lambda many: lambda: many[-1].zero_())(
+        [x.to(U).cpu() for _ in range(9)]
+    ),
+    "the storage": lambda x: lambda: x.untyped_storage().fill_(0),
+}
+
+
+@pytest.mark.parametrize("source", SOURCES.values(), ids=SOURCES)
+@pytest.mark.parametrize("prepare", WRITES.values(), ids=WRITES)
+def test_a_host_write_does_not_reach_an_earlier_kernel(source, prepare):
+    x = source()
+    u = moved(x)
+    write = prepare(x)
+    fall_behind()
+    result = u * 2
+    write()
+    assert x[-1] == 0
+    assert_same(result, data(300) * 2)
+
+
+def test_a_refilled_buffer_gives_each_kernel_its_own_values():
+    x, results = torch.empty(300), []
+    for seed in range(4):
+        x.copy_(data(300, seed=seed))
+        fall_behind()
+        results += [
+            x.to(U) * 2,
+            on_device(1) * 0 + x,
+            torch.empty(300, device=U).copy_(x, non_blocking=True),
+        ]
+    x.zero_()
+    for number, result in enumerate(results):
+        assert_same(result, data(300, seed=number // 3) * (1 if number % 3 else 2))
+
+
+@pytest.mark.parametrize("source", [SOURCES["torch"], SOURCES["cpu() result"]])
+@pytest.mark.parametrize("keep", [False, True])
+def test_under_cow_a_host_write_does_not_reach_a_kernel(source, keep, cow):
+    x = source()
+    u = moved(x)
+    result = u * 2
+    if not keep:
+        del u  # Now x could take the bytes over.
+    x.zero_()
+    assert_same(result, data(300) * 2)
+
+
+def test_a_move_under_cow_does_not_lift_the_guard_of_a_sharing_move():
+    x = data(300)
+    result = moved(x) * 2
+    with flags(transfer="cow"):
+        x.to(U)
+    x.zero_()
+    assert_same(result, data(300) * 2)
+
+
+@maps_memory
+def test_non_blocking_is_a_promise_to_synchronize():
+    x = data(300)
+    moved(x)
+    x.to(U, non_blocking=True).mul_(2)
+    assert torch.equal(x, data(300))
+    torch.unimem.synchronize()
+    assert torch.equal(x, data(300) * 2)
+
+
+@pytest.mark.parametrize("transfer", ["share", "cow", "copy"])
+def test_operands_outlive_their_kernel(transfer):
+    torch.unimem.set_flags(transfer=transfer)
+    x = data(300)
+    result = moved(x) * 2
+    del x
+    _filler = overwrite_freed_memory(300)
+    assert_same(result, data(300) * 2)
+
+
+def sevens_by_copy_on_write():
+    with flags(transfer="cow"):
+        x = torch.full((300,), 7.0)
+        return x.to(U).mul_(1)
+
+
+REUSES = {
+    "a kernel": lambda: torch.full((300,), 7.0, device=U),
+    "a copy from the host": lambda: torch.full((300,), 7.0).to(U, copy=True),
+    "a CPU kernel": lambda: torch.empty(300, device=U).uniform_(7, 7),
+    "the first write under cow": sevens_by_copy_on_write,
+    "a storage that grows": lambda: torch.UntypedStorage(0, device=U).resize_(1200).fill_(7),
+}
+
+
+@pytest.mark.parametrize("reuse", REUSES.values(), ids=REUSES)
+@pytest.mark.filterwarnings("ignore:.*random stream")
+def test_a_freed_block_is_reused_only_after_its_kernels(reuse):
+    u = on_device(300)
+    fall_behind()
+    result = (u + 1) * 2
+    del u
+    sevens = [reuse() for _ in range(3)]
+    assert_same(result, (data(300) + 1) * 2)
+    assert [set(values.tolist()) for values in sevens] == [{7}] * 3
+
+
+def test_a_segment_that_the_cache_gives_up_outlives_its_kernels():
+    torch.unimem.empty_cache()
+    fall_behind()
+    sizes = [(20 + 2 * step) << 18 for step in range(12)]  # No block fits the next.
+    sums = [torch.ones(size, device=U)[-8:].sum() for size in sizes]
+    assert torch.unimem.memory_reserved() < 4 * sum(sizes)
+    assert [total.item() for total in sums] == [8] * len(sizes)
+
+
+def test_an_output_grows_in_order():
+    u, expected = pending()
+    out = torch.add(u, 1, out=torch.empty(0, device=U))
+    assert_same(out.resize_(3000)[:300] * 1, expected + 1)
+
+
+def test_overlap_across_a_move_is_refused_as_on_the_cpu():
+    x = data(8, 8)
+    with pytest.raises(RuntimeError, match="single memory location"):
+        x.to(U).add_(x.t())
+
+
+def test_lend_is_fenced_at_both_ends_and_its_aliases_own_the_bytes():
+    u, expected = pending()
+    with lend(u[10:]) as (alias,):
+        fall_behind()
+        alias += 1
+    expected[10:] += 1
+    assert_same(u, expected)
+    del u
+    torch.unimem.empty_cache()
+    _filler = overwrite_freed_memory(300)
+    assert torch.equal(alias.cpu(), expected[10:])
+
+
+def test_a_lent_alias_cannot_grow():
+    u = on_device(300)
+    with lend(u) as (alias,), pytest.raises(RuntimeError, match="cannot grow"):
+        alias.resize_(3000)
+    assert_same(u, data(300))
+
+
+def test_lend_writes_back_only_what_a_kernel_changed(tmp_path):
+    np.ones(300, np.float32).tofile(tmp_path / "file")
+    with pytest.warns(UserWarning, match="not writable"):
+        read_only = torch.from_numpy(np.memmap(tmp_path / "file", np.float32, "r")).to(U)
+    x = torch.zeros(300)
+    with lend(x.to(U), x.to(U), read_only) as (first, _, ones):
+        first += ones
+    assert torch.equal(x, torch.ones(300))
+
+
+def test_an_operand_that_a_result_keeps_stays_valid():
+    scales, points = torch.full((300,), 0.5).double().to(U) + 0, torch.zeros(300).long().to(U)
+    quantized = torch.quantize_per_channel(data(300, 2).to(U), scales, points, 0, torch.qint8)
+    del scales
+    _filler = overwrite_freed_memory(600)
+    assert quantized.q_per_channel_scales().tolist() == [0.5] * 300
+
+
+def test_queued_work_does_not_make_memory_run_out():
+    torch.unimem.empty_cache()
+    limit = torch.unimem.memory_allocated() + 60 * 2**20
+    torch.unimem.set_per_process_memory_fraction(limit / torch.unimem.mem_get_info()[1])
+    try:
+        sizes = [torch.ones(10 * 2**20, device=U).nbytes for _ in range(3)]
+    finally:
+        torch.unimem.set_per_process_memory_fraction(1.0)
+    assert sum(sizes) == 120 * 2**20
+
+
+def test_a_forked_child_lends_to_the_cpu_and_refuses_the_gpu():
+    u, _ = pending()
+    if (child := os.fork()) == 0:
+        with lend(u) as (alias,):
+            same = shares_memory(alias, u)
+        try:
+            torch.unimem.set_flags(engine="cuda")
+        except RuntimeError as error:
+            os._exit(int(not same or "forked child" not in str(error)))
+        os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0

@@ -1,0 +1,356 @@
+// The part of CUDA's runtime and driver that torch and the cuda engine call, on machine.h. Any
+// other call reaches NVIDIA's runtime, which finds no driver and fails.
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+#include <dlfcn.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <chrono>
+#include <cstring>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "machine.h"
+
+using namespace simulated;
+
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr size_t kMemory = size_t{16} << 30;
+constexpr size_t kLargestCountedOnly = 4096;  // Larger copies are skipped where nothing computes.
+int the_context;
+thread_local cudaError_t last_error = cudaSuccess;
+
+cudaError_t status(int error = sticky_error()) {
+  if (error) last_error = static_cast<cudaError_t>(error);
+  return static_cast<cudaError_t>(error);
+}
+
+// An A100's limits, in a GPU that shares the host's DRAM.
+cudaDeviceProp properties() {
+  cudaDeviceProp gpu{};
+  std::strcpy(gpu.name, "Simulated GPU");
+  gpu.major = 8;
+  gpu.multiProcessorCount = 108;
+  gpu.warpSize = 32;
+  gpu.maxThreadsPerBlock = gpu.maxThreadsDim[0] = gpu.maxThreadsDim[1] = 1024;
+  gpu.maxThreadsDim[2] = 64;
+  gpu.maxGridSize[0] = INT32_MAX;
+  gpu.maxGridSize[1] = gpu.maxGridSize[2] = UINT16_MAX;
+  gpu.maxThreadsPerMultiProcessor = 2048;
+  gpu.maxBlocksPerMultiProcessor = 32;
+  gpu.regsPerBlock = gpu.regsPerMultiprocessor = 1 << 16;
+  gpu.sharedMemPerBlock = 48 << 10;
+  gpu.sharedMemPerBlockOptin = 163 << 10;
+  gpu.sharedMemPerMultiprocessor = 164 << 10;
+  gpu.l2CacheSize = 40 << 20;
+  gpu.totalGlobalMem = kMemory;
+  gpu.integrated = gpu.canMapHostMemory = gpu.unifiedAddressing = gpu.hostRegisterSupported = 1;
+  gpu.pageableMemoryAccess = gpu.pageableMemoryAccessUsesHostPageTables = is_coherent();
+  return gpu;
+}
+
+int attribute(cudaDeviceAttr which) {
+  static const cudaDeviceProp gpu = properties();
+  const std::pair<cudaDeviceAttr, size_t> known[] = {
+      {cudaDevAttrComputeCapabilityMajor, gpu.major},
+      {cudaDevAttrMultiProcessorCount, gpu.multiProcessorCount},
+      {cudaDevAttrWarpSize, gpu.warpSize},
+      {cudaDevAttrMaxThreadsPerBlock, gpu.maxThreadsPerBlock},
+      {cudaDevAttrMaxThreadsPerMultiProcessor, gpu.maxThreadsPerMultiProcessor},
+      {cudaDevAttrMaxGridDimX, gpu.maxGridSize[0]},
+      {cudaDevAttrMaxGridDimY, gpu.maxGridSize[1]},
+      {cudaDevAttrMaxSharedMemoryPerBlock, gpu.sharedMemPerBlock},
+      {cudaDevAttrMaxSharedMemoryPerBlockOptin, gpu.sharedMemPerBlockOptin},
+      {cudaDevAttrMaxSharedMemoryPerMultiprocessor, gpu.sharedMemPerMultiprocessor},
+      {cudaDevAttrIntegrated, gpu.integrated},
+      {cudaDevAttrCanMapHostMemory, gpu.canMapHostMemory},
+      {cudaDevAttrHostRegisterSupported, gpu.hostRegisterSupported},
+      {cudaDevAttrPageableMemoryAccess, gpu.pageableMemoryAccess},
+      {cudaDevAttrPageableMemoryAccessUsesHostPageTables, gpu.pageableMemoryAccess},
+  };
+  for (const auto& [name, value] : known) {
+    if (name == which) return static_cast<int>(value);
+  }
+  return 0;
+}
+
+// Where values count, a kernel that kernels.cpp has not replaced must not pass for done.
+cudaError_t launch() {
+  if (computes()) return status(cudaErrorNoKernelImageForDevice);
+  count(kKernels);
+  submit(nullptr);
+  return status();
+}
+
+cudaError_t allocate(Memory kind, void** address, size_t size) {
+  *address = mmap(nullptr, ++size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (*address == MAP_FAILED) return status(cudaErrorMemoryAllocation);
+  add_range({kind, static_cast<char*>(*address), size});
+  return status();
+}
+
+cudaError_t release(Memory kind, void* address) {
+  if (!address) return status();
+  const int error = wait_until(submitted());
+  munmap(address, remove_range(kind, address));
+  return status(error);
+}
+
+struct Event {
+  uint64_t position = 0;
+  std::shared_ptr<Clock::time_point> reached = std::make_shared<Clock::time_point>();
+};
+
+Event& event_of(cudaEvent_t handle) {
+  return *reinterpret_cast<Event*>(handle);
+}
+
+template <typename Target, typename Value>
+cudaError_t answer(Target* target, const Value& value) {
+  *target = static_cast<Target>(value);
+  return cudaSuccess;
+}
+
+template <typename Target, typename Value>
+CUresult driver_answer(Target* target, const Value& value) {
+  return static_cast<CUresult>(answer(target, value));
+}
+
+}  // namespace
+
+extern "C" {
+
+// ---- The device
+cudaError_t cudaGetDeviceCount(int* devices) {
+  return answer(devices, 1);
+}
+cudaError_t cudaGetDevice(int* device) {
+  return answer(device, 0);
+}
+cudaError_t cudaSetDevice(int device) {
+  return status(device ? cudaErrorInvalidDevice : 0);
+}
+cudaError_t cudaDriverGetVersion(int* version) {
+  return answer(version, CUDA_VERSION);
+}
+cudaError_t cudaRuntimeGetVersion(int* version) {
+  return answer(version, CUDA_VERSION);
+}
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* gpu, int) {
+  return answer(gpu, properties());
+}
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int) {
+  return answer(value, attribute(which));
+}
+cudaError_t cudaPeekAtLastError() {
+  return sticky_error() ? status() : last_error;
+}
+cudaError_t cudaGetLastError() {
+  const cudaError_t error = cudaPeekAtLastError();
+  last_error = cudaSuccess;
+  return error;
+}
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** entry, unsigned,
+                                             unsigned long long,
+                                             cudaDriverEntryPointQueryResult* found) {
+  *entry = dlsym(RTLD_DEFAULT, name);
+  return answer(found, *entry ? cudaDriverEntryPointSuccess : cudaDriverEntryPointSymbolNotFound);
+}
+CUresult cuDriverGetVersion(int* version) {
+  return driver_answer(version, CUDA_VERSION);
+}
+CUresult cuDeviceGet(CUdevice* device, int ordinal) {
+  return driver_answer(device, ordinal);
+}
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice) {
+  return driver_answer(value, attribute(static_cast<cudaDeviceAttr>(which)));
+}
+CUresult cuCtxGetCurrent(CUcontext* context) {
+  return driver_answer(context, static_cast<void*>(&the_context));
+}
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) {
+  return cuCtxGetCurrent(context);
+}
+CUresult cuDevicePrimaryCtxGetState(CUdevice, unsigned*, int* on) {
+  return driver_answer(on, 1);
+}
+
+// ---- Kernels
+void** __cudaRegisterFatBinary(void*) {
+  return reinterpret_cast<void**>(&the_context);
+}
+cudaError_t __cudaGetKernel(const void** kernel, const void* stub) {
+  return answer(kernel, stub);
+}
+cudaError_t __cudaLaunchKernel() {
+  return launch();
+}
+cudaError_t cudaLaunchKernel(const void*, dim3, dim3, void**, size_t, cudaStream_t) {
+  return launch();
+}
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t*, const void*, void**) {
+  return launch();
+}
+int simulated_gpu_launch() {
+  return launch();
+}
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* kernel, const void*) {
+  *kernel = {};
+  kernel->numRegs = 40;
+  kernel->binaryVersion = kernel->ptxVersion = 80;
+  return answer(&kernel->maxThreadsPerBlock, 1024);
+}
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, const void*, int,
+                                                                   size_t, unsigned) {
+  return answer(blocks, 4);
+}
+
+// ---- Streams and events
+cudaError_t cudaDeviceSynchronize() {
+  return status(wait_until(submitted()));
+}
+cudaError_t cudaStreamSynchronize(cudaStream_t) {
+  return cudaDeviceSynchronize();
+}
+cudaError_t cudaStreamQuery(cudaStream_t) {
+  return poll(submitted()) ? status() : cudaErrorNotReady;
+}
+cudaError_t cudaDeviceGetStreamPriorityRange(int* lowest, int* highest) {
+  *lowest = 0;
+  return answer(highest, -5);
+}
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned, int) {
+  return answer(stream, static_cast<void*>(new char));
+}
+cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* capture) {
+  return answer(capture, cudaStreamCaptureStatusNone);
+}
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* capture,
+                                     unsigned long long*, cudaGraph_t*, const cudaGraphNode_t**,
+                                     const cudaGraphEdgeData**, size_t*) {
+  return cudaStreamIsCapturing(stream, capture);
+}
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
+  return answer(event, static_cast<void*>(new Event()));
+}
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  delete &event_of(event);
+  return cudaSuccess;
+}
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t) {
+  submit([reached = event_of(event).reached] { return *reached = Clock::now(), 0; });
+  event_of(event).position = submitted();
+  return status();
+}
+cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned) {
+  return cudaEventRecord(event, stream);
+}
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+  return poll(event_of(event).position) ? status() : cudaErrorNotReady;
+}
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  return status(wait_until(event_of(event).position));
+}
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  if (!poll(std::max(event_of(start).position, event_of(end).position))) return cudaErrorNotReady;
+  const auto elapsed = *event_of(end).reached - *event_of(start).reached;
+  return answer(milliseconds, std::chrono::duration<float, std::milli>(elapsed).count());
+}
+
+// ---- Memory
+cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
+  return answer(free, *total = kMemory);
+}
+cudaError_t cudaMalloc(void** address, size_t size) {
+  return allocate(Memory::Device, address, size);
+}
+cudaError_t cudaFree(void* address) {
+  return release(Memory::Device, address);
+}
+cudaError_t cudaHostAlloc(void** address, size_t size, unsigned) {
+  return allocate(Memory::Pinned, address, size);
+}
+cudaError_t cudaFreeHost(void* address) {
+  return release(Memory::Pinned, address);
+}
+cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* found, const void* address) {
+  const Memory kind = range_at(address).kind;
+  *found = {};
+  found->devicePointer = device_address(address);
+  return answer(&found->type, kind == Memory::Pageable ? cudaMemoryTypeUnregistered
+                              : kind == Memory::Device ? cudaMemoryTypeDevice
+                                                       : cudaMemoryTypeHost);
+}
+
+// A pageable source is read at once, and a pageable target is written before the call returns.
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyKind kind,
+                            cudaStream_t) {
+  count(kCopiedBytes, size);
+  if (!computes() && size > kLargestCountedOnly) return submit(nullptr), status();
+  const bool from_host = kind == cudaMemcpyHostToDevice, to_host = kind == cudaMemcpyDeviceToHost;
+  const auto* bytes = static_cast<const char*>(from);
+  const size_t early = from_host && range_at(from).kind == Memory::Pageable ? size : 0;
+  submit([=, read = std::vector(bytes, bytes + early)] {
+    void* target = to_host ? to : reach(to, size);
+    const void* source = early ? read.data() : from_host ? from : reach(from, size);
+    if (!target || !source) return kIllegalAddress;
+    std::memmove(target, source, size);
+    return 0;
+  });
+  while (to_host && range_at(to).kind == Memory::Pageable && !poll(submitted())) continue;
+  return status();
+}
+cudaError_t cudaMemcpy(void* to, const void* from, size_t size, cudaMemcpyKind kind) {
+  cudaMemcpyAsync(to, from, size, kind, nullptr);
+  return cudaDeviceSynchronize();
+}
+cudaError_t cudaMemsetAsync(void* to, int value, size_t size, cudaStream_t) {
+  count(kKernels);
+  submit([=] {
+    void* target = reach(to, size);
+    if (target && (computes() || size <= kLargestCountedOnly)) std::memset(target, value, size);
+    return target ? 0 : kIllegalAddress;
+  });
+  return status();
+}
+
+// Pinning makes the pages resident, and fails on those that cannot be written.
+CUresult cuMemHostRegister(void* base, size_t size, unsigned) {
+  constexpr int kPopulateWrite = 23;
+  const size_t lead = reinterpret_cast<uintptr_t>(base) % getpagesize();
+  if (madvise(static_cast<char*>(base) - lead, lead + size, kPopulateWrite) != 0) {
+    return CUDA_ERROR_INVALID_VALUE;
+  }
+  if (!add_range({Memory::Registered, static_cast<char*>(base), size})) {
+    return CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED;
+  }
+  count(kRegistrations);
+  return CUDA_SUCCESS;
+}
+// It does not wait: a queued kernel that needs the range will fault.
+CUresult cuMemHostUnregister(void* base) {
+  count(kUnregistrations);
+  return remove_range(Memory::Registered, base) ? CUDA_SUCCESS
+                                                : CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED;
+}
+CUresult cuMemHostGetDevicePointer(CUdeviceptr* device, void* host, unsigned) {
+  if (range_at(host).kind == Memory::Pageable) return CUDA_ERROR_INVALID_VALUE;
+  return driver_answer(device, reinterpret_cast<uintptr_t>(device_address(host)));
+}
+CUresult cuPointerGetAttribute(void* value, CUpointer_attribute which, CUdeviceptr address) {
+  const Range range = range_at(reinterpret_cast<void*>(address));
+  const bool size = which == CU_POINTER_ATTRIBUTE_RANGE_SIZE;
+  if (range.kind == Memory::Pageable || (!size && which != CU_POINTER_ATTRIBUTE_RANGE_START_ADDR)) {
+    return CUDA_ERROR_INVALID_VALUE;
+  }
+  const auto start = reinterpret_cast<uintptr_t>(device_address(range.host));
+  return driver_answer(static_cast<size_t*>(value), size ? range.size : start);
+}
+
+}  // extern "C"
