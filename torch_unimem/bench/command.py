@@ -5,7 +5,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from torch_unimem.bench import collectives, compare, compiled, memory, models, ops, plot, transfer
+from torch_unimem.bench import (
+    collectives,
+    compare,
+    compiled,
+    gpu,
+    memory,
+    models,
+    ops,
+    plot,
+    transfer,
+)
 from torch_unimem.bench.processes import OutOfMemory
 from torch_unimem.errors import CommandError
 from torch_unimem.reports import check_writable, describe_machine, new_report
@@ -17,6 +27,7 @@ SUITES: dict[str, Any] = {
     "ops": ops,
     "memory": memory,
     "models": models,
+    "gpu": gpu,
     "compile": compiled,
     "collectives": collectives,
 }

@@ -46,10 +46,15 @@ def with_tcmalloc() -> dict[str, Path]:
     return {TCMALLOC: Path("cpu", environment={variable: found})} if found else {}
 
 
-def _check(name: str, path: str, device: str, digest: list[float], reference: list[float]) -> None:
-    tolerance = 1e-4 if device == "cpu" else 2e-2  # A GPU, also under unimem, may use TF32.
+def agrees(digest: list[float], reference: list[float], tolerance: float) -> bool:
+    """Return whether two results are alike, by a tolerance relative to the largest value."""
     scale = tolerance * max(map(abs, reference))
-    if not all(abs(a - b) <= scale for a, b in zip(digest, reference, strict=True)):
+    return all(abs(a - b) <= scale for a, b in zip(digest, reference, strict=True))
+
+
+def _check(name: str, path: str, device: str, digest: list[float], reference: list[float]) -> None:
+    # A GPU, also under unimem, may use TF32.
+    if not agrees(digest, reference, 1e-4 if device == "cpu" else 2e-2):
         raise CommandError(f"{name} on {path} gave other values than on the stock CPU")
 
 

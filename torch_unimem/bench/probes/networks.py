@@ -26,13 +26,13 @@ class _Bottleneck(nn.Module):
         return result.add_(self.shortcut(x)).relu_()
 
 
-def resnet(depths: tuple[int, ...] = (3, 4, 6, 3)) -> nn.Module:
-    """Return ResNet-50, or with other depths a relative."""
-    layers, inputs = [*_conv(3, 64, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)], 64
+def resnet(depths: tuple[int, ...] = (3, 4, 6, 3), width: int = 64) -> nn.Module:
+    """Return ResNet-50, or with other sizes a relative."""
+    layers, inputs = [*_conv(3, width, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)], width
     for stage, depth in enumerate(depths):
         for block in range(depth):
-            layers.append(_Bottleneck(inputs, 64 << stage, 2 if stage and not block else 1))
-            inputs = 256 << stage
+            layers.append(_Bottleneck(inputs, width << stage, 2 if stage and not block else 1))
+            inputs = 4 * width << stage
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, 1000))
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from . import collectives, moves, timing, workloads
+from . import collectives, gpu, moves, timing, workloads
 
 THREADS = torch.get_num_threads()
 
@@ -39,14 +39,21 @@ class Probe:
         torch.set_num_threads(1 if builder == "small_op" else THREADS)
         self.call, self.device = getattr(workloads, builder)(device, **arguments), device
         self.call()
-        values = self.call().cpu().flatten()
-        digest = [
-            values.sum(dtype=torch.float64).item() / len(values),
-            *values[:: len(values) // 64 + 1].tolist(),
-        ]
-        del values
         self.repeats = 0
-        return digest
+        return timing.digest(self.call())
+
+    def start_stepping(self, *arguments: Any) -> list[float]:
+        """Build and warm up a step of the gpu suite. Return a digest of its first result."""
+        self.stepper = gpu.Stepper(*arguments)
+        return self.stepper.first
+
+    def time_step(self) -> list[float]:
+        """See `Stepper.time`."""
+        return self.stepper.time()
+
+    def summarize_step(self) -> dict[str, Any]:
+        """See `Stepper.summary`."""
+        return self.stepper.summary()
 
     def round(self) -> float:
         """Return the seconds for one call of the workload."""

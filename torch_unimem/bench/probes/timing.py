@@ -40,6 +40,13 @@ def time_round(call: Callable[[], object], repeats: int, device: str = "cpu") ->
     return seconds / repeats
 
 
+def digest(result: torch.Tensor) -> list[float]:
+    """Return a result's mean and 64 of its values, by which two paths are compared."""
+    values = result.cpu().flatten()
+    mean = values.sum(dtype=torch.float64).item() / len(values)
+    return [mean, *values[:: len(values) // 64 + 1].tolist()]
+
+
 def summarize(seconds: list[float]) -> dict[str, float]:
     """Return the median and the quartiles."""
     padded = seconds * 2 if len(seconds) == 1 else seconds
