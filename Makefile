@@ -6,6 +6,7 @@ REPORT ?= build/gpu-report.json
 
 VENV := .venv
 VISION := build/venv-vision
+CUDA := build/venv-cuda
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 SOURCES = $(shell find csrc third_party -name '*.cpp' -o -name '*.h')
@@ -15,7 +16,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 export WERROR ?= 1
 
 .PHONY: bench test conformance test-ecosystem test-vision test-install sanitize check-macos
-.PHONY: test-gpu lint format build clean
+.PHONY: test-gpu test-simulated test-faults cuda-venv lint format build clean
 
 bench: build
 	$(BIN)/python -m torch_unimem bench transfer $(ARGS)
@@ -44,10 +45,30 @@ sanitize: build $(VENV)/.extra-test
 check-macos: $(VENV)/.extra-macos-check
 	$(BIN)/python tools/check_macos.py
 
-# Installs nothing: it builds in place, offline, against the torch that $(PYTHON) has.
+# With a GPU it installs nothing: it builds in place, offline, against the torch that $(PYTHON) has.
+# Without one it runs on the simulated GPU.
+HAS_GPU = import torch; assert any(m.is_available() for m in (torch.cuda, torch.mps, torch.xpu))
 test-gpu:
-	WERROR=0 $(PYTHON) setup.py --quiet build_ext --inplace
-	$(PYTHON) tools/gpu_report.py $(REPORT)
+	@if $(PYTHON) -c '$(HAS_GPU)' 2>/dev/null; then \
+	  WERROR=0 $(PYTHON) setup.py --quiet build_ext --inplace && \
+	  $(PYTHON) tools/gpu_report.py $(REPORT); \
+	else \
+	  echo "$(PYTHON) has no torch that finds a GPU, so this runs on the simulated one."; \
+	  $(MAKE) test-simulated QUICK=; \
+	fi
+
+# These run in build/, where Python finds the installed copy and not the one that was built in place.
+QUICK = --quick
+test-simulated: cuda-venv
+	cd build && ../$(CUDA)/bin/python ../tools/gpu_report.py --simulated $(QUICK) $(abspath $(REPORT))
+
+test-faults: cuda-venv
+	cd build && ../$(CUDA)/bin/python ../tools/plant_faults.py
+
+# torch's CUDA build, which is PyPI's on Linux.
+cuda-venv:
+	PIP_EXTRA_INDEX_URL= $(MAKE) VENV=$(CUDA) TORCH=2.14.1 $(CUDA)/.torch-2.14.1
+	PATH="$(abspath $(CUDA))/bin:$$PATH" pip install --quiet --no-build-isolation '.[simulated]'
 
 # The build is the compiler's share of the lint: it treats warnings as errors.
 lint: build $(VENV)/.extra-lint

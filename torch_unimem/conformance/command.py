@@ -17,6 +17,9 @@ from torch_unimem.settings import get_flags, set_flags
 from torch_unimem.tables import Block, Table
 
 COLUMNS = ("cases", *(verdict.value for verdict in Verdict))
+# An op that a GPU engine leaves to the CPU passes too. Too many of these say nothing of the GPU.
+UNEXPECTED_FALLBACKS = ("the engine has no kernel", "the engine's kernel refused")
+LEAST_LAUNCHED = 0.9
 
 
 def _positive(text: str) -> int:
@@ -67,8 +70,13 @@ def summarize(results: list[CaseResult]) -> dict[str, Any]:
         checks[f"{suite}/{check}"].update(result.samples, cases=1)
     total = sum(checks.values(), Counter[str]())
     results = sorted(results, key=lambda result: result.name)
+    launches = sum(result.launches for result in results)
+    fallbacks = sum((result.fallbacks for result in results), Counter[str]())
+    unexpected = sum(fallbacks[reason] for reason in UNEXPECTED_FALLBACKS)
+    enough = launches >= LEAST_LAUNCHED * (launches + unexpected)
     return {
-        "ok": total["failed"] == 0,
+        "ok": total["failed"] == 0 and enough,
+        "engine_ops": {"launches": launches, "fallbacks": dict(fallbacks), "enough": enough},
         "total": {column: total[column] for column in COLUMNS},
         "checks": {name: {c: row[c] for c in COLUMNS} for name, row in sorted(checks.items())},
         "failures": {r.name: r.failures for r in results if r.failures},
@@ -108,6 +116,13 @@ def blocks(report: dict[str, Any]) -> Iterator[Block]:
             for name, row in [*report["checks"].items(), ("total", report["total"])]
         ],
     )
+    if (ops := report["engine_ops"])["launches"] or ops["fallbacks"]:
+        rows = [("on the GPU", ops["launches"]), *sorted(ops["fallbacks"].items())]
+        yield Table(
+            "Where the ops ran, or why on the CPU", ("", "ops"), [(w, f"{n:,}") for w, n in rows]
+        )
+    if not ops["enough"]:
+        yield f"FAILED: the GPU ran under {LEAST_LAUNCHED:.0%} of the ops that it was offered."
     for name, reasons in report["skips"].items():
         for reason, count in reasons.items():
             yield f"SKIPPED {name}: {reason} ({count} samples)"

@@ -164,9 +164,9 @@ def _under_autocast(op: Any, sample: Any, replica: Replica) -> Any:
 
 
 def autocast(op: Any, dtype: torch.dtype) -> Trials:
-    """The dtypes and values that the CPU's autocast gives."""
+    """The dtypes and values that the autocast of the engine's device gives."""
     for sample in _samples(op, dtype):
-        yield Trial(partial(_under_autocast, op, sample), sample.summary)
+        yield Trial(partial(_under_autocast, op, sample), sample.summary, follows_the_engine=True)
 
 
 def sparse_layouts(op: Any) -> list[torch.layout]:

@@ -11,8 +11,10 @@ from unittest import mock
 
 import torch
 
+from torch_unimem.auditing import audit
 from torch_unimem.conformance.catalog import Case
 from torch_unimem.conformance.trial import SEED, Verdict, judge
+from torch_unimem.engines import choice
 
 FAILURES_KEPT = 3
 
@@ -26,6 +28,9 @@ class CaseResult:
     failures: list[str] = field(default_factory=list)
     skips: Counter[str] = field(default_factory=Counter)
     same_errors: Counter[str] = field(default_factory=Counter)
+    launches: int = 0
+    fallbacks: Counter[str] = field(default_factory=Counter)  # By reason.
+    lost_engine: bool = False  # Then the process is of no more use.
 
     def fail(self, message: str) -> None:
         """Count a failure, and keep the message if it is among the first."""
@@ -46,19 +51,33 @@ def _without_stack_traces() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _counting_launches(result: CaseResult) -> Iterator[None]:
+    if choice.resolve() == "cpu":
+        yield
+        return
+    with audit() as report:
+        yield
+    result.launches = report.launches
+    for (_, reason), count in report.fallbacks.items():
+        result.fallbacks[reason.partition(":")[0]] += count
+
+
 def run_case(case: Case, most_samples: int | None = None) -> CaseResult:
     """Judge every sample of a case, or a seeded choice of `most_samples` of them."""
     from torch.testing._internal.common_utils import set_rng_seed
 
-    result = CaseResult(case.name)
+    result, engine = CaseResult(case.name), choice.resolve()
     try:
-        with warnings.catch_warnings(), _without_stack_traces():
+        with _counting_launches(result), warnings.catch_warnings(), _without_stack_traces():
             warnings.simplefilter("ignore")
             set_rng_seed(SEED)
             trials = list(enumerate(case.trials()))
             if most_samples is not None and len(trials) > most_samples:
                 trials = random.Random(case.name).sample(trials, most_samples)
             for position, trial in trials:
+                if choice.resolve() != engine:
+                    break
                 verdict, reason = judge(trial)
                 if verdict is Verdict.FAILED:
                     result.fail(f"sample {position}: {reason} [{trial.describe()[:300]}]")
@@ -70,4 +89,5 @@ def run_case(case: Case, most_samples: int | None = None) -> CaseResult:
                     result.same_errors[reason] += 1
     except Exception:
         result.fail(f"the check itself raised: {traceback.format_exc(limit=-3)}")
+    result.lost_engine = choice.resolve() != engine
     return result

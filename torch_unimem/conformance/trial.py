@@ -19,6 +19,7 @@ from torch_unimem.engines import choice
 
 SEED = 1234
 CPU_DISAGREES = "the CPU disagrees with itself"
+GPU_DISAGREES = "the stock GPU differs from the CPU in the same way"
 _PACKAGE = Path(__file__).parent
 
 
@@ -31,6 +32,7 @@ class Trial:
     error_pattern: str | None = None  # If the CPU's error matches, the device's must too.
     self_checking: bool = False  # It raises when wrong, so the CPU is only asked after a failure.
     equivalent: "Trial | None" = None  # The same computation on the same values, held differently.
+    follows_the_engine: bool = False  # On a GPU engine, the stock GPU gives the reference.
 
 
 class Verdict(enum.Enum):
@@ -65,6 +67,8 @@ def _attempt(trial: Trial, device: str) -> _Outcome:
         warnings.simplefilter("ignore")
         try:
             outcome.result = trial.run(outcome.replica)
+            if outcome.replica.device.type != "cpu":
+                torch.get_device_module(outcome.replica.device).synchronize()  # For late errors.
         except Exception as error:
             if _is_our_bug(error):
                 raise
@@ -78,13 +82,14 @@ def _describe(error: Exception | None) -> str:
     return f"{type(error).__name__} ({str(error).strip().partition(chr(10))[0][:300]})"
 
 
-def _runs_cpu_kernels() -> bool:
+def _stock_gpu() -> str | None:
+    """Return the device whose kernels the engine runs, unless those are the CPU's."""
     engine = choice.open_engine(choice.resolve())
-    return engine is None or engine.device.type == "cpu"
+    return str(engine.device) if engine and engine.device.type != "cpu" else None
 
 
 def _mismatch(trial: Trial, actual: _Outcome, expected: _Outcome) -> str | None:
-    exact = _runs_cpu_kernels()
+    exact = not _stock_gpu()
     if actual.error or expected.error:
         pattern = trial.error_pattern or ""
         matches = [bool(re.search(pattern, str(side.error))) for side in (actual, expected)]
@@ -135,17 +140,35 @@ def _cpu_disagrees_with_itself(trial: Trial, actual: _Outcome, first: _Outcome) 
     return False
 
 
+def _gpu_disagrees_with_the_cpu(trial: Trial, actual: _Outcome, gpu: str) -> bool:
+    # Backward through a native tensor fails in a process that has imported the backend.
+    if any(tensor.requires_grad for tensor in actual.replica.tensors) and not actual.error:
+        return False
+    return not _mismatch(trial, actual, _attempt(trial, gpu))
+
+
 def judge(trial: Trial, device: str = "unimem") -> tuple[Verdict, str]:
     """Return the trial's verdict, with the reason for anything but a plain pass."""
+    engine, gpu = choice.resolve(), _stock_gpu()
     actual = _attempt(trial, device)
     if trial.self_checking and not actual.error:
         return Verdict.PASSED, ""
-    expected = _attempt(trial, "cpu")
+    if choice.resolve() != engine:  # A GPU refuses a bad index by an assertion, which is its end.
+        if error := _attempt(trial, "cpu").error:
+            return Verdict.SAME_ERROR, _describe(error)
+        return Verdict.FAILED, f"raised {_describe(actual.error)} where the CPU raised no error"
+    expected = _attempt(trial, gpu if gpu and trial.follows_the_engine else "cpu")
     if problem := _misplaced(actual):
         return Verdict.FAILED, problem
     if problem := _mismatch(trial, actual, expected):
-        if _cpu_disagrees_with_itself(trial, actual, expected):
+        if gpu and trial.follows_the_engine:  # The CPU takes over what the stock GPU refuses.
+            on_cpu = _attempt(trial, "cpu")
+            if expected.error and not _mismatch(trial, actual, on_cpu):
+                return Verdict.PASSED, ""
+        elif _cpu_disagrees_with_itself(trial, actual, expected):
             return Verdict.SKIPPED, CPU_DISAGREES
+        elif gpu and _gpu_disagrees_with_the_cpu(trial, actual, gpu):
+            return Verdict.SKIPPED, GPU_DISAGREES
         return Verdict.FAILED, problem
     if expected.error and trial.error_pattern is None:
         return Verdict.SAME_ERROR, _describe(expected.error)

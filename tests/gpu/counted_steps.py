@@ -1,0 +1,64 @@
+"""Prints what one warm step of each model asks of the GPU: `counted_steps.py DEVICE`."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+os.environ.update(USE_HUB_KERNELS="0", TORCH_UNIMEM_RANDOM="engine")
+sys.path += [str(Path(__file__).parents[1]), str(Path(__file__).parents[2] / "torch_unimem/bench")]
+
+import torch
+from gpu_helpers import asked_of_the_gpu
+from probes.steps import STEPS
+
+
+def hugging_face_decode(device, tiny):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 192, "intermediate_size": 64, "num_attention_heads": 3}
+    config = LlamaConfig(vocab_size=500, num_hidden_layers=30, num_key_value_heads=1, **sizes)
+    model = LlamaForCausalLM(config).to(torch.bfloat16).to(device).eval().requires_grad_(False)
+    tokens = torch.ones(1, 16, dtype=torch.long).to(device)
+    cache = model(tokens).past_key_values
+    return lambda: model(tokens[:, :1], past_key_values=cache).logits.argmax().item()
+
+
+def hugging_face_training(device, tiny):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model = GPT2LMHeadModel(GPT2Config(n_layer=6, n_embd=64, n_head=2, vocab_size=500)).to(device)
+    optimizer, scaler = torch.optim.AdamW(model.parameters()), torch.GradScaler(device)
+
+    def step():
+        tokens = torch.ones(4, 16, dtype=torch.long).to(device)
+        with torch.autocast(device):
+            loss = model(tokens, labels=tokens).loss
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step(), scaler.update(), optimizer.zero_grad()
+
+    return step
+
+
+ALL = STEPS | {step.__name__: step for step in (hugging_face_decode, hugging_face_training)}
+
+
+def count(step, device):
+    step(), step()
+    with asked_of_the_gpu() as asked:
+        step()
+    if device != "unimem":
+        return asked
+    with torch.unimem.audit() as report:
+        step()
+    asked["copied bytes"] += report.copied_bytes  # The driver does not see the host's copies.
+    return asked | {"on the CPU": [op for op, _ in report.fallbacks]}
+
+
+if __name__ == "__main__":
+    device = sys.argv[1]
+    if device == "unimem":
+        import torch_unimem  # noqa: F401
+    print(json.dumps({name: count(build(device, True), device) for name, build in ALL.items()}))

@@ -1,0 +1,64 @@
+"""Whole models give the CPU's values."""
+
+import copy
+import json
+
+import pytest
+import torch
+from gpu_helpers import HARDWARE, assert_close
+from helpers import ROOT, U, run
+
+from torch_unimem import audit
+from torch_unimem.bench.probes.steps import STEPS
+
+
+@pytest.mark.parametrize("name", STEPS)
+@pytest.mark.filterwarnings("ignore:.*random stream")
+def test_two_steps(name):
+    results = []
+    for device in (U, "cpu"):
+        torch.manual_seed(0)
+        step = STEPS[name](device, tiny=True)
+        results.append(torch.stack([step(), step()]).float())
+    narrow = name in ("decode", "prefill", "vit_autocast")
+    scale = results[1].abs().max().item()
+    assert_close(results[0] / scale, results[1] / scale, 5e-2 if narrow else 2e-3)
+
+
+def shift_to_an_odd_address(path):
+    """As safetensors wrote its files before it padded their header."""
+    contents = path.read_bytes()
+    length = int.from_bytes(contents[:8], "little")
+    header = json.dumps(json.loads(contents[8 : 8 + length])).encode()
+    header += b" " * ((5 - len(header)) % 16)
+    path.write_bytes(len(header).to_bytes(8, "little") + header + contents[8 + length :])
+
+
+def test_a_hugging_face_checkpoint_moves_once_and_gives_the_cpus_tokens(tmp_path, monkeypatch):
+    monkeypatch.setenv("USE_HUB_KERNELS", "0")
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.manual_seed(0)
+    config = GPT2Config(n_layer=2, n_embd=128, n_head=2, vocab_size=500, initializer_range=0.2)
+    GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    shift_to_an_odd_address(tmp_path / "model.safetensors")
+    model = GPT2LMHeadModel.from_pretrained(tmp_path)
+    twin, prompt = copy.deepcopy(model), torch.tensor([[5, 6, 7]])
+    options = {"max_new_tokens": 12, "do_sample": False, "pad_token_id": 0}
+    with audit() as report:
+        tokens = model.to(U).generate(prompt.to(U, copy=True), **options)
+    assert tokens.tolist() == twin.generate(prompt, **options).tolist()
+    moved = sum(record.copied_bytes for record in report.records if "re-homed" in record.reason)
+    assert moved == sum(weight.nbytes for weight in twin.parameters())
+    assert report.fallbacks == {}
+
+
+def test_the_example_generates_the_cpus_tokens():
+    from huggingface_hub import try_to_load_from_cache
+
+    if HARDWARE and not try_to_load_from_cache("distilbert/distilgpt2", "model.safetensors"):
+        pytest.skip("`make test-gpu` downloads nothing, and distilgpt2 is not in the cache")
+    done = run(ROOT / "examples" / "distilgpt2.py")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "tokens equal the CPU's: True" in done.stdout
+    assert "ops on the GPU engine" in done.stdout

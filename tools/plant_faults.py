@@ -1,0 +1,106 @@
+"""Shows that the simulated GPU catches faults: it removes a line at a time, and a test must fail.
+
+One copy of the package is built, in which the variable UNIMEM_FAULT skips the line that it names.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parent.parent
+WORK = ROOT / "build" / "faults"
+
+
+class Fault(NamedTuple):
+    """A statement to skip, and the test of tests/gpu/test_ordering.py that has to notice."""
+
+    file: str
+    statement: str
+    test: str
+
+
+FAULTS = {
+    "the wait after a write that the host can see": Fault(
+        "tensor/loan.cpp", "if (!safe) queue::fence();", "is_done_when_the_op_returns"
+    ),
+    "the wait at a host write": Fault(
+        "storage/visibility.cpp", "pending::wait();", "does_not_reach_an_earlier_kernel"
+    ),
+    "the wait before the host fills a reused block": Fault(
+        "pool/allocators.cpp",
+        "if (bytes && !bytes.device().is_cpu()) pending::wait();",
+        "reused_only_after",
+    ),
+    "the keep-alive of freed operands": Fault(
+        "storage/shared_bytes.cpp", "pending::keep(std::move(dying), nbytes);", "operands_outlive"
+    ),
+    "the keep-alive of released segments": Fault(
+        "pool/pool_state.cpp", "pending::keep(std::move(segment), nbytes);", "the_cache_gives_up"
+    ),
+    "the keep-alive of copy-on-write bytes": Fault(
+        "tensor/loan.cpp", "queue::keep_lazy(lent.owner);", "under_cow_a_host_write"
+    ),
+    "the fence before an op on the cpu engine": Fault(
+        "bridge/bridge.cpp", "queue::fence();", "never_reads_a_result_early"
+    ),
+    "the fence before a move to the host": Fault(
+        "move/retag.cpp", "queue::fence();", "never_reads_a_result_early"
+    ),
+}
+
+
+def build() -> None:
+    """Build the copy."""
+    shutil.rmtree(WORK, ignore_errors=True)
+    for folder in ("csrc", "third_party", "torch_unimem"):
+        shutil.copytree(ROOT / folder, WORK / folder, ignore=shutil.ignore_patterns("*.so"))
+    for file in ("setup.py", "pyproject.toml", "README.md"):
+        shutil.copy(ROOT / file, WORK)
+    for name, (file, statement, _) in FAULTS.items():
+        path = WORK / "csrc" / file
+        before, after = path.read_text().split(statement)  # It stands there once.
+        kept = f'std::string_view(std::getenv("UNIMEM_FAULT")) != "{name}"'
+        path.write_text(f"{before}{{ if ({kept}) {{ {statement} }} }}{after}")
+    path_first = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    command = [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"]
+    subprocess.run(command, cwd=WORK, env=os.environ | {"PATH": path_first}, check=True)
+
+
+def passes(fault: str, tests: str) -> bool:
+    """Return whether the tests pass on the simulated GPU, without the named statement."""
+    python = [sys.executable, "-m", "simulated_gpu", "computing", "registered"]
+    pytest = ["-m", "pytest", "-qx", "-p", "no:cacheprovider", "-k", tests]
+    variables = {
+        "UNIMEM_FAULT": fault,
+        "PYTHONPATH": str(ROOT / "tests"),
+        "TORCH_UNIMEM_SELF_CHECK": "0",
+    }
+    done = subprocess.run(
+        [*python, *pytest, ROOT / "tests/gpu/test_ordering.py"],
+        cwd=WORK,
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+    )
+    if done.returncode not in (0, 1):  # Anything else is no verdict of a test.
+        sys.exit(done.stdout + done.stderr)
+    return done.returncode == 0
+
+
+def main() -> None:
+    """Exit with an error unless every fault is caught."""
+    build()
+    if not passes("none", " or ".join(fault.test for fault in FAULTS.values())):
+        sys.exit("The tests fail with nothing removed.")
+    missed = False
+    for name, fault in FAULTS.items():
+        missed |= (passed := passes(name, fault.test))
+        print(f"Without {name}: {'MISSED' if passed else 'a test fails'}", flush=True)
+    sys.exit(missed)
+
+
+if __name__ == "__main__":
+    main()
