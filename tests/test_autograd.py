@@ -9,6 +9,7 @@ from helpers import U, assert_same, data, run_script
 from torch.utils.checkpoint import checkpoint
 
 from torch_unimem import audit, flags, shares_memory
+from torch_unimem.bench.probes.timing import stock_gpus
 
 TRANSFERS = ["share", "cow", "copy"]
 
@@ -207,6 +208,7 @@ def test_checkpointing_replays_dropout(reentrant):
     assert_same(gradient(U), gradient("cpu"))
 
 
+@pytest.mark.skipif(bool(stock_gpus()), reason="torch starts a thread for a GPU, and then refuses")
 def test_backward_works_before_the_import_after_it_and_in_a_forked_child():
     report = run_script(
         """

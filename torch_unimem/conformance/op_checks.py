@@ -165,8 +165,11 @@ def _under_autocast(op: Any, sample: Any, replica: Replica) -> Any:
 
 def autocast(op: Any, dtype: torch.dtype) -> Trials:
     """The dtypes and values that the autocast of the engine's device gives."""
+    is_an_op = not op.name.startswith("jiterator")  # Those call CUDA past the dispatcher.
     for sample in _samples(op, dtype):
-        yield Trial(partial(_under_autocast, op, sample), sample.summary, follows_the_engine=True)
+        yield Trial(
+            partial(_under_autocast, op, sample), sample.summary, follows_the_engine=is_an_op
+        )
 
 
 def sparse_layouts(op: Any) -> list[torch.layout]:

@@ -43,7 +43,8 @@ class Replica:
             return {key: self(item) for key, item in value.items()}
         if isinstance(value, torch.Generator):
             return torch.Generator(self.device).set_state(value.get_state())
-        if isinstance(value, str | torch.device) and str(value) == "cpu":
+        # Where torch finds a GPU, some samples name it.
+        if isinstance(value, str | torch.device) and str(value) in ("cpu", "cuda", "cuda:0"):
             self.uses_device = True
             return self.device if isinstance(value, torch.device) else str(self.device)
         return value

@@ -15,7 +15,9 @@ import torch
 
 from torch_unimem.conformance.compare import aliasing, difference, leaves, tensors_in
 from torch_unimem.conformance.replica import Replica
+from torch_unimem.device import manual_seed
 from torch_unimem.engines import choice
+from torch_unimem.settings import flags
 
 SEED = 1234
 CPU_DISAGREES = "the CPU disagrees with itself"
@@ -63,6 +65,7 @@ def _is_our_bug(error: Exception) -> bool:
 def _attempt(trial: Trial, device: str) -> _Outcome:
     outcome = _Outcome(Replica(device))
     torch.default_generator.manual_seed(SEED)
+    manual_seed(SEED)  # Another stream only with random="engine".
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
@@ -149,6 +152,11 @@ def _gpu_disagrees_with_the_cpu(trial: Trial, actual: _Outcome, gpu: str) -> boo
 
 def judge(trial: Trial, device: str = "unimem") -> tuple[Verdict, str]:
     """Return the trial's verdict, with the reason for anything but a plain pass."""
+    with flags(random="engine" if trial.follows_the_engine else "cpu"):
+        return _judge(trial, device)
+
+
+def _judge(trial: Trial, device: str) -> tuple[Verdict, str]:
     engine, gpu = choice.resolve(), _stock_gpu()
     actual = _attempt(trial, device)
     if trial.self_checking and not actual.error:

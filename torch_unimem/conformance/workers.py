@@ -35,7 +35,7 @@ def _serve(connection: Connection, setup: Setup) -> None:
     os.dup2(2, 1)  # Some kernels print, and standard output may be a JSON report.
     try:
         torch.set_num_threads(setup.threads)
-        set_flags(**setup.flags | {"random": "cpu"})
+        set_flags(**setup.flags)
         for module in setup.imports:
             importlib.import_module(module)
         cases = all_cases()
