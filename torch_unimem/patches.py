@@ -160,6 +160,31 @@ def _compile_for_the_engine(module: Any) -> None:
     module._compile_fx_inner = compile_inner
 
 
+def _let_export_decompose_routed_ops(module: Any) -> None:
+    """Tracers keep a composite whole if the device has a kernel for it. Ours only picks a route."""
+    stock = module.autograd_would_have_decomposed
+
+    @functools.wraps(stock)
+    def would_decompose(op: Any, arguments: Any) -> Any:
+        ours = (isinstance(a, torch.Tensor) and a.device.type == "unimem" for a in arguments)
+        return (_C.has_gpu_route(op.name()) and any(ours)) or stock(op, arguments)
+
+    module.autograd_would_have_decomposed = would_decompose
+
+
+def _wait_before_swapping_bytes() -> None:
+    """`byteswap` writes a storage from the host, whichever device it is on."""
+    stock = torch.UntypedStorage.byteswap
+
+    @functools.wraps(stock)
+    def byteswap(self: torch.UntypedStorage, dtype: torch.dtype) -> None:
+        if self.device.type == "unimem":
+            torch.accelerator.synchronize(self.device)
+        stock(self, dtype)
+
+    torch.UntypedStorage.byteswap = byteswap  # type: ignore[method-assign]
+
+
 def _give_gloo_the_device(module: Any) -> None:
     """Our collectives run on a group's CPU backend, so a gloo group serves both devices or neither.
 
@@ -219,6 +244,9 @@ def apply() -> None:
     _give_the_profiler_device_times()
     _give_linear_cross_entropy_the_cpus_defaults()
     _share_storages_between_processes()
+    _wait_before_swapping_bytes()
+    for tracer in ("torch._subclasses.functional_tensor", "torch.fx.experimental.proxy_tensor"):
+        after_import(tracer, _let_export_decompose_routed_ops)
     after_import("torch._inductor.compile_fx", _compile_for_the_engine)
     after_import("torch.distributed.distributed_c10d", _give_gloo_the_device)
     after_import("torch.distributed.tensor._random", _let_dtensor_draw_as_on_the_cpu)

@@ -2,6 +2,7 @@
 #include "engines/engine.h"
 #include "engines/native_results.h"
 #include "engines/queue.h"
+#include "ops/gpu_routes.h"
 #include "pool/allocators.h"
 #include "tensor/open_loan.h"
 
@@ -39,6 +40,7 @@ void bind_engines(py::module_& module) {
   });
   module.def("active_engine", checked([] { return queue::active_engine(); }), kept);
   module.def("chosen_engine", &queue::chosen_engine, kept);
+  module.def("has_gpu_route", &has_gpu_route);
   py::class_<Loan>(module, "Loan")
       .def(py::init([](Engine* engine) {
         const py::gil_scoped_release while_waiting;

@@ -81,7 +81,9 @@ void run_on_cpu(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* 
                 c10::Device device) {
   const c10::FunctionSchema& schema = op.schema();
   const size_t base = stack->size() - schema.arguments().size();
-  if (touches_bytes(op, keys)) queue::fence();
+  const c10::IValue* first = base < stack->size() ? &(*stack)[base] : nullptr;
+  const bool gives_the_host_bytes = first && first->isTensor() && !on_unimem(first->toTensor());
+  if (touches_bytes(op, keys) || gives_the_host_bytes) queue::fence();
   Loan loan(/*engine=*/nullptr, term_for(schema));
   lend_arguments(op, stack->data() + base, stack->size() - base, loan);
   try {

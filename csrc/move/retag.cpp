@@ -1,5 +1,6 @@
 #include "move/retag.h"
 
+#include <ATen/Context.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 #include <torch/csrc/autograd/functions/utils.h>
@@ -77,6 +78,15 @@ bool has_bytes_to_share(const at::Tensor& tensor) {
   return has_plain_bytes(tensor) ? !tensor._is_zerotensor() : is_jagged(tensor);
 }
 
+Promise promise_of(const at::Tensor& source, bool non_blocking) {
+  if (!non_blocking) return Promise::None;
+  // Not is_pinned(), which holds for any bytes that an engine has registered.
+  const bool pinned =
+      queue::chosen_engine() && source.has_storage() &&
+      source.storage().allocator() == at::globalContext().getPinnedMemoryAllocator(kUnimem);
+  return pinned ? Promise::NoReadsOrWrites : Promise::NoReads;
+}
+
 at::Tensor any_alias(const at::Tensor& source, c10::Device device) {
   if (!is_jagged(source)) return shared_alias(source, device);
   at::Tensor alias = move_jagged_parts(source, device);
@@ -113,8 +123,8 @@ at::Tensor retag(const at::Tensor& source, c10::Device device, bool non_blocking
   if (device.is_cpu() && !non_blocking) queue::fence();
   at::Tensor result = any_alias(source, device);
   if (!is_jagged(source)) {
-    for_each_part(result,
-                  [&](const at::Tensor& part) { set_promise(part.storage(), non_blocking); });
+    const Promise promise = promise_of(source, non_blocking);
+    for_each_part(result, [&](const at::Tensor& part) { set_promise(part.storage(), promise); });
   }
   const bool backward = needs_gradient(source);
   const at::Tensor tangent = tangent_of(source);

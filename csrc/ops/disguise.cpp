@@ -63,8 +63,11 @@ void catch_inner_op(const c10::OperatorHandle& op, Stack* stack) {
   const auto resume =
       c10::make_scope_exit([] { c10::impl::tls_set_dispatch_key_included(kCatching, true); });
   c10::impl::tls_set_dispatch_key_included(kCatching, false);
-  // torch keeps this one for the life of the process, also for the user's own GPU tensors.
-  if (name == "aten::_cudnn_init_dropout_state") return op.callBoxed(stack);
+  // The first asks about the device. torch keeps the second's result for the life of the process,
+  // also for the user's own GPU tensors.
+  if (name == "aten::cudnn_is_acceptable" || name == "aten::_cudnn_init_dropout_state") {
+    return op.callBoxed(stack);
+  }
 
   // The caller goes on with the operand that an in-place op returns, not with our result.
   const bool in_place = !schema.returns().empty() && is_operand(schema.returns()[0]) &&

@@ -2,6 +2,8 @@
 
 #include <ATen/Context.h>
 
+#include <set>
+
 #include "base/flags.h"
 #include "base/library.h"
 #include "bridge/bridge.h"
@@ -16,6 +18,8 @@ namespace {
 
 using c10::DispatchKey;
 using torch::jit::Stack;
+
+auto& routed = *new std::set<std::string>();
 
 // The engine, if all of the call's tensors are plain ones that it can be given.
 Engine* engine_for(const c10::OperatorHandle& op, Arguments arguments) {
@@ -72,10 +76,15 @@ void run_composite_for_gpu(const c10::OperatorHandle& op, Stack* stack) {
 void register_gpu_kernel_or_composite(const c10::OperatorName& name) {
   using torch::CppFunction;
   const std::string name_space(*name.getNamespace()), op = c10::toString(name);
+  routed.insert(op);
   kernels_for(name_space, DispatchKey::AutogradPrivateUse1)
       .impl(op.c_str(), CppFunction::makeFromBoxedFunction<&gpu_kernel_or_composite<true>>());
   kernels_for(name_space, DispatchKey::PrivateUse1)
       .impl(op.c_str(), CppFunction::makeFromBoxedFunction<&gpu_kernel_or_composite<false>>());
+}
+
+bool has_gpu_route(const std::string& op) {
+  return routed.contains(op);
 }
 
 void register_gpu_routes() {
@@ -93,6 +102,7 @@ void register_gpu_routes() {
   // Inference mode skips the autograd key, so each route is registered under both.
   for (auto key : {DispatchKey::AutogradPrivateUse1, DispatchKey::PrivateUse1}) {
     for (const char* name : names) {
+      routed.insert(std::string("aten::") + name);
       kernels_for("aten", key)
           .impl(name, torch::CppFunction::makeFromBoxedFunction<&run_composite_for_gpu>());
     }

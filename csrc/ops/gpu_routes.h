@@ -14,4 +14,7 @@ void register_gpu_kernel_or_composite(const c10::OperatorName& name);
 
 void register_gpu_routes();
 
+// Whether the op's kernel on the device only stands in front of its composite.
+bool has_gpu_route(const std::string& op);
+
 }  // namespace unimem

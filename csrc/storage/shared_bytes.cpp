@@ -27,11 +27,10 @@ Count* find_count(const c10::DataPtr& data_ptr) {
   return count && count->other_ctx.get_deleter() == &delete_shared_bytes ? count : nullptr;
 }
 
-// A weak reference, since taking a strong one can take the GIL.
 void note_owner(SharedBytes& bytes, const c10::Storage& storage) {
-  for (auto& slot : bytes.storages) {
-    if (slot && !slot->expired()) continue;
-    slot = storage.getWeakStorageImpl();
+  for (SharedBytes::Owner& slot : bytes.storages) {
+    if (slot.get()) continue;
+    slot = {storage.getWeakStorageImpl()};
     return;
   }
 }
@@ -167,30 +166,38 @@ void with_owners(const c10::Storage& storage, c10::function_ref<void(const Owner
   Count* count = find_count(storage.data_ptr());
   if (!count) return;
   Owners owners{bytes_of(*count), {}, count->refcount, /*all_known=*/true};
-  if (owners.count > 1) {
-    int known = 0;
-    for (const auto& slot : owners.bytes.storages) {
-      if (!slot || slot->expired()) continue;
-      c10::StorageImpl* owner = slot->_unsafe_get_target();
-      if (owner->data_ptr().get_context() != count) continue;  // It was reallocated.
-      ++known;
-      if (owner->device_type() == c10::kCPU) owners.on_host.push_back(owner);
-    }
-    owners.all_known = known == owners.count;
+  int known = 0;
+  for (const SharedBytes::Owner& slot : owners.bytes.storages) {
+    c10::StorageImpl* owner = slot.get();
+    if (!owner || owner->data_ptr().get_context() != count) continue;  // It was reallocated.
+    ++known;
+    if (owner == storage.unsafeGetStorageImpl()) owners.promise = slot.promise;
+    if (owner->device_type() == c10::kCPU) owners.on_host.emplace_back(owner, slot.promise);
   }
+  owners.all_known = known == owners.count || owners.count == 1;
   visit(owners);
 }
 
-void set_promise(const c10::Storage& storage, bool promised) {
+void set_promise(const c10::Storage& storage, Promise promise) {
   static std::atomic<bool> any_made{false};  // Spares most programs a lock for each move.
-  if (promised) any_made = true;
-  if (any_made) with_shared_bytes(storage, [&](SharedBytes& bytes) { bytes.promised = promised; });
+  if (promise != Promise::None) any_made = true;
+  if (!any_made) return;
+  with_shared_bytes(storage, [&](SharedBytes& bytes) {
+    for (SharedBytes::Owner& slot : bytes.storages) {
+      if (promise == Promise::None || slot.get() == storage.unsafeGetStorageImpl()) {
+        slot.promise = promise;
+      }
+    }
+  });
 }
 
 void note_export(const c10::Storage& storage) {
-  if (!storage.resizable()) return;  // It counts as foreign memory already.
+  if (is_shared_memory(storage.data_ptr())) return;  // It counts as foreign memory already.
   ensure_record(storage);
-  with_shared_bytes(storage, [](SharedBytes& bytes) { bytes.exported = true; });
+  with_shared_bytes(storage, [&](SharedBytes& bytes) {
+    bytes.exported = true;
+    bytes.exported_from_device |= !storage.device().is_cpu();
+  });
 }
 
 bool make_exclusive(const c10::Storage& storage) {

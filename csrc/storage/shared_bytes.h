@@ -20,6 +20,10 @@
 
 namespace unimem {
 
+// What a move with non_blocking=True says of its result: until the host has synchronized, it will
+// not read the bytes or, if they are pinned, write them. Those are CUDA's rules.
+enum class Promise : uint8_t { None, NoReads, NoReadsOrWrites };
+
 // What is known about shared bytes. Guarded by Lock::Ownership.
 struct SharedBytes {
   // A `.cpu()` result, and the part of the bytes that it shows.
@@ -27,16 +31,23 @@ struct SharedBytes {
     c10::weak_intrusive_ptr<c10::StorageImpl> storage;
     Extent extent;
   };
+  // A weak reference, since taking a strong one can take the GIL.
+  struct Owner {
+    std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> storage;
+    Promise promise = Promise::None;
+
+    c10::StorageImpl* get() const {
+      return storage && !storage->expired() ? storage->_unsafe_get_target() : nullptr;
+    }
+  };
 
   std::unique_ptr<void, c10::DeleterFnPtr> original;
   Attachments attachments = {};  // After `original`, so that it dies first.
   size_t mapped_bytes = 0;       // How many of them a GPU's queued kernels may be using.
   std::vector<HostView> host_views = {};
-  // The storages that have owned them, as far as there was room.
-  std::array<std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>>, 4> storages = {};
-  // The latest move had non_blocking=True: the host will synchronize before it looks.
-  bool promised = false;
-  bool exported = false;  // A pointer to them has left torch.
+  std::array<Owner, 4> storages = {};  // As many as there was room for.
+  bool exported = false;               // A pointer to them has left torch,
+  bool exported_from_device = false;   // and by way of a unimem tensor, so no CPU storage shows it.
 };
 
 // Frees the bytes once no queued kernel uses them. See Note [Freed bytes may still be in use].
@@ -63,15 +74,18 @@ bool has_other_owners(const c10::Storage& storage);
 // The owners of shared bytes.
 struct Owners {
   SharedBytes& bytes;
-  c10::SmallVector<c10::StorageImpl*, 4> on_host;  // Valid while the lock is held.
+  c10::SmallVector<std::pair<c10::StorageImpl*, Promise>, 4>
+      on_host;  // Valid while the lock is held.
   int count;
-  bool all_known;  // Otherwise `on_host` may lack some.
+  bool all_known;                   // Otherwise `on_host` may lack some.
+  Promise promise = Promise::None;  // Of the storage that was asked about.
 };
 
 // Calls `visit` with the lock held, unless the bytes were never shared.
 void with_owners(const c10::Storage& storage, c10::function_ref<void(const Owners&)> visit);
 
-void set_promise(const c10::Storage& storage, bool promised);
+// For the result of a move. Promise::None also ends the promises of earlier moves.
+void set_promise(const c10::Storage& storage, Promise promise);
 
 // Rules out a copy-on-write move, whose first write would leave an exported pointer dangling.
 void note_export(const c10::Storage& storage);

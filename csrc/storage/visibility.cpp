@@ -21,6 +21,7 @@ bool is_private_file(const c10::DataPtr& bytes) {
 
 // Whether something other than torch's storages owns the bytes, and so can still reach them.
 bool is_foreign(const c10::Storage& storage, const SharedBytes& bytes) {
+  if (bytes.exported_from_device) return true;
   void* context = bytes.original.get();
   if (storage.resizable() || context == storage.data()) return false;
   c10::DataPtr original(nullptr, context, bytes.original.get_deleter(), c10::kCPU);
@@ -43,7 +44,7 @@ bool wait_at_next_write(c10::StorageImpl* storage) {
 bool is_held_alone(const c10::Storage& storage) {
   bool alone = storage.resizable();
   with_owners(storage, [&](const Owners& owners) {
-    alone = owners.count == 1 && !owners.bytes.exported && !is_foreign(storage, owners.bytes);
+    alone = owners.count == 1 && !is_foreign(storage, owners.bytes);
   });
   return alone;
 }
@@ -52,13 +53,15 @@ bool guard_from_host(const c10::Storage& storage, bool written) {
   if (!is_shared(storage)) return storage.resizable();
   bool guarded = false;
   with_owners(storage, [&](const Owners& owners) {
-    const auto& hosts = owners.on_host;
-    guarded = owners.all_known && !is_foreign(storage, owners.bytes);
-    if (guarded && !hosts.empty()) {
-      guarded = !written && !owners.bytes.exported &&
-                std::all_of(hosts.begin(), hosts.end(), wait_at_next_write);
+    const bool unseen = !owners.all_known || is_foreign(storage, owners.bytes);
+    bool may_read = unseen, may_write = unseen;
+    for (const auto& [host, promise] : owners.on_host) {
+      const bool waits = !owners.bytes.exported && wait_at_next_write(host);
+      may_read |= promise == Promise::None;
+      may_write |= promise == Promise::None && !waits;
     }
-    guarded |= owners.bytes.promised;
+    guarded = written ? !may_read || owners.promise != Promise::None
+                      : !may_write || owners.promise == Promise::NoReadsOrWrites;
   });
   return guarded;
 }

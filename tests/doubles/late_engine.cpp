@@ -145,7 +145,10 @@ class LateEngine final : public unimem::Engine {
     return kind_ != Kind::Buffers || dtype != at::kDouble;
   }
   void* host_address(const c10::Storage& storage) const override {
-    return kind_ == Kind::Buffers ? const_cast<void*>(storage.data()) : nullptr;
+    if (kind_ != Kind::Buffers) return nullptr;
+    const std::lock_guard lock(mutex_);
+    buffers_.push_back(storage);
+    return const_cast<void*>(storage.data());
   }
 
   void launch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) override {
@@ -174,12 +177,16 @@ class LateEngine final : public unimem::Engine {
 
   void fence() override {
     std::vector<Job> done;  // Dropped here, after the lock: on the worker it could need the GIL.
+    std::vector<c10::Storage> buffers;
     std::unique_lock lock(mutex_);
     ++waiting_;
     changed_.notify_all();
     changed_.wait(lock, [&] { return jobs_.empty(); });
     --waiting_;
     done.swap(done_);
+    buffers.swap(buffers_);
+    std::copy_if(buffers.begin(), buffers.end(), std::back_inserter(buffers_),
+                 [](const c10::Storage& buffer) { return buffer.use_count() > 1; });
   }
 
   bool idle() override {
@@ -194,7 +201,7 @@ class LateEngine final : public unimem::Engine {
     c10::DispatchKeySet excluded;
     Stack stack;
     at::Tensor result;   // For an op that writes no operand.
-    c10::Storage bytes;  // Metal keeps its own buffers until their kernels are done.
+    c10::Storage bytes;
   };
 
   // Nothing runs until somebody waits, so a missing fence shows every time.
@@ -220,7 +227,8 @@ class LateEngine final : public unimem::Engine {
   const Kind kind_;
   const bool unified_;
   TwinMapper mapper_;
-  std::mutex mutex_;
+  mutable std::mutex mutex_;
+  mutable std::vector<c10::Storage> buffers_;  // Metal keeps its own until their kernels are done.
   std::condition_variable changed_;
   std::deque<Job> jobs_;
   std::vector<Job> done_;

@@ -42,7 +42,13 @@ def hugging_face_training(device, tiny):
     return step
 
 
-ALL = STEPS | {step.__name__: step for step in (hugging_face_decode, hugging_face_training)}
+def cudnn_lstm(device, tiny):
+    torch.backends.cudnn.enabled = True  # So it has to be last.
+    return STEPS["lstm_training"](device, tiny)
+
+
+MORE = hugging_face_decode, hugging_face_training, cudnn_lstm
+ALL = STEPS | {step.__name__: step for step in MORE}
 
 
 def count(step, device):

@@ -142,6 +142,23 @@ def test_a_moved_weight_leaves_the_resident_set_unless_its_pages_were_written(wr
     assert (mapping.rss > 2**21, whole[2**21]) == (written, written)
 
 
+def test_misaligned_bytes_that_were_exported_stay_where_they_are(tmp_path):
+    u = checkpoint(tmp_path / "file", 8).to(U)
+    exported = torch.from_dlpack(u)
+    u.mul_(2)
+    assert_same(exported, data(300) * 2)
+
+
+@needs_cuda
+def test_a_pinned_batch_that_is_moved_non_blocking_costs_no_wait():
+    x = data(300).pin_memory()
+    x.numpy()  # So that no hook could stand in for the promise.
+    with audit() as report:
+        result = x.to(U, non_blocking=True) * 2
+    assert costs(report) == (0, 0, {})
+    assert_same(result, data(300) * 2)
+
+
 def test_misaligned_bytes_that_the_host_holds_stay_shared(tmp_path):
     x = checkpoint(tmp_path / "file", 8)
     u = x.to(U)

@@ -1,5 +1,6 @@
 """A host read sees finished work, a host write never races a kernel, and no operand dangles."""
 
+import ctypes
 import io
 import os
 
@@ -30,6 +31,15 @@ def lent_to_the_cpu(u):
         return alias.clone()
 
 
+def read_through(tensor):
+    return np.frombuffer(ctypes.string_at(tensor.data_ptr(), 1200), np.float32).copy()
+
+
+def swapped_twice(u):
+    u.untyped_storage().byteswap(u.dtype)
+    return torch.from_numpy(u.cpu().numpy().byteswap())
+
+
 def saved(u):
     torch.save(u, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), map_location="cpu")
@@ -49,6 +59,8 @@ READS = {
     "fork": written_by_a_child,
     "lend": lent_to_the_cpu,
     "torch.save": saved,
+    "set_ of a CPU tensor": lambda u: torch.from_numpy(read_through(torch.empty(0).set_(u))),
+    "byteswap": swapped_twice,
 }
 
 
@@ -177,6 +189,38 @@ def test_non_blocking_is_a_promise_to_synchronize():
     assert torch.equal(x, data(300) * 2)
 
 
+@pytest.mark.parametrize("source", SOURCES.values(), ids=SOURCES)
+def test_as_on_cuda_pageable_memory_may_be_refilled_after_a_non_blocking_move(source):
+    x = source()
+    array = x.numpy()
+    moved(x)
+    result = x.to(U, non_blocking=True) * 2
+    array.fill(0)
+    assert_same(result, data(300) * 2)
+
+
+@pytest.mark.filterwarnings("ignore::torch_unimem.SharedWriteWarning")
+def test_a_promise_covers_only_the_result_of_its_own_move():
+    u = on_device(300)
+    host, _promised = u.cpu(), u.to("cpu", non_blocking=True)
+    fall_behind()
+    u.add_(1)
+    assert torch.equal(host, data(300) + 1)
+
+    x = data(300)
+    first, _promised = moved(x), x.to(U, non_blocking=True)
+    first.add_(1)
+    assert torch.equal(x, data(300) + 1)
+
+
+def test_an_alias_by_way_of_dlpack_sees_finished_writes():
+    u = on_device(300)
+    host = torch.from_dlpack(u).cpu()
+    fall_behind()
+    u.add_(1)
+    assert torch.equal(host, data(300) + 1)
+
+
 @pytest.mark.parametrize("transfer", ["share", "cow", "copy"])
 def test_operands_outlive_their_kernel(transfer):
     torch.unimem.set_flags(transfer=transfer)
@@ -190,7 +234,9 @@ def test_operands_outlive_their_kernel(transfer):
 def sevens_by_copy_on_write():
     with flags(transfer="cow"):
         x = torch.full((300,), 7.0)
-        return x.to(U).mul_(1)
+        u = x.to(U)
+    u.data_ptr()  # It counts as a write.
+    return u
 
 
 REUSES = {

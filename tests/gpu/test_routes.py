@@ -202,6 +202,38 @@ def test_an_optimizer_from_before_the_move_goes_on():
     assert_close(model.weight, twin.weight)
 
 
+@pytest.mark.parametrize("engine", ["cpu", "cuda"])
+def test_export_decomposes_the_ops_that_have_a_route(engine):
+    class Model(nn.Module):
+        def forward(self, x):
+            x = F.rms_norm(F.group_norm(x, 2), [8]).softmax(-1).log_softmax(-1)
+            return F.scaled_dot_product_attention(x, x, x)
+
+    def ops_in(device):
+        program = torch.export.export(Model(), (data(2, 2, 8, 8).to(device),)).run_decompositions()
+        return {node.target for node in program.graph.nodes if node.op == "call_function"}
+
+    torch.unimem.set_flags(engine=engine)
+    overloads = [op for op in ops_in(U) - ops_in("cpu") if hasattr(op, "tags")]
+    assert [op for op in overloads if torch.Tag.core not in op.tags] == []
+
+
+@pytest.mark.skipif(not HARDWARE, reason="the simulated GPU runs no Triton")
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+@pytest.mark.filterwarnings("ignore:CUDA graphs need")
+def test_a_compiled_step_copies_nothing(mode):
+    twin = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.LayerNorm(16))
+    model = copy.deepcopy(twin).to(U)
+    compiled = torch.compile(model, mode=mode, fullgraph=True)
+    for seed in range(3):
+        x = on_device(4, 8, seed=seed)
+        with audit() as report:
+            compiled(x).sin().sum().backward()
+        twin(data(4, 8, seed=seed)).sin().sum().backward()
+    assert (report.copies, report.fallbacks) == (0, {})
+    assert_close(model[0].weight.grad, twin[0].weight.grad)
+
+
 CASTS = {
     "softmax": lambda x: x.softmax(0),
     "sum": lambda x: x.sum(),

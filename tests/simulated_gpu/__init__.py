@@ -16,7 +16,7 @@ def start():
     """torch calls this at the end of its import, as it does for any backend's entry point."""
     import torch
 
-    torch.backends.cudnn.enabled = False
+    torch.backends.cudnn.enabled = False  # It has no convolutions. Tests of RNNs turn it on.
     if MODE == "computing":
         ctypes.CDLL(os.environ["SIMULATED_GPU_KERNELS"]).simulated_gpu_replace_kernels()
         from simulated_gpu import fused_kernels  # noqa: F401

@@ -16,7 +16,7 @@ def environment(mode, machine):
     headers = [HERE / "machine.h", ROOT / "csrc/base/library.h", ROOT / "csrc/bridge/values.h"]
     packages = Path(sysconfig.get_path("purelib"))
     flags = ["-O2", f"-isystem{packages / 'nvidia/cu13/include'}", "-Wl,-soname,libcuda.so.1"]
-    sources = [HERE / f"{name}.cpp" for name in ("machine", "cuda", "plain_calls")]
+    sources = [HERE / f"{name}.cpp" for name in ("machine", "cuda", "cudnn", "plain_calls")]
     driver = library("simulated-gpu", sources, flags, headers[:1])
     home = driver.parent / f"simulated-{machine}"
     (about := home / "simulated_gpu-0.dist-info").mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,5 @@
-// Calls whose arguments mean nothing to the simulated GPU: cuBLAS, and the loading of kernels.
+// Calls whose arguments mean nothing to the simulated GPU: cuBLAS, cuDNN, and the loading of
+// kernels.
 #include <cstddef>
 
 #define SUCCEEDS(name) \
@@ -46,8 +47,20 @@ SUCCEEDS(cublasLtMatrixLayoutSetAttribute)
 SUCCEEDS(cublasLtMatmulPreferenceCreate)
 SUCCEEDS(cublasLtMatmulPreferenceDestroy)
 SUCCEEDS(cublasLtMatmulPreferenceSetAttribute)
+SUCCEEDS(cudnnSetStream)
+SUCCEEDS(cudnnGetStream)
+SUCCEEDS(cudnnCreateDropoutDescriptor)
+SUCCEEDS(cudnnDestroyDropoutDescriptor)
+SUCCEEDS(cudnnSetDropoutDescriptor)
+SUCCEEDS(cudnnRestoreDropoutDescriptor)
+SUCCEEDS(cudnnCreateRNNDataDescriptor)
+SUCCEEDS(cudnnDestroyRNNDataDescriptor)
+SUCCEEDS(cudnnSetRNNDataDescriptor)
 
 IS_A_KERNEL(cuLaunchKernel)
+IS_A_KERNEL(cudnnRNNForward)
+IS_A_KERNEL(cudnnRNNBackwardData_v8)
+IS_A_KERNEL(cudnnRNNBackwardWeights_v8)
 IS_A_KERNEL(cublasLtMatmul)
 IS_A_KERNEL(cublasGemmEx)
 IS_A_KERNEL(cublasGemmStridedBatchedEx)

@@ -50,15 +50,16 @@ def _transfer(panel: Any, result: dict[str, Any]) -> None:
 
 def _bars(panel: Any, suite: str, result: dict[str, Any]) -> None:
     axes, names = panel.subplots(), list(result["seconds"])
-    paths = [path for path in contest.paths_in(result) if path != contest.STOCK]
+    stock = result.get("gpu", contest.STOCK)
+    paths = [path for path in contest.paths_in(result) if path != stock]
     for number, path in enumerate(paths):
         rows = [row for row, name in enumerate(names) if path in result["seconds"][name]]
-        speeds = [ratio - 1 for ratio in contest.ratios(result, contest.STOCK, path, names)]
+        speeds = [ratio - 1 for ratio in contest.ratios(result, stock, path, names)]
         places = [row + 0.8 * ((number + 0.5) / len(paths) - 0.5) for row in rows]
         bars = axes.barh(places, speeds, 0.8 / len(paths), left=1, label=path)
         axes.bar_label(bars, [f"{speed + 1:.2f}x" for speed in speeds], fontsize=6, padding=2)
     axes.set(
-        xscale="log", title=f"{suite}: speed over the stock CPU", xticks=[1], xticklabels=["1x"]
+        xscale="log", title=f"{suite}: speed over stock {stock}", xticks=[1], xticklabels=["1x"]
     )
     axes.set_yticks(range(len(names)), names)
     axes.use_sticky_edges = False

@@ -4,6 +4,7 @@ The compiled graph is then one more kernel to lend to. It gets native aliases of
 outputs are retagged, so it runs exactly the code that it would on that device.
 """
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,11 @@ from torch._inductor.virtualized import V
 from torch_unimem.compiling.call import LentGraph
 from torch_unimem.compiling.retarget import retarget, tensors_in
 from torch_unimem.engines import choice
+
+NO_CUDA_GRAPHS = (
+    "CUDA graphs need memory of their own, and unimem's results are born in its pool. The function "
+    'is compiled without them, as with mode="default".'
+)
 
 
 def _mutated_afterwards(inputs: Sequence[Any], is_backward: bool) -> set[int]:
@@ -56,6 +62,9 @@ def compile_graph(
         name, engine = "cpu", None
     outputs = [getattr(node, "meta", {}).get("val") for node in graph.graph.output_node().args[0]]  # type: ignore[union-attr]
     returned = _viewed_by_outputs(graph.graph, outputs)
+    if engine and options.get("cudagraphs"):
+        warnings.warn(NO_CUDA_GRAPHS, stacklevel=1)
+        options["cudagraphs"].value = False
     native_inputs = retarget(graph, inputs, engine.device if engine else torch.device("cpu"))
     compiled = stock(graph, native_inputs, **options)
     mutated = set(getattr(compiled, "mutated_input_idxs", ()))
