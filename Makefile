@@ -1,6 +1,12 @@
 # Every target sets up what it needs: a .venv, torch and the extension.
+ifeq ($(shell uname -s),Darwin)
+# Older MPS kernels give wrong values. A universal Python would compile for x86-64 too.
+TORCH ?= 2.16.0
+export ARCHFLAGS ?= -arch arm64
+endif
 TORCH ?= 2.13.0
-PYTHON ?= python3
+# Left empty, it is the first that torch supports.
+PYTHON ?=
 ARGS ?=
 REPORT ?= build/gpu-report.json
 
@@ -12,11 +18,12 @@ PIP := $(BIN)/python -m pip install --quiet
 SOURCES = $(shell find csrc third_party -name '*.cpp' -o -name '*.h')
 CXX_FILES = $(SOURCES) $(shell find tests -name '*.cpp' -o -name '*.h')
 
+SYSTEM_PATH := $(PATH)
 export PATH := $(abspath $(BIN)):$(PATH)
-export WERROR ?= 1
+export WERROR ?= 0
 
 .PHONY: bench test conformance test-ecosystem test-vision test-install sanitize check-macos
-.PHONY: test-gpu test-simulated test-faults cuda-venv lint format build clean
+.PHONY: test-gpu test-simulated test-faults test-arm cuda-venv lint format build venv clean
 
 bench: build
 	$(BIN)/python -m torch_unimem bench transfer $(ARGS)
@@ -43,17 +50,21 @@ sanitize: build $(VENV)/.extra-test
 	$(BIN)/python tools/sanitize.py $(ARGS)
 
 check-macos: $(VENV)/.extra-macos-check
-	$(BIN)/python tools/check_macos.py
+	$(BIN)/python tools/check_macos.py $(ARGS)
 
-# With a GPU it installs nothing: it builds in place, offline, against the torch that $(PYTHON) has.
+test-arm: $(VENV)/.torch-$(TORCH)
+	$(BIN)/python tools/emulate_arm.py $(ARGS)
+
+# With a GPU it installs nothing: it builds in place, offline, against the torch that Python has.
 # Without one it runs on the simulated GPU.
 HAS_GPU = import torch; assert any(m.is_available() for m in (torch.cuda, torch.mps, torch.xpu))
+GPU_PYTHON = $(or $(PYTHON),python3)
 test-gpu:
-	@if $(PYTHON) -c '$(HAS_GPU)' 2>/dev/null; then \
-	  WERROR=0 $(PYTHON) setup.py --quiet build_ext --inplace && \
-	  $(PYTHON) tools/gpu_report.py $(REPORT); \
+	@if $(GPU_PYTHON) -c '$(HAS_GPU)' 2>/dev/null; then \
+	  $(GPU_PYTHON) setup.py --quiet build_ext --inplace && \
+	  $(GPU_PYTHON) tools/gpu_report.py $(REPORT); \
 	else \
-	  echo "$(PYTHON) has no torch that finds a GPU, so this runs on the simulated one."; \
+	  echo "$(GPU_PYTHON) has no torch that finds a GPU, so this runs on the simulated one."; \
 	  $(MAKE) test-simulated QUICK=; \
 	fi
 
@@ -71,7 +82,8 @@ cuda-venv:
 	PATH="$(abspath $(CUDA))/bin:$$PATH" pip install --quiet --no-build-isolation '.[simulated]'
 
 # The build is the compiler's share of the lint: it treats warnings as errors.
-lint: build $(VENV)/.extra-lint
+lint:
+	$(MAKE) WERROR=1 build $(VENV)/.extra-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -82,22 +94,25 @@ format: $(VENV)/.extra-lint
 	$(BIN)/ruff check --fix .
 	@$(BIN)/clang-format -i $(CXX_FILES)
 
-build: $(VENV)/.built
+build: $(VENV)/.built-$(WERROR)
 
 clean:
 	rm -rf build $(VENV) *.egg-info torch_unimem/*.so
 
-$(VENV)/.torch-$(TORCH):
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+# A venv that is made anew has lost its stamps, and this file is then newer than they were.
+$(VENV)/pyvenv.cfg: venv
+	@PATH="$(SYSTEM_PATH)" $(or $(PYTHON),python3) tools/make_venv.py $(VENV) $(TORCH) "$(PYTHON)"
+
+$(VENV)/.torch-$(TORCH): $(VENV)/pyvenv.cfg
 	$(PIP) 'pip>=24' 'setuptools>=77' ninja numpy 'torch==$(TORCH)'
 	rm -f $(VENV)/.torch-*
 	touch $@
 
-$(VENV)/.built: $(VENV)/.torch-$(TORCH) pyproject.toml setup.py $(SOURCES)
+$(VENV)/.built-$(WERROR): $(VENV)/.torch-$(TORCH) pyproject.toml setup.py $(SOURCES)
 	@echo "Compiling the extension; the first time takes a few minutes."
 	$(PIP) --no-build-isolation --editable .
-	touch $@
+	touch $@ $(VENV)/.built-0
 
-$(VENV)/.extra-%: pyproject.toml | $(VENV)/.built
+$(VENV)/.extra-%: pyproject.toml $(VENV)/pyvenv.cfg | build
 	$(PIP) --no-build-isolation --editable '.[$*]'
 	touch $@

@@ -40,6 +40,8 @@ def compile_flags() -> list[str]:
         flags += [*SANITIZERS, "-O1", "-g1", "-fno-omit-frame-pointer", "-DUNIMEM_SANITIZE"]
     if torch.distributed.is_available():
         flags.append("-DUSE_DISTRIBUTED")
+    if torch.xpu._is_compiled():
+        flags += ["-DUSE_XPU"]  # It moves a field of DispatchStub that we write.
     if os.environ.get("WERROR") == "1":
         flags.append("-Werror")
     return flags

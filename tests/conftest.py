@@ -3,6 +3,9 @@ import os
 import pytest
 import torch
 
+# These tests want the CPU's exact bits, also in child processes. tests/gpu has those for a GPU.
+os.environ.setdefault("TORCH_UNIMEM_ENGINE", "cpu")
+
 import torch_unimem
 
 if "PYTEST_XDIST_WORKER" in os.environ:

@@ -1,9 +1,11 @@
 """Importing this puts doubles/late_engine.cpp in the cuda engine's place.
 
-LATE_ENGINE names its kind. With TORCH_UNIMEM_ENGINE unset, every op then runs on it.
+LATE_ENGINE names its kind, and LATE_ENGINE_AS another engine's place. With TORCH_UNIMEM_ENGINE
+empty, every op then runs on it.
 """
 
 import ctypes
+import dataclasses
 import functools
 import os
 
@@ -18,14 +20,24 @@ LIBRARY = ctypes.CDLL(library("late", [DOUBLES / "late_engine.cpp"], torch_flags
 LIBRARY.late_engine_open.restype = ctypes.c_void_p
 
 
+opened = []  # The GPUs that this process has opened.
+
+
 @functools.cache
-def open_late_engine():
+def late_engine(index):
     kind = KINDS.index(os.environ.get("LATE_ENGINE", "buffers"))
-    return _C.engine_at_unsafe(
-        LIBRARY.late_engine_open(kind, "LATE_ENGINE_DISCRETE" not in os.environ)
-    )
+    discrete = str(index) in os.environ.get("LATE_ENGINE_DISCRETE", "")
+    return _C.engine_at_unsafe(LIBRARY.late_engine_open(kind, not discrete))
 
 
-gpus.GPUS["cuda"] = gpus.Gpu("late", lambda: True, lambda: True, open_late_engine, lambda _: "Late")
-if "TORCH_UNIMEM_ENGINE" not in os.environ:
-    set_flags(engine="cuda", self_check=False)  # That has tests of its own.
+name = os.environ.get("LATE_ENGINE_AS", "cuda")
+gpus.GPUS[name] = dataclasses.replace(
+    gpus.GPUS[name],
+    is_built=lambda: True,
+    count=lambda: int(os.environ.get("LATE_ENGINE_COUNT", 1)),
+    survey=lambda index: late_engine(index).facts,
+    open=lambda index: opened.append(index) or late_engine(index),
+    name_of=lambda _: "Late",
+)
+if not os.environ.get("TORCH_UNIMEM_ENGINE"):
+    set_flags(engine=name, self_check=False)  # That has tests of its own.

@@ -29,3 +29,13 @@ def library(name, sources, flags=(), headers=()):
             includes = [f"-I{ROOT / 'csrc'}", f"-I{ROOT / 'third_party'}"]
             subprocess.run([*compiler, *includes, *sources, *flags, "-o", path], check=True)
     return path
+
+
+def other_machine(folder, files):
+    """Return the variables under which the extension reads these files of /proc and /sys."""
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    preload = library("other-machine", [DOUBLES / "other_machine.cpp"], ["-ldl"])
+    earlier = os.environ.get("LD_PRELOAD", "")
+    return {"LD_PRELOAD": f"{earlier} {preload}".strip(), "OTHER_MACHINE": str(folder)}

@@ -6,6 +6,7 @@ from helpers import ROOT, run
 
 from torch_unimem.bench import contest
 from torch_unimem.bench.probes.networks import Gpt, resnet
+from torch_unimem.bench.processes import RowFailed
 from torch_unimem.bench.transfer import SIZES, sizes_that_fit, verdicts
 from torch_unimem.cli import main
 from torch_unimem.errors import CommandError
@@ -53,11 +54,51 @@ def test_the_other_suites_run_and_are_drawn(tmp_path):
     assert "models: speed over the stock CPU" in (tmp_path / "plot.svg").read_text()
 
 
-def test_a_path_with_other_values_ends_the_run():
-    contest._check("add", "unimem", "cpu", [1.0, 2.0], [1.0, 2.0])
+def test_a_path_with_other_values_gets_no_time():
+    contest._check("cpu", [1.0, 2.0], [1.0, 2.0])
     for wrong in (2.01, float("nan")):
-        with pytest.raises(CommandError, match="add on unimem gave other values"):
-            contest._check("add", "unimem", "cpu", [1.0, wrong], [1.0, 2.0])
+        with pytest.raises(RowFailed, match="gave other values"):
+            contest._check("cpu", [1.0, wrong], [1.0, 2.0])
+
+
+BREAKING = """
+import sys
+if "-c" in sys.orig_argv:  # A measuring process.
+    import os, torch
+    stock = torch.Tensor.{name}
+    def broken(self, *args, **kwargs):
+        if {condition}:
+            {failure}
+        return stock(self, *args, **kwargs)
+    torch.Tensor.{name} = broken
+"""
+
+
+@pytest.mark.parametrize(
+    ("failure", "reason"),
+    [("raise TypeError('no such thing')", "TypeError: no such thing"), ("os.abort()", "status -6")],
+)
+def test_a_failing_row_prints_its_reason_and_the_others_go_on(failure, reason, tmp_path):
+    condition = "self.numel() == 1024 and 'torch_unimem' not in sys.modules"
+    program = BREAKING.format(name="clone", condition=condition, failure=failure)
+    (tmp_path / "sitecustomize.py").write_text(program)
+    arguments = ["bench", "--sizes", "4k,8k", "--markdown"]
+    done = run("-m", "torch_unimem", *arguments, env={"PYTHONPATH": str(tmp_path)})
+    assert done.returncode == 0, done.stderr
+    (note,) = [line for line in done.stdout.splitlines() if line.startswith("Left out")]
+    assert "4 KiB to the device on host copy" in note
+    assert reason in note
+    assert "| 8 KiB | host copy |" in done.stdout
+
+
+def test_a_failing_row_of_ours_fails_the_run_and_not_the_other_rows(tmp_path):
+    program = BREAKING.format(name="relu", condition="not self.is_cpu", failure="os.abort()")
+    (tmp_path / "sitecustomize.py").write_text(program)
+    arguments = ["bench", "ops", "--quick", "--markdown"]
+    done = run("-m", "torch_unimem", *arguments, env={"PYTHONPATH": str(tmp_path)})
+    assert done.returncode == 1, done.stderr
+    assert "Left out relu, 16 elements on unimem: its process ended" in done.stdout
+    assert done.stdout.count("| unimem |") == 10
 
 
 def test_the_models_have_their_namesakes_sizes():

@@ -1,5 +1,3 @@
-import sys
-
 import pytest
 from helpers import run, run_script
 
@@ -46,20 +44,8 @@ def test_a_model_trains_across_devices():
     assert ours == theirs
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="NUMA is Linux's")
-def test_allocations_are_bound_to_the_devices_node():
-    policy = run_script("""
-        import ctypes, platform
-        u = torch.ones(2**22, device="unimem:0")
-        mode, nodes = ctypes.c_int(), ctypes.c_uint64()
-        call = {"x86_64": 239, "aarch64": 236}[platform.machine()]
-        arguments = ctypes.byref(mode), ctypes.byref(nodes), 65, ctypes.c_void_p(u.data_ptr()), 2
-        refused = ctypes.CDLL(None).syscall(call, *arguments)
-        print(json.dumps(None if refused else [mode.value, nodes.value]))
-    """)
-    if policy is None:
-        pytest.skip("this system forbids memory policies")
-    assert policy == [2, 1]  # MPOL_BIND, to node 0.
+def test_each_of_torchruns_ranks_has_a_device():
+    assert run_script("print(torch.unimem.device_count())", {"LOCAL_WORLD_SIZE": "48"}) == 48
 
 
 @pytest.mark.parametrize("value", ["0", "two", "2x", "1000"])

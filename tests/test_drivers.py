@@ -29,10 +29,11 @@ def harness():
     headers = [*ROOT.glob("third_party/*.h"), *ROOT.glob("csrc/engines/**/*.h")]
     sources += [ROOT / "csrc" / name for name in core]
     loaded = ctypes.CDLL(library("harness", sources, ["-ldl"], headers))
-    for name in ("open", "acquire", "metal_contents"):
+    for name in ("open", "acquire", "metal_contents", "metal_working_set"):
         getattr(loaded, f"harness_{name}").restype = POINTER
     loaded.harness_error.restype = ctypes.c_char_p
     loaded.harness_integrated.restype = loaded.harness_sees_all_memory.restype = ctypes.c_bool
+    loaded.harness_xpu_float64.restype = ctypes.c_bool
     return loaded
 
 
@@ -45,6 +46,7 @@ class Driver:
         path = shutil.copy(built, folder)  # A copy loads afresh.
         self.double = ctypes.CDLL(path)
         self.double.double_broken_rules.restype = ctypes.c_char_p
+        self.double.double_is_one_region.restype = ctypes.c_bool
         self.set(**{"max_buffer_length": 1 << 30} | settings)
         self.handle = POINTER(harness().harness_open(kind.encode(), path.encode()))
         if not self.handle:
@@ -102,10 +104,14 @@ def test_neighbours_and_overlaps_in_any_order_break_no_rule(kind, open_driver):
         if len(live) > rng.randrange(12):
             driver.release(live.pop(rng.randrange(len(live))))
         else:
-            mapping, found = driver.acquire(rng.randrange(40 * PAGE), rng.randrange(1, 3 * PAGE))
+            offset, size = rng.randrange(40 * PAGE), rng.randrange(1, 3 * PAGE)
+            mapping, found = driver.acquire(offset, size)
             live.append(mapping)
             served += found is not None
-            assert found or kind in ("cuda", "hip")  # Those refuse a partial overlap.
+            if kind == "metal":  # The others refuse a partial overlap.
+                assert found
+            elif found:
+                assert driver.double.double_is_one_region(POINTER(BASE + offset), POINTER(size))
     for mapping in live:
         driver.release(mapping)
     assert served > 500
@@ -151,7 +157,7 @@ def test_a_refusal_leaves_nothing_behind(kind, settings, open_driver):
 
 @pytest.mark.parametrize(
     ("kind", "pageable", "host_tables", "unregistered"),
-    [("cuda", 1, 1, True), ("cuda", 1, 0, False), ("hip", 1, 0, True), ("hip", 0, 1, False)],
+    [("cuda", 1, 1, True), ("cuda", 1, 0, False), ("hip", 1, 1, False)],
 )
 def test_where_no_registration_is_needed(kind, pageable, host_tables, unregistered, open_driver):
     driver = open_driver(kind, pageable=pageable, host_tables=host_tables)
@@ -163,6 +169,34 @@ def test_where_no_registration_is_needed(kind, pageable, host_tables, unregister
 def test_an_integrated_gpu_is_recognised(kind, integrated, open_driver):
     driver = open_driver(kind, integrated=integrated)
     assert harness().harness_integrated(driver.handle) == integrated
+
+
+@pytest.mark.parametrize("kind", ["cuda", "hip"])
+def test_a_pinned_block_beyond_4_gib_is_used_in_place(kind, open_driver):
+    driver = open_driver(kind)
+    driver.double.double_pin(POINTER(BASE), POINTER(2**32 + PAGE))
+    assert driver.acquire(PAGE, 2**32)[1] == (BASE + PAGE + SHIFT, 0)
+
+
+def test_level_zero_maps_more_than_its_largest_allocation(open_driver):
+    assert open_driver("xpu").acquire(0, 5 * 2**30)[1] == (BASE, 0)
+
+
+@pytest.mark.parametrize("lacks", [0, 1])
+def test_an_intel_gpu_without_float64_is_recognised(lacks, open_driver):
+    assert harness().harness_xpu_float64(open_driver("xpu", no_float64=lacks).handle) != lacks
+
+
+def test_metal_is_asked_for_its_working_set(open_driver):
+    driver = open_driver("metal", working_set=48 * 2**30)
+    assert harness().harness_metal_working_set(driver.handle) == 48 * 2**30
+
+
+def test_asking_for_facts_makes_no_cuda_context(open_driver):
+    driver = open_driver("cuda")
+    assert driver.get("contexts") == 0
+    driver.release(driver.acquire(0, PAGE)[0])
+    assert driver.get("contexts") == 1
 
 
 def test_only_shared_metal_buffers_have_a_host_address(open_driver):
@@ -186,8 +220,8 @@ def test_a_forked_child_never_calls_the_driver(kind, open_driver):
 @pytest.mark.parametrize(
     ("kind", "setting", "message"),
     [
-        ("cuda", "no_device", "cuInit failed with CUDA error 100"),
-        ("hip", "no_device", "HIP has no device 0"),
+        ("cuda", "no_device", "cuInit failed with CUDA error 100: no CUDA-capable device"),
+        ("hip", "no_device", "HIP has no device 0: invalid device ordinal"),
         ("xpu", "no_device", "Level Zero found no GPU driver"),
         ("xpu", "opencl", "does not run on Level Zero"),
     ],

@@ -1,11 +1,11 @@
-"""Choosing an engine, lend(), and the rest of the tests again on an engine that is late."""
+"""Absent engines, lend(), and the rest of the tests again on an engine that is late."""
 
 import json
 import sys
 
 import pytest
 import torch
-from helpers import ROOT, U, assert_same, data, run, run_script
+from helpers import ROOT, U, assert_same, data, run
 
 from torch_unimem import get_flags, lend, set_flags, shares_memory
 from torch_unimem.engines.gpus import GPUS
@@ -46,7 +46,9 @@ def test_lend_refuses_bad_input(tensor, engine, error, message):
 
 
 def on_late_engine(*arguments, **environment):
-    return run("-m", *arguments, env={"PYTHONPATH": str(TESTS), **environment})
+    return run(
+        "-m", *arguments, env={"PYTHONPATH": str(TESTS), "TORCH_UNIMEM_ENGINE": ""} | environment
+    )
 
 
 def pytest_on_late_engine(*arguments, **environment):
@@ -79,49 +81,3 @@ def test_the_conformance_sample_passes_on_a_late_engine():
     report = conformance_on_late_engine("--sample", "800")
     assert (report["failures"], report["ok"]) == ({}, True)
     assert report["total"]["passed"] > 1500
-
-
-CHOOSE = """
-    from torch_unimem.engines import choice, verdicts
-    checks, ask = [], verdicts._ask_child
-    verdicts._ask_child = lambda name: checks.append(name) or ask(name)
-    torch.unimem.set_flags(engine="auto")
-    assert not checks
-    with torch.unimem.audit() as report:
-        torch.ones(2**20, device="unimem").sum().item()
-    try:
-        forced = torch.unimem.set_flags(engine="cuda")
-    except RuntimeError as error:
-        forced = str(error)
-    print(json.dumps([report.launches > 0, len(checks), choice.why_not_automatic("cuda"), forced]))
-"""
-
-
-@pytest.fixture
-def choose(tmp_path):
-    """Run CHOOSE in a process tree in which the late engine is the GPU."""
-    (tmp_path / "sitecustomize.py").write_text("import late_engine")
-    common = {"PYTHONPATH": f"{tmp_path}:{TESTS}", "XDG_CACHE_HOME": str(tmp_path)}
-    return lambda **more: run_script(CHOOSE, common | {"TORCH_UNIMEM_ENGINE": "cpu"} | more)
-
-
-@linux_only
-def test_auto_takes_a_unified_gpu_and_checks_it_once_for_each_driver(choose):
-    assert choose() == [True, 1, None, None]
-    assert choose() == [True, 0, None, None]
-    assert choose(LATE_ENGINE_DRIVER="2") == [True, 1, None, None]
-
-
-@linux_only
-def test_auto_passes_over_a_discrete_gpu_which_can_still_be_named(choose):
-    used, _, why, forced = choose(LATE_ENGINE_DISCRETE="1")
-    assert (used, forced) == (False, None)
-    assert "no coherent link" in why
-
-
-@linux_only
-def test_a_gpu_that_loses_atomic_adds_is_never_used(choose):
-    used, _, why, forced = choose(LATE_ENGINE_LOSES="aten::index_add_")
-    assert not used
-    assert "index_add_ gave wrong values" in why
-    assert "failed its self-check" in forced

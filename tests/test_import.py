@@ -23,7 +23,8 @@ def import_beside(version):
 
 
 @pytest.mark.parametrize(
-    ("version", "named"), [("2.99.0+cpu", "2.99.0"), (f"{RELEASE}+git1a2b",) * 2]
+    ("version", "named"),
+    [("2.99.0+cpu", "2.99.0"), (f"{RELEASE}+git1a2b",) * 2, (f"{RELEASE}+xpu",) * 2],
 )
 def test_another_torch_is_an_import_error_with_the_commands_that_mend_it(version, named):
     message = last_error(import_beside(version))

@@ -3,6 +3,7 @@ import sys
 import pytest
 import torch
 from helpers import U, run_script
+from native import other_machine
 
 MIB = 2**20
 ATTEMPT = """
@@ -54,8 +55,9 @@ SYSTEMS = {
         "sys/fs/cgroup/memory/ours/memory.limit_in_bytes": str(1000 * MIB),
         "sys/fs/cgroup/memory/ours/memory.usage_in_bytes": str(700 * MIB),
     },
-    "node": MEMINFO
+    "cpuset": MEMINFO
     | {
+        "proc/self/status": "Name:\tpython\nMems_allowed_list:\t0\n",
         "sys/devices/system/node/has_memory": "0-1\n",
         "sys/devices/system/node/node0/meminfo": f"Node 0 MemTotal: {1000 * 1024} kB\n"
         f"Node 0 MemFree: {250 * 1024} kB\nNode 0 Inactive(file): {50 * 1024} kB\n",
@@ -63,19 +65,17 @@ SYSTEMS = {
 }
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="these files are Linux's")
 @pytest.mark.parametrize("files", SYSTEMS.values(), ids=SYSTEMS)
 def test_the_tightest_limit_holds_and_untouched_tensors_count(files, tmp_path):
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    info, message = run_script(f"""{ATTEMPT}
-        torch_unimem._C.set_system_root_unsafe({str(tmp_path)!r})
+    body = f"""{ATTEMPT}
         untouched = attempt(200).view(-1)
         message = attempt(200)
         untouched.fill_(1)  # A real system would now report less.
         attempt(200).view(-1)
         print(json.dumps([torch.unimem.mem_get_info(), message]))
-    """)
+    """
+    info, message = run_script(body, other_machine(tmp_path, files))
     assert info == [300 * MIB, 1000 * MIB]
     assert "of 1000.00 MiB" in message
 

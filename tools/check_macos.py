@@ -1,6 +1,7 @@
 """Compiles and links the extension for arm64 macOS, with zig, against the real torch wheel.
 
-The result carries zig's C++ runtime, so it is a check and cannot be shipped.
+The result carries zig's C++ runtime, so it is a check and cannot be shipped. An argument
+names another release of torch than the installed one.
 """
 
 import os
@@ -16,7 +17,7 @@ from macholib.MachO import MachO
 from macholib.SymbolTable import SymbolTable
 
 ROOT = Path(__file__).resolve().parent.parent
-TORCH = version("torch").partition("+")[0]
+TORCH = sys.argv[1] if sys.argv[1:] else version("torch").partition("+")[0]
 WORK = ROOT / "build" / f"macos-{TORCH}"
 ZIG = [sys.executable, "-m", "ziglang", "c++", "-target", "aarch64-macos.14.0"]
 UNRESOLVED = (0, 0xFE)  # The library ordinals of a symbol that no linked library has.
@@ -38,7 +39,8 @@ def compile_folder(sources: list[Path], torch: Path) -> Path:
     source = WORK / "-".join(sources[0].relative_to(ROOT).parts)
     source.write_text("".join(f'#include "{path}"\n' for path in sources))
     target = source.with_suffix(".o")
-    flags = ["-std=c++20", "-O0", "-g0", "-fno-sanitize=undefined", "-fPIC", "-Wall", "-Werror"]
+    flags = ["-std=c++20", "-O0", "-g0", "-fno-sanitize=undefined", "-fPIC", "-Werror"]
+    flags += ["-Wall", "-Wextra", "-Wsign-compare", "-Wunreachable-code"]  # The last are Python's.
     flags += [
         "-DAT_PER_OPERATOR_HEADERS",
         "-DUSE_DISTRIBUTED",

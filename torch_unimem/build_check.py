@@ -16,8 +16,8 @@ _PIP = f"{shlex.quote(sys.executable)} -m pip install"
 
 
 def _release(version: str) -> str:
-    """Official builds of a release differ only in their GPUs. Any other suffix names a commit."""
-    return re.sub(r"\+(cpu|cu\d+|rocm[\d.]+|xpu)$", "", version)
+    """These builds of a release have one ABI. XPU's differs, and other suffixes name a commit."""
+    return re.sub(r"\+(cpu|cu\d+|rocm[\d.]+)$", "", version)
 
 
 def _source() -> list[str] | None:

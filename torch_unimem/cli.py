@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from rich.console import Console
 
+from torch_unimem import settings
 from torch_unimem.bench import command as bench
 from torch_unimem.conformance import command as conformance
 from torch_unimem.errors import CommandError
@@ -48,6 +49,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
     command = _COMMANDS[options.command]
     try:
+        if settings.refused and command is not info:
+            raise CommandError(settings.refused)
         if options.json not in (None, "-"):
             check_writable(Path(options.json))
         report = command.run(options)

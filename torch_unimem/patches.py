@@ -182,7 +182,7 @@ def _wait_before_swapping_bytes() -> None:
             torch.accelerator.synchronize(self.device)
         stock(self, dtype)
 
-    torch.UntypedStorage.byteswap = byteswap  # type: ignore[method-assign]
+    torch.UntypedStorage.byteswap = byteswap  # type: ignore[assignment]
 
 
 def _give_gloo_the_device(module: Any) -> None:

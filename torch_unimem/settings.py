@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -37,6 +38,8 @@ _FLAGS = {
 
 _values = {name: flag.choices[0] for name, flag in _FLAGS.items()}
 _lock = ProcessLock()
+# Why the environment's flags could not be set. Only our own commands go on then, to say so.
+refused: str | None = None
 
 
 def _check(name: str, value: object, source: str) -> None:
@@ -80,8 +83,24 @@ def flags(**values: Any) -> Iterator[None]:
         set_flags(**{name: before[name] for name in values})
 
 
+def _is_our_command() -> bool:
+    started = os.path.basename(sys.argv[0]) if sys.argv else ""
+    return started == "torch-unimem" or (started == "-m" and "torch_unimem" in sys.orig_argv)
+
+
 def load_environment() -> None:
     """Take each flag from `TORCH_UNIMEM_<NAME>`, where that is set and not empty."""
+    global refused
+    try:
+        _load_environment()
+    except (RuntimeError, ValueError) as error:
+        if not _is_our_command():
+            raise
+        refused = str(error)
+        set_flags(**get_flags())
+
+
+def _load_environment() -> None:
     values = get_flags()
     for name, flag in _FLAGS.items():
         variable = _PREFIX + name.upper()

@@ -25,6 +25,7 @@ jobs:
           - { runner: ubuntu-24.04, command: make test TORCH=2.11.0 }
           - { runner: ubuntu-24.04, command: make test TORCH=2.16.0 }
           - { runner: ubuntu-24.04, command: make test-vision test-install }
+          - { runner: ubuntu-24.04-arm, command: make test }
           - { runner: macos-15, command: make test }
     steps:
       - uses: actions/checkout@v4

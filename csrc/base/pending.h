@@ -1,4 +1,4 @@
-// What the folders below the engines know of a GPU's unfinished work.
+// What the folders below the engines know of a GPU's unfinished work, and of its memory.
 //
 // Note [Freed bytes may still be in use]
 // Nothing holds a kernel's operands while it is queued. A freed pool block goes straight to the
@@ -12,9 +12,15 @@
 
 namespace unimem::pending {
 
+struct WorkingSet {
+  size_t limit = 0;  // Zero is no limit.
+  size_t used = 0;
+};
+
 struct Hooks {
   void (*wait)();
   void (*keep)(std::shared_ptr<void> bytes, size_t nbytes);
+  WorkingSet (*working_set)();
 };
 
 inline std::atomic<const Hooks*> hooks{nullptr};  // Null until a GPU engine has been active.
@@ -27,6 +33,12 @@ inline void wait() {
 // Drops `bytes` once the work that is queued now is done, and does not wait for that.
 inline void keep(std::shared_ptr<void> bytes, size_t nbytes) {
   if (const Hooks* current = hooks) current->keep(std::move(bytes), nbytes);
+}
+
+// How much memory the GPU should be given at once, and how much it has been.
+inline WorkingSet working_set() {
+  const Hooks* current = hooks;
+  return current ? current->working_set() : WorkingSet{};
 }
 
 }  // namespace unimem::pending

@@ -2,6 +2,7 @@
 #include "engines/engine.h"
 #include "engines/native_results.h"
 #include "engines/queue.h"
+#include "engines/registry.h"
 #include "ops/gpu_routes.h"
 #include "pool/allocators.h"
 #include "tensor/open_loan.h"
@@ -16,20 +17,21 @@ py::handle engine_chooser;
 void bind_engines(py::module_& module) {
   using without_gil = py::call_guard<py::gil_scoped_release>;
   constexpr auto kept = py::return_value_policy::reference;
+  py::class_<EngineFacts>(module, "EngineFacts")
+      .def_readonly("integrated", &EngineFacts::integrated)
+      .def_readonly("unified", &EngineFacts::unified)
+      .def_readonly("maps_host_memory", &EngineFacts::maps_host_memory)
+      .def_readonly("driver_version", &EngineFacts::driver_version)
+      .def_readonly("working_set_bytes", &EngineFacts::working_set_bytes);
   py::class_<Engine, std::unique_ptr<Engine, py::nodelete>>(module, "Engine")
       .def_property_readonly("device", &Engine::device)
+      .def_property_readonly("facts", &Engine::facts)
       .def_property_readonly("lost", &queue::is_lost)
-      .def("supports", &Engine::supports)
-      .def_property_readonly("integrated",
-                             [](const Engine& engine) { return engine.facts().integrated; })
-      .def_property_readonly("unified", [](const Engine& engine) { return engine.facts().unified; })
-      .def_property_readonly("maps_host_memory",
-                             [](const Engine& engine) { return engine.facts().maps_host_memory; })
-      .def_property_readonly("driver_version",
-                             [](const Engine& engine) { return engine.facts().driver_version; });
-  module.def("open_cuda_engine", checked([] { return &open_cuda_engine(); }), kept);
-  module.def("open_mps_engine", checked([] { return &open_metal_engine(); }), kept);
-  module.def("open_xpu_engine", checked([] { return &open_xpu_engine(); }), kept);
+      .def("supports", &Engine::supports);
+  module.def("survey_gpu",
+             checked([](c10::Device gpu) { return gpu_kind(gpu.type()).survey(gpu.index()); }));
+  module.def("open_gpu",
+             checked([](c10::Device gpu) { return gpu_kind(gpu.type()).open(gpu.index()); }), kept);
   module.def(
       "engine_at_unsafe", [](uintptr_t address) { return reinterpret_cast<Engine*>(address); },
       kept);

@@ -1,7 +1,6 @@
 #include "bindings/bindings.h"
 #include "pool/pool.h"
 #include "pool/pool_statistics.h"
-#include "pool/system_memory.h"
 #include "storage/adopted.h"
 
 namespace unimem {
@@ -16,7 +15,6 @@ void bind_memory(py::module_& module) {
   module.def("reserve", torch::wrap_pybind_function_no_gil(pool::reserve));
   module.def("set_limit", &pool::set_limit);
   module.def("adopted_bytes", &adopted_bytes);
-  module.def("set_system_root_unsafe", &set_system_root_unsafe);
 }
 
 }  // namespace unimem

@@ -105,7 +105,7 @@ void run_on_cpu(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* 
 
 void run(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack,
          c10::Device device) {
-  Engine* engine = queue::active_engine();
+  Engine* engine = queue::active_engine(device.index());
   if (engine && !device.is_cpu() && try_launch(*engine, op, keys, stack, device)) return;
   run_on_cpu(op, keys, stack, device);
 }

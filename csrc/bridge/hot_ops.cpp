@@ -77,7 +77,8 @@ template <typename Op, typename... Parameters>
 struct Hot<Op, at::Tensor(Parameters...)> {
   static at::Tensor call(c10::DispatchKeySet keys, Parameters... arguments) {
     ShortCut cut;
-    if (!queue::active_engine() && (cut.allows(arguments) && ...) && cut.operands > 0) {
+    if (!queue::chosen_engine() && (cut.allows(arguments) && ...) && cut.operands > 0 &&
+        !queue::active_engine(cut.device.index())) {
       Loan loan(/*engine=*/nullptr, Loan::Term::TorchKernel);
       if (loan.has_spares(cut.operands)) {
         queue::fence();

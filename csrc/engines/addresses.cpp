@@ -1,5 +1,7 @@
 #include "engines/addresses.h"
 
+#include <c10/core/Allocator.h>
+
 #include "base/locks.h"
 #include "engines/engine.h"
 #include "engines/queue.h"
@@ -13,17 +15,33 @@ namespace {
 
 using Visit = c10::function_ref<void(Extent, Attachments&)>;
 
+Regions& regions_of(Engine& engine) {
+  static auto& all = *new std::map<Engine*, Regions>();
+  const std::lock_guard lock(mutex_for(Lock::Engine));
+  return all.try_emplace(&engine, engine.mapper()).first->second;
+}
+
+void warn_if_past_working_set(Engine& engine, size_t mapped) {
+  using c10::CachingAllocator::format_size;
+  const size_t limit = engine.facts().working_set_bytes;
+  if (limit == 0 || mapped <= limit) return;
+  TORCH_WARN_ONCE("unimem has given the GPU ", format_size(mapped), ", which is more than its ",
+                  "recommended working set of ", format_size(limit), ". The system may swap, or ",
+                  "abort the GPU's work. Use a smaller model or dtype, or engine=\"cpu\".");
+}
+
 std::shared_ptr<Mapping> map_for(Engine& engine, Extent bytes) {
   if (engine.mapper().rules().sees_all_memory) {
     return std::make_shared<Mapping>(bytes.begin, const_cast<char*>(bytes.begin), true);
   }
-  static auto& all = *new std::map<Engine*, Regions>();
-  std::unique_lock lock(mutex_for(Lock::Engine));
-  Regions& regions = all.try_emplace(&engine, engine.mapper()).first->second;
-  lock.unlock();
-  if (auto mapping = regions.acquire(bytes); mapping->locate(bytes.begin)) return mapping;
-  queue::fence();  // Freed bytes that are still mapped may have been in the way.
-  return regions.acquire(bytes);
+  Regions& regions = regions_of(engine);
+  auto mapping = regions.acquire(bytes);
+  if (!mapping->locate(bytes.begin)) {
+    queue::fence();  // Freed bytes that are still mapped may have been in the way.
+    mapping = regions.acquire(bytes);
+  }
+  warn_if_past_working_set(engine, regions.mapped_bytes());
+  return mapping;
 }
 
 // `with_owner` visits whatever owns the bytes at `address`, or returns false. The result is null
@@ -78,6 +96,10 @@ std::optional<NativeBytes> locate(Engine& engine, const c10::Storage& storage, s
 
 std::optional<NativeBytes> locate_in_pool(Engine& engine, const void* block) {
   return mapping_of_segment(engine, block)->locate(block);
+}
+
+size_t mapped_bytes(Engine& engine) {
+  return regions_of(engine).mapped_bytes();
 }
 
 c10::Storage adopt_native(Engine& engine, const c10::Storage& native, void* address,

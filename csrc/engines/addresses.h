@@ -15,6 +15,9 @@ std::optional<NativeBytes> locate(Engine& engine, const c10::Storage& storage, s
 // The same for a block of the pool.
 std::optional<NativeBytes> locate_in_pool(Engine& engine, const void* block);
 
+// How much of the host's memory the engine has mapped.
+size_t mapped_bytes(Engine& engine);
+
 // A storage on `device` that takes over one which a kernel allocated. The host must be able to see
 // that one at `address`.
 c10::Storage adopt_native(Engine& engine, const c10::Storage& native, void* address,

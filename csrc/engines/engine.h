@@ -24,6 +24,7 @@ struct EngineFacts {
   bool unified;     // It does that, or has a coherent link to the host.
   bool maps_host_memory;
   std::string driver_version;
+  size_t working_set_bytes = 0;  // How much the GPU should be given at once. Zero is no limit.
 };
 
 // Engines are never destroyed, because mappings refer to them until exit.
@@ -62,13 +63,5 @@ class Engine {
     return c10::computeDispatchKey(at::kFloat, at::kStrided, device());
   }
 };
-
-// The kinds of GPU that this torch has kernels for. It starts no driver.
-std::vector<c10::DeviceType> built_gpus();
-
-// Each throws std::runtime_error, which says what is missing.
-Engine& open_cuda_engine();
-Engine& open_metal_engine();
-Engine& open_xpu_engine();
 
 }  // namespace unimem

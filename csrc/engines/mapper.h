@@ -12,7 +12,6 @@ class Mapper {
   enum class Overlap {
     Allowed,  // Regions are independent objects, so each range gets its own.
     Refused,  // A range must lie in one region, which overlaps no other.
-    Tiled,    // Regions never overlap, but keep the host's addresses, so a range may span several.
   };
 
   struct Rules {

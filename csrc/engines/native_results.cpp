@@ -51,8 +51,9 @@ c10::DataPtr allocate_natively(c10::Allocator* self, size_t nbytes) {
 }  // namespace
 
 void lend_pool_to(c10::Allocator& allocator) {
-  auto* table = new VirtualTable();
   void** stock = VirtualTable::of(allocator);
+  if (stock[slot_of_allocate()] == reinterpret_cast<void*>(&allocate_natively)) return;
+  auto* table = new VirtualTable();
   std::copy_n(stock - 2, 2, table->header);
   std::copy_n(stock, VirtualTable::kSlots, table->slots);
   table->stock_allocate = reinterpret_cast<VirtualTable::Allocate>(

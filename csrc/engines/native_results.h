@@ -15,7 +15,7 @@ namespace unimem {
 
 class Engine;
 
-// Once for each allocator, before the engine's first launch.
+// Call it before the engine's first launch.
 void lend_pool_to(c10::Allocator& allocator);
 
 // While one lives, what this thread allocates on `engine` comes from `device`'s pool, provided that

@@ -8,6 +8,7 @@
 #include "base/audit.h"
 #include "base/locks.h"
 #include "base/pending.h"
+#include "engines/addresses.h"
 #include "engines/engine.h"
 #include "engines/kept_bytes.h"
 #include "storage/lazy_copy.h"
@@ -16,7 +17,7 @@ namespace unimem::queue {
 namespace {
 
 std::atomic<Engine*> active{nullptr};
-std::atomic<void (*)()> pending_chooser{nullptr};
+std::atomic<Chooser> pending_chooser{nullptr};
 
 std::atomic<Engine*> busy{nullptr};  // Was given the work that is not yet known to be done.
 std::atomic<int> launching{0};
@@ -87,6 +88,12 @@ void keep(std::shared_ptr<void> bytes, size_t nbytes) {
   if (kept.is_crowded()) crowded = true;
 }
 
+pending::WorkingSet working_set() {
+  Engine* engine = active;
+  if (!engine) return {};
+  return {engine->facts().working_set_bytes, mapped_bytes(*engine)};
+}
+
 // A child gets finished bytes, and the cpu engine: no GPU driver survives a fork.
 void before_fork() {
   try {
@@ -108,14 +115,14 @@ void in_child() {
 void watch_forks_and_frees() {
   // Registered after the locks' handlers, so it runs before they are taken.
   [[maybe_unused]] static const int once = pthread_atfork(before_fork, nullptr, in_child);
-  static constexpr pending::Hooks hooks{&fence, &keep};
+  static constexpr pending::Hooks hooks{&fence, &keep, &working_set};
   pending::hooks = &hooks;
 }
 
 }  // namespace
 
-Engine* active_engine() {
-  if (const auto choose = pending_chooser.load()) choose();
+Engine* active_engine(int index) {
+  if (const auto choose = pending_chooser.load()) choose(index);
   return active;
 }
 
@@ -130,7 +137,7 @@ void set_active_engine(Engine* engine) {
   pending_chooser = nullptr;
 }
 
-void choose_lazily(void (*chooser)()) {
+void choose_lazily(Chooser chooser) {
   set_active_engine(nullptr);
   pending_chooser = chooser;
 }

@@ -18,14 +18,16 @@ class Engine;
 
 namespace queue {
 
-// Null for the cpu engine. The first call after choose_lazily() runs the chooser.
-Engine* active_engine();
+// Null for the cpu engine. The first call after choose_lazily() runs the chooser, and tells it the
+// `index` of the unimem device that is at work, if that is known.
+Engine* active_engine(int index = -1);
 // The same, but null if the choice is still to be made.
 Engine* chosen_engine();
 // Finishes the old engine's work first.
 void set_active_engine(Engine* engine);
 // Puts off the choice, which can be slow, until an op needs it. `chooser` sets the active engine.
-void choose_lazily(void (*chooser)());
+using Chooser = void (*)(int index);
+void choose_lazily(Chooser chooser);
 bool is_lost(const Engine& engine);
 
 // Lives for as long as a thread may be queueing work on `engine`.

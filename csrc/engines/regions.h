@@ -1,9 +1,9 @@
 // Shares a driver's regions among the ranges that need them, within the driver's rules.
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <memory>
-#include <vector>
 
 #include "engines/mapper.h"
 
@@ -42,7 +42,7 @@ class Mapping {
   void* handle_;
   bool handle_is_address_;
   Regions* regions_ = nullptr;
-  std::vector<Entry*> entries_;
+  Entry* entry_ = nullptr;
 };
 
 class Regions {
@@ -52,18 +52,19 @@ class Regions {
   // Never null: a refusal is a mapping that locates nothing.
   std::shared_ptr<Mapping> acquire(Extent bytes);
 
+  size_t mapped_bytes() const { return mapped_bytes_; }
+
  private:
   friend class Mapping;
   using Entry = Mapping::Entry;
 
-  bool cover(Extent range, Mapping& mapping);
-  bool add(Extent range, Mapping& mapping);
-  Entry* first_ending_after(const char* address) const;
-  void release(const std::vector<Entry*>& entries);
+  Entry* add(Extent range);
+  void release(Entry* entry);
 
   Mapper& mapper_;
   const Mapper::Rules rules_;
   const int process_;
+  std::atomic<size_t> mapped_bytes_{0};
   std::map<const char*, Entry*> by_end_;  // Unused where overlap is allowed.
 };
 

@@ -25,26 +25,16 @@ c10::Allocator* allocator_of(c10::Device device) {
 
 }  // namespace
 
-std::vector<c10::DeviceType> built_gpus() {
-  const auto empty = c10::Dispatcher::singleton().findSchemaOrThrow("aten::empty", "memory_format");
-  std::vector<c10::DeviceType> gpus{c10::kCUDA, c10::kMPS, c10::kXPU};
-  std::erase_if(gpus, [&](c10::DeviceType gpu) {
-    return !empty.hasKernelForDispatchKey(c10::computeDispatchKey(at::kFloat, at::kStrided, gpu));
-  });
-  return gpus;
-}
-
 // XPU has no default stream, so there it is the one that is current now.
-TorchGpuEngine::TorchGpuEngine(c10::DeviceType type)
-    : guard_(started(type)),
-      stream_(type == c10::kXPU ? guard_.getStream(guard_.getDevice())
-                                : guard_.getDefaultStream(guard_.getDevice())),
+TorchGpuEngine::TorchGpuEngine(c10::Device device)
+    : guard_(started(device.type())),
+      stream_(device.is_xpu() ? guard_.getStream(device) : guard_.getDefaultStream(device)),
       allocator_(allocator_of(stream_.device())) {}
 
 void TorchGpuEngine::launch(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                             torch::jit::Stack* stack) {
   c10::OptionalStreamGuard on_default_stream;
-  if (guard_.getStream(stream_.device()) != stream_) on_default_stream.reset_stream(stream_);
+  if (guard_.getStream(guard_.getDevice()) != stream_) on_default_stream.reset_stream(stream_);
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   op.redispatchBoxed(keys, stack);
 }

@@ -7,7 +7,7 @@
 
 namespace unimem {
 
-// Launches on the device's default stream, whichever stream the calling thread has set.
+// Launches on the device's default stream, whichever device and stream the thread has set.
 class TorchGpuEngine : public Engine {
  public:
   c10::Device device() const override { return stream_.device(); }
@@ -19,8 +19,8 @@ class TorchGpuEngine : public Engine {
   std::optional<c10::Event> record(bool timed) override;
 
  protected:
-  // Starts torch's support for `type`, and takes its current device.
-  explicit TorchGpuEngine(c10::DeviceType type);
+  // Starts torch's support for the device.
+  explicit TorchGpuEngine(c10::Device device);
 
  private:
   const c10::impl::VirtualGuardImpl guard_;

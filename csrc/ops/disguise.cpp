@@ -1,5 +1,6 @@
 #include "ops/disguise.h"
 
+#include <c10/core/DeviceGuard.h>
 #include <c10/util/ScopeExit.h>
 
 #include "base/library.h"
@@ -96,6 +97,7 @@ void run_in_disguise(Engine& engine, const c10::OperatorHandle& op, Stack* stack
   const Roles cast{engine.device(), (*stack)[base].toTensor().device()};
   const auto restore =
       c10::make_scope_exit([outer = std::exchange(roles, &cast)] { roles = outer; });
+  const c10::DeviceGuard current(cast.native);  // cuDNN's dropout state is the current device's.
   change_values(*stack, base, disguised);
   {
     // Inside a __torch_dispatch__, the key is among those that are excluded.

@@ -10,6 +10,7 @@
 #include "bridge/placement.h"
 #include "bridge/values.h"
 #include "engines/queue.h"
+#include "engines/registry.h"
 #include "move/retag.h"
 #include "ops/disguise.h"
 
@@ -44,11 +45,16 @@ bool has_own_route(const Engine& engine, const c10::OperatorHandle& op, Argument
       draws_random_numbers(op.schema(), arguments)) {
     return false;
   }
-  if (name.ends_with("_cell")) return false;
+  if (name.ends_with("_cell") || name == "aten::rms_norm") return engine.device().is_mps();
   if (name.ends_with("softmax")) return arguments[0].toTensor().scalar_type() == at::kHalf;
   if (name == "aten::group_norm") return !arguments[0].toTensor().is_contiguous();
   if (name == "aten::scaled_dot_product_attention") return true;
   return !engine.device().is_cuda() || at::globalContext().userEnabledCuDNN();
+}
+
+void run_composite_for_gpu(const c10::OperatorHandle& op, Stack* stack) {
+  if (try_gpu_route(op, stack)) return;
+  op.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, *stack);
 }
 
 template <bool kAboveAutograd>
@@ -66,11 +72,12 @@ void gpu_kernel_or_composite(const c10::OperatorHandle& op, c10::DispatchKeySet 
 
 }  // namespace
 
-void run_composite_for_gpu(const c10::OperatorHandle& op, Stack* stack) {
+bool try_gpu_route(const c10::OperatorHandle& op, Stack* stack) {
   const Arguments arguments = torch::jit::last(*stack, op.schema().arguments().size());
   Engine* engine = engine_for(op, arguments);
-  if (engine && has_own_route(*engine, op, arguments)) return run_in_disguise(*engine, op, stack);
-  op.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, *stack);
+  if (!engine || !has_own_route(*engine, op, arguments)) return false;
+  run_in_disguise(*engine, op, stack);
+  return true;
 }
 
 void register_gpu_kernel_or_composite(const c10::OperatorName& name) {
@@ -99,6 +106,8 @@ void register_gpu_routes() {
                                  "grid_sampler",
                                  "ctc_loss.IntList",
                                  "ctc_loss.Tensor"};
+  // Its kernel needs a weight and has no backward, which the composite knows only of "mps".
+  if (std::count(gpus.begin(), gpus.end(), c10::kMPS) > 0) names.push_back("rms_norm");
   // Inference mode skips the autograd key, so each route is registered under both.
   for (auto key : {DispatchKey::AutogradPrivateUse1, DispatchKey::PrivateUse1}) {
     for (const char* name : names) {

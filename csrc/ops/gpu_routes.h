@@ -5,8 +5,9 @@
 
 namespace unimem {
 
-// Runs an op's composite kernel, on the GPU's route if there is an engine that can take it.
-void run_composite_for_gpu(const c10::OperatorHandle& op, torch::jit::Stack* stack);
+// Runs an op's composite kernel on the GPU's own route. False, with nothing done, if there is no
+// engine that can take one.
+bool try_gpu_route(const c10::OperatorHandle& op, torch::jit::Stack* stack);
 
 // For an op, such as _fused_rms_norm, that a GPU has a kernel and a derivative for, and that is a
 // composite everywhere else.

@@ -2,6 +2,7 @@
 
 #include "bridge/bridge.h"
 #include "bridge/placement.h"
+#include "engines/registry.h"
 #include "move/jagged.h"
 #include "move/move.h"
 #include "move/view_replay.h"

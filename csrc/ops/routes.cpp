@@ -5,6 +5,7 @@
 #include <ATen/ops/dropout_native.h>
 #include <ATen/ops/empty_like.h>
 
+#include "base/audit.h"
 #include "base/flags.h"
 #include "bridge/host_autocast.h"
 #include "bridge/values.h"
@@ -15,7 +16,6 @@
 #include "ops/register.h"
 #include "pool/allocators.h"
 #include "tensor/alias.h"
-#include "base/audit.h"
 
 namespace unimem {
 namespace {
@@ -52,27 +52,22 @@ int64_t choose_attention(const at::Tensor& query, const at::Tensor& key, const a
                                            enable_gqa);
 }
 
-// Off the CPU, torch's LSTMs and GRUs call fused cells, which the CPU has no kernel for.
-const char* reason_for_cpu_rnn(const Engine& engine, const c10::OperatorHandle& op,
-                               const at::Tensor& input) {
-  if (!engine.supports(input.scalar_type())) return "the engine lacks its dtype";
+// Given unimem tensors, torch's LSTMs and GRUs call fused cells, which the CPU has no kernel for.
+bool can_run_cells(const Engine& engine, const at::Tensor& input) {
   static const auto cell =
       c10::Dispatcher::singleton().findSchemaOrThrow("aten::_thnn_fused_gru_cell", "");
-  const std::string& name = op.schema().name();
-  const bool needs_no_cell =
-      name.starts_with("aten::rnn_") || (engine.device().is_mps() && name == "aten::lstm" &&
-                                         op.schema().overload_name() == "input");
-  return needs_no_cell || cell.hasKernelForDispatchKey(engine.key()) ? nullptr
-                                                                     : "the engine has no cell";
+  return engine.supports(input.scalar_type()) && cell.hasKernelForDispatchKey(engine.key());
 }
 
 // On the cpu engine, runs a whole composite on differentiable CPU views of its operands.
 void run_rnn(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const size_t base = stack->size() - op.schema().arguments().size();
   if (const Engine* engine = queue::active_engine()) {
-    const char* reason = reason_for_cpu_rnn(*engine, op, (*stack)[base].toTensor());
-    if (!reason) return run_composite_for_gpu(op, stack);
-    audit::note_fallback(op.schema().name(), reason);
+    if (try_gpu_route(op, stack)) return;
+    if (can_run_cells(*engine, (*stack)[base].toTensor())) {
+      return op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
+    }
+    audit::note_fallback(op.schema().name(), "the engine has no cell for this call");
   }
   std::optional<c10::Device> device;
   for (size_t i = base; i < stack->size(); ++i) {

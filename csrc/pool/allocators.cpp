@@ -50,8 +50,12 @@ class DeviceAllocator final : public c10::DeviceAllocator {
     return pool::stats(resolve_index(device));
   }
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
-    const SystemMemory memory = system_memory(node_of(resolve_index(device)));
-    return {memory.available, memory.total};
+    resolve_index(device);
+    const SystemMemory memory = system_memory();
+    const auto [limit, used] = pending::working_set();
+    if (limit == 0) return {memory.available, memory.total};
+    return {std::min(memory.available, limit - std::min(limit, used)),
+            std::min(memory.total, limit)};
   }
   void resetAccumulatedStats(c10::DeviceIndex device) override {
     pool::reset_accumulated_stats(resolve_index(device));

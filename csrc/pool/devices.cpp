@@ -2,7 +2,7 @@
 
 #include <c10/util/Exception.h>
 
-#include "pool/system_memory.h"
+#include "pool/numa.h"
 
 namespace unimem {
 namespace {
@@ -13,8 +13,11 @@ constexpr long kMostDevices = 64;
 
 c10::DeviceIndex count_devices() {
   const char* text = std::getenv("TORCH_UNIMEM_DEVICES");
-  if (!text || !*text)
-    return static_cast<c10::DeviceIndex>(std::min<long>(numa_node_count(), kMostDevices));
+  if (!text || !*text) {
+    const char* ranks = std::getenv("LOCAL_WORLD_SIZE");
+    const long wanted = std::max<long>(device_nodes().size(), ranks ? std::atol(ranks) : 0);
+    return static_cast<c10::DeviceIndex>(std::clamp<long>(wanted, 1, kMostDevices));
+  }
   char* rest = nullptr;
   const long count = std::strtol(text, &rest, 10);
   TORCH_CHECK_VALUE(!*rest && count >= 1 && count <= kMostDevices, "Invalid value '", text,
@@ -33,10 +36,6 @@ std::string valid_devices() {
 c10::DeviceIndex device_count() {
   static const c10::DeviceIndex count = count_devices();
   return count;
-}
-
-int node_of(c10::DeviceIndex index) {
-  return index % numa_node_count();
 }
 
 c10::DeviceIndex current_device() {

@@ -7,10 +7,10 @@ namespace unimem {
 
 constexpr c10::DeviceType kUnimem = c10::DeviceType::PrivateUse1;
 
-// One for each NUMA node, unless TORCH_UNIMEM_DEVICES asks for another number.
+// One for each NUMA node, and at least one for each of torchrun's ranks on this machine, unless
+// TORCH_UNIMEM_DEVICES asks for another number.
 c10::DeviceIndex device_count();
-// Devices beyond the nodes start again at the first.
-int node_of(c10::DeviceIndex index);
+
 c10::DeviceIndex current_device();
 void set_current_device(c10::DeviceIndex index);
 

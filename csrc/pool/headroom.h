@@ -15,9 +15,9 @@ class Headroom {
  public:
   // The system does not count pages that were handed out but not yet touched. `untouched` finds
   // them, which is slow, and `committed` is a bound on them.
-  bool admits(size_t nbytes, int node, size_t committed, c10::function_ref<size_t()> untouched) {
+  bool admits(size_t nbytes, size_t committed, c10::function_ref<size_t()> untouched) {
     if (nbytes > allowance_) {
-      const SystemMemory memory = system_memory(node);
+      const SystemMemory memory = system_memory();
       const size_t margin = std::min(memory.total / 32, 128 * kMiB);
       const bool plenty = memory.available > committed + margin + nbytes + kMostAllowance;
       room_ = memory.available -

@@ -26,9 +26,10 @@ std::string limit_and_remedy(size_t nbytes, PagePolicy policy, const Heap& heap,
                     ", from set_per_process_memory_fraction. Raise it, or free some tensors.");
   }
   if (heap.refusal() == Refusal::Available) {
-    return c10::str("The limit is the memory that the system and its cgroups have left: ",
-                    format_size(room), " of ", format_size(system_memory(heap.node).total),
-                    ". Free some tensors, or work on smaller ones.");
+    return c10::str(
+        "The limit is the memory that the system, its cgroups and any NUMA binding have left: ",
+        format_size(room), " of ", format_size(system_memory().total),
+        ". Free some tensors, or work on smaller ones.");
   }
   if (policy == PagePolicy::HugeOnly) return lack_of_hugetlb_pages(nbytes, 2 * kMiB);
   if (policy == PagePolicy::Huge1GOnly) return lack_of_hugetlb_pages(nbytes, kGiB);

@@ -43,11 +43,12 @@ char* map_aligned(size_t size, size_t alignment) {
 
 #ifdef __linux__
 // Containers often forbid this, and the pages are then wherever the kernel puts them.
-void bind_to_node(char* base, size_t size, int node) {
-  constexpr int kBind = 2;
+void prefer_node(char* base, size_t size, int node) {
+  constexpr int kPreferred = 1;
   if (node == kAnyNode) return;
-  const uint64_t nodes = uint64_t{1} << node;
-  syscall(SYS_mbind, base, size, kBind, &nodes, /*maxnode=*/65, /*flags=*/0);
+  uint64_t nodes[kMostNodes / 64] = {};
+  nodes[node / 64] = uint64_t{1} << node % 64;
+  syscall(SYS_mbind, base, size, kPreferred, nodes, /*maxnode=*/kMostNodes + 1, /*flags=*/0);
 }
 
 // Without MAP_NORESERVE, and populated now: a page that is missing at the first touch is a SIGBUS.
@@ -57,7 +58,7 @@ char* map_hugetlb(size_t size, size_t page, int node) {
   void* base = mmap(nullptr, size, kAccess, flags, -1, 0);
   if (base == MAP_FAILED) return nullptr;
   madvise(base, size, MADV_DONTFORK);  // See Note [A child gets no hugetlb pages].
-  bind_to_node(static_cast<char*>(base), size, node);
+  prefer_node(static_cast<char*>(base), size, node);
   // Before Linux 5.14, which gives EINVAL, the reservation has to do.
   if (madvise(base, size, kPopulateWrite) == 0 || errno == EINVAL) return static_cast<char*>(base);
   munmap(base, size);
@@ -89,7 +90,7 @@ char* map_pages(size_t size, PageKind kind, [[maybe_unused]] int node) {
   if (!base) return nullptr;
   // The advice only takes effect before the first touch. Refusing it is harmless.
   madvise(base, size, kind == PageKind::Normal ? MADV_NOHUGEPAGE : MADV_HUGEPAGE);
-  bind_to_node(base, size, node);
+  prefer_node(base, size, node);
   return base;
 #else
   return is_hugetlb(kind) ? nullptr : map_aligned(size, granule_of(kind));

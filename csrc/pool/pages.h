@@ -17,6 +17,7 @@ enum class PageKind {
 };
 constexpr int kPageKinds = 4;
 constexpr int kAnyNode = -1;
+constexpr size_t kMostNodes = 1024;  // Linux's limit.
 
 constexpr bool is_hugetlb(PageKind kind) {
   return kind == PageKind::Huge2M || kind == PageKind::Huge1G;
@@ -33,7 +34,7 @@ size_t physical_memory();
 size_t granule_of(PageKind kind);
 
 // Maps `size` bytes, a multiple of the granule, at a multiple of the granule. Null on failure.
-// They are bound to a NUMA node where the system allows it. hugetlb pages are resident at once.
+// They prefer a NUMA node where the system allows it. hugetlb pages are resident at once.
 char* map_pages(size_t size, PageKind kind, int node);
 void unmap_pages(char* base, size_t size);
 

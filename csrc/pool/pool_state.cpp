@@ -1,6 +1,7 @@
 #include "pool/pool_state.h"
 
 #include "base/pending.h"
+#include "pool/numa.h"
 
 namespace unimem::pool {
 namespace {
@@ -22,7 +23,7 @@ void after_fork(bool in_child) {
 bool State::has_room(c10::DeviceIndex index, size_t nbytes) {
   size_t committed = 0;
   for (const Heap& any : heaps) committed += any.committed();
-  return headroom(index).admits(nbytes, heap(index).node, committed, [&] {
+  return headroom(index).admits(nbytes, committed, [&] {
     size_t untouched = 0;
     for (const Heap& any : heaps) {
       any.for_each_segment([&](Segment& segment) { untouched += segment.untouched(); });
@@ -34,7 +35,7 @@ bool State::has_room(c10::DeviceIndex index, size_t nbytes) {
 State& state_unsafe() {
   static State* const state = [] {
     auto* fresh = new State();  // Leaked: tensors outlive static destructors.
-    for (c10::DeviceIndex i = 0; i < device_count(); ++i) fresh->heap(i).node = node_of(i);
+    for (c10::DeviceIndex i = 0; i < device_count(); ++i) fresh->heap(i).node = preferred_node(i);
     while_forking(before_fork, after_fork);
     return fresh;
   }();

@@ -9,12 +9,11 @@
 #include <mach/mach.h>
 #endif
 
+#include "pool/numa.h"
 #include "pool/pages.h"
 
 namespace unimem {
 namespace {
-
-auto& root = *new std::string();
 
 // Empty if the file is missing or says "max".
 std::optional<size_t> read_number(const std::string& path) {
@@ -42,7 +41,7 @@ constexpr CgroupFiles kV1{"/sys/fs/cgroup/memory", "/memory.limit_in_bytes",
 
 void apply_cgroups(const CgroupFiles& files, std::string group, SystemMemory& memory) {
   for (;; group.erase(group.rfind('/'))) {
-    const std::string folder = root + files.mount + group;
+    const std::string folder = files.mount + group;
     const auto limit = read_number(folder + files.limit);
     if (limit && *limit < memory.total + memory.available) {
       const size_t room =
@@ -56,18 +55,19 @@ void apply_cgroups(const CgroupFiles& files, std::string group, SystemMemory& me
 }
 
 // Each line is "Node N key: number kB". The kernel can reclaim file pages and some of its own.
-void apply_node(int node, SystemMemory& memory) {
-  std::ifstream file(root + "/sys/devices/system/node/node" + std::to_string(node) + "/meminfo");
+void apply_nodes(const std::vector<int>& nodes, SystemMemory& memory) {
   size_t total = 0, available = 0, kib = 0;
-  for (std::string word, key; file >> word >> word >> key >> kib;) {
-    if (key == "MemTotal:") total = kib * kKiB;
-    for (const char* usable : {"MemFree:", "Active(file):", "Inactive(file):", "SReclaimable:"}) {
-      if (key == usable) available += kib * kKiB;
+  for (const int node : nodes) {
+    std::ifstream file("/sys/devices/system/node/node" + std::to_string(node) + "/meminfo");
+    for (std::string word, key; file >> word >> word >> key >> kib;) {
+      if (key == "MemTotal:") total += kib * kKiB;
+      for (const char* usable : {"MemFree:", "Active(file):", "Inactive(file):", "SReclaimable:"}) {
+        if (key == usable) available += kib * kKiB;
+      }
+      file.ignore(std::numeric_limits<std::streamsize>::max(), '\n');
     }
-    file.ignore(std::numeric_limits<std::streamsize>::max(), '\n');
   }
-  if (total == 0) return;  // Nothing is bound to a node without memory.
-  memory = {std::min(memory.available, available), std::min(memory.total, total)};
+  if (total > 0) memory = {std::min(memory.available, available), std::min(memory.total, total)};
 }
 
 SystemMemory machine_memory() {
@@ -82,7 +82,7 @@ SystemMemory machine_memory() {
     memory.available -= std::min(memory.available, pages.wire_count * base_page_size());
   }
 #endif
-  const std::string meminfo = root + "/proc/meminfo";
+  const std::string meminfo = "/proc/meminfo";
   if (const auto kib = read_field(meminfo, "MemTotal:")) memory.total = *kib * kKiB;
   if (const auto kib = read_field(meminfo, "MemAvailable:")) memory.available = *kib * kKiB;
   return memory;
@@ -90,20 +90,10 @@ SystemMemory machine_memory() {
 
 }  // namespace
 
-void set_system_root_unsafe(const std::string& folder) {
-  root = folder;
-}
-
-int numa_node_count() {
-  std::string nodes;  // Such as "0-1,3".
-  std::ifstream(root + "/sys/devices/system/node/has_memory") >> nodes;
-  return std::atoi(nodes.c_str() + (nodes.find_last_of(",-") + 1)) + 1;
-}
-
-SystemMemory system_memory(int node) {
+SystemMemory system_memory() {
   SystemMemory memory = machine_memory();
-  if (node != kAnyNode && numa_node_count() > 1) apply_node(node, memory);
-  std::ifstream groups(root + "/proc/self/cgroup");
+  apply_nodes(confining_nodes(), memory);
+  std::ifstream groups("/proc/self/cgroup");
   // Each line is "id:controllers:path", and version 2 names no controller.
   for (std::string line; std::getline(groups, line);) {
     const size_t first = line.find(':'), second = line.find(':', first + 1);

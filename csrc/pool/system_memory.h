@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstddef>
-#include <string>
 
 namespace unimem {
 
@@ -11,13 +10,8 @@ struct SystemMemory {
   size_t total;
 };
 
-// The figures of the machine, of a NUMA node, or of a cgroup above this process: the tightest.
-SystemMemory system_memory(int node);
-
-// One more than the highest NUMA node that has memory.
-int numa_node_count();
-
-// A folder that is put before /proc and /sys, so that tests can supply their own.
-void set_system_root_unsafe(const std::string& root);
+// The tightest of the figures of the machine, of the NUMA nodes that the process is confined to,
+// and of the cgroups above it.
+SystemMemory system_memory();
 
 }  // namespace unimem

@@ -7,6 +7,7 @@
 #include "bridge/values.h"
 #include "engines/engine.h"
 #include "engines/queue.h"
+#include "engines/registry.h"
 #include "ops/register.h"
 #include "pool/devices.h"
 #include "runtime/runtime.h"

@@ -20,6 +20,11 @@ CUresult cuInit(unsigned flags) {
   return settings["no_device"] ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS;
 }
 
+CUresult cuGetErrorString(CUresult, const char** words) {
+  *words = "no CUDA-capable device is detected";
+  return CUDA_SUCCESS;
+}
+
 CUresult cuDriverGetVersion(int* version) {
   *version = 13000;
   return CUDA_SUCCESS;
@@ -45,6 +50,7 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) {
   *context = primary;
+  ++settings["contexts"];
   return CUDA_SUCCESS;
 }
 

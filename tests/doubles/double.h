@@ -46,6 +46,12 @@ void double_set(const char* name, int64_t value) {
 int64_t double_get(const char* name) {
   return name == std::string("mapped") ? mapped.size() : settings[name];
 }
+// A kernel or a copy may not see past the end of the region that its operand starts in.
+bool double_is_one_region(const char* base, size_t size) {
+  const auto found = first_overlap(base, 1);
+  return found != mapped.end() && found == first_overlap(base + size - 1, 1);
+}
+
 const char* double_broken_rules() {
   return broken_rules.c_str();
 }

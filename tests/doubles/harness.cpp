@@ -71,6 +71,14 @@ void harness_release(std::shared_ptr<Mapping>* mapping) {
   delete mapping;
 }
 
+size_t harness_metal_working_set(Opened* opened) {
+  return static_cast<MetalMapper&>(*opened->mapper).driver().working_set();
+}
+
+bool harness_xpu_float64(Opened* opened) {
+  return static_cast<XpuMapper&>(*opened->mapper).facts().float64;
+}
+
 void* harness_metal_contents(Opened* opened, void* buffer) {
   return static_cast<MetalMapper&>(*opened->mapper).driver().shared_contents(buffer);
 }

@@ -44,6 +44,10 @@ int hipSetDevice(int device) {
   return 0;
 }
 
+const char* hipGetErrorString(int) {
+  return "invalid device ordinal";
+}
+
 int hipGetLastError() {
   const int error = settings["last_error"];
   settings["last_error"] = 0;
@@ -52,7 +56,7 @@ int hipGetLastError() {
 
 int hipHostRegister(void* base, size_t size, unsigned flags) {
   require(current == 0, "the engine's device is current");
-  require(flags == 3, "registrations are portable, mapped and fine-grained");
+  require(flags == (1 | 2 | 8), "registrations are portable, mapped and coarse-grained");
   // Runtimes of 2024 accept this, and then unregister both.
   require(first_overlap(base, size) == mapped.end(), "registrations do not overlap");
   if (settings["refuse"]) return fail(2);
@@ -76,7 +80,9 @@ int hipPointerGetAttribute(uint64_t* value, int attribute, uintptr_t pointer) {
   const auto found = first_overlap(reinterpret_cast<void*>(pointer - kShift), 1);
   if (found == mapped.end()) return fail(1);
   require(attribute == 11 || attribute == 12, "a known pointer attribute");
-  *value = attribute == 11 ? found->second.handle : found->second.size;
+  // The start is the host's address, and the size has 32 bits.
+  if (attribute == 11) *value = found->first;
+  if (attribute == 12) *reinterpret_cast<uint32_t*>(value) = found->second.size;
   return 0;
 }
 

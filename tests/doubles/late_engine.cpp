@@ -2,7 +2,9 @@
 // late, on a worker thread, and reaches the pool's bytes through a second mapping. Linux only.
 #include <ATen/Parallel.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/empty_like.h>
 #include <c10/core/CPUAllocator.h>
+#include <c10/util/ScopeExit.h>
 #include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -137,7 +139,9 @@ class LateEngine final : public unimem::Engine {
   c10::Device device() const override { return c10::kCPU; }
   unimem::EngineFacts facts() const override {
     const char* version = getenv("LATE_ENGINE_DRIVER");
-    return {unified_, unified_, kind_ != Kind::Refusing, version ? version : "1"};
+    const char* working_set = getenv("LATE_ENGINE_WORKING_SET");
+    return {unified_, unified_, kind_ != Kind::Refusing, version ? version : "1",
+            working_set ? std::stoul(working_set) : 0};
   }
   unimem::Mapper& mapper() override { return mapper_; }
   c10::Allocator* allocator() const override { return c10::GetDefaultCPUAllocator(); }
@@ -152,9 +156,19 @@ class LateEngine final : public unimem::Engine {
   }
 
   void launch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) override {
-    const char* lost = getenv("LATE_ENGINE_LOSES");
-    const bool loses = lost && op.schema().name() == lost;
-    if (loses) return stack->resize(1);
+    const auto is_named_by = [&](const char* variable) {
+      return getenv(variable) && op.schema().name() == getenv(variable);
+    };
+    if (is_named_by("LATE_ENGINE_LOSES")) return stack->resize(1);
+    if (is_named_by("LATE_ENGINE_LOSES_OFFSETS")) {  // As MPS kernels did before torch 2.16.
+      at::Tensor& last = stack->back().toTensor();
+      if (last.storage_offset() != 0) last = at::empty_like(last);
+    }
+    if (is_named_by("LATE_ENGINE_CRASHES")) fputs("the driver's last words\n", stderr), abort();
+    TORCH_CHECK_NOT_IMPLEMENTED(!is_named_by("LATE_ENGINE_LACKS"), "no kernel image");
+    const auto fail_later = c10::make_scope_exit([&, fails = is_named_by("LATE_ENGINE_FAILS")] {
+      if (fails) failed_ = true;
+    });
     const at::Tensor result = late_result(op, keys, *stack);
     if (!result.defined()) {
       fence();
@@ -187,6 +201,8 @@ class LateEngine final : public unimem::Engine {
     buffers.swap(buffers_);
     std::copy_if(buffers.begin(), buffers.end(), std::back_inserter(buffers_),
                  [](const c10::Storage& buffer) { return buffer.use_count() > 1; });
+    // An MPS stream forgets a kernel's error as it throws it.
+    if (failed_.exchange(false)) throw c10::AcceleratorError({}, 1, "index out of range");
   }
 
   bool idle() override {
@@ -200,7 +216,7 @@ class LateEngine final : public unimem::Engine {
     c10::DispatchKeySet keys;
     c10::DispatchKeySet excluded;
     Stack stack;
-    at::Tensor result;   // For an op that writes no operand.
+    at::Tensor result;  // For an op that writes no operand.
     c10::Storage bytes;
   };
 
@@ -233,6 +249,7 @@ class LateEngine final : public unimem::Engine {
   std::deque<Job> jobs_;
   std::vector<Job> done_;
   int waiting_ = 0;
+  std::atomic<bool> failed_{false};
 };
 
 }  // namespace

@@ -43,6 +43,7 @@ uintptr_t objc_msgSend(uintptr_t receiver, const std::string* selector, void* pa
   } else if (require(receiver == 1, "messages go to the device or to a live buffer")) {
     // Only the low byte of a BOOL is defined.
     if (*selector == "hasUnifiedMemory") return 0xAB00 | settings["integrated"];
+    if (*selector == "recommendedMaxWorkingSetSize") return settings["working_set"];
     if (*selector == "maxBufferLength") return settings["max_buffer_length"];
     if (*selector == "newBufferWithBytesNoCopy:length:options:deallocator:") {
       return new_buffer(pages, size, options, deallocator);

@@ -5,13 +5,13 @@
 
 namespace {
 
-constexpr int kOutOfHostMemory = 0x70000002;
+constexpr int kOutOfHostMemory = 0x70000002, kUnsupportedSize = 0x78000009;
 int sycl_context, native_context, driver, device;
 
 struct Descriptor {
   uint32_t type;
   const Descriptor* next;
-  const void* memory;  // These two exist only in the system-memory descriptor.
+  const void* memory;  // Or the flags of a descriptor that is not of system memory.
   uint64_t size;
 };
 
@@ -77,12 +77,23 @@ int zeDeviceGetProperties(void*, uint32_t* properties) {
   return 0;
 }
 
+int zeDeviceGetModuleProperties(void*, uint32_t* properties) {
+  require(properties[0] == 0x5, "the structure type of module properties");
+  std::memset(properties + 4, 0, 64 - 16);  // The whole of ze_device_module_properties_t.
+  properties[5] = settings["no_float64"] ? 1 : 3;
+  return 0;
+}
+
 int zeMemAllocHost(void* context, const Descriptor* host, size_t size, size_t, const void** out) {
   require(context == &native_context, "the context is torch's");
   require(!settings["cannot_map"], "the extension is looked for first");
-  require(host->type == 0x16 && host->next->type == 0x00020037, "the descriptors are chained");
-  const void* pages = host->next->memory;
-  require(host->next->size == size && is_whole_pages(pages, size), "ranges are whole pages");
+  // Intel's driver looks for relaxed limits only in the first extension.
+  const bool relaxed = host->next->type == 0x00020001 && (uintptr_t)host->next->memory % 2 == 1;
+  if (!relaxed && size > size_t{4} << 30) return kUnsupportedSize;
+  const Descriptor* system = relaxed ? host->next->next : host->next;
+  require(host->type == 0x16 && system->type == 0x00020037, "the descriptors are chained");
+  const void* pages = system->memory;
+  require(system->size == size && is_whole_pages(pages, size), "ranges are whole pages");
   require(first_overlap(pages, size) == mapped.end(), "ranges do not overlap");
   if (settings["refuse"]) return kOutOfHostMemory;
   const auto address = reinterpret_cast<uintptr_t>(pages);

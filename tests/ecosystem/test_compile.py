@@ -1,3 +1,4 @@
+import math
 import re
 import sys
 
@@ -143,3 +144,25 @@ def test_a_gpu_engine_is_lent_to_and_fenced(kind):
 def test_the_compile_suite_runs():
     done = run("-m", "torch_unimem", "bench", "compile", "--quick", "--markdown", timeout=1200)
     assert "| tiny distilgpt2 training | cpu |" in done.stdout, done.stderr
+
+
+ON_A_GPU_ENGINE = """
+    import late_engine, warnings
+    from torch._inductor import config
+    launchers = []
+    config.post_grad_custom_post_pass = lambda _: launchers.append(config.use_static_cuda_launcher)
+    step = torch.compile(lambda x: x.sin() * 2, mode="reduce-overhead")
+    with warnings.catch_warnings(record=True) as seen:
+        sums = [step(torch.full((n,), 0.5, device="unimem")).sum().item() for n in (4, 4, 8)]
+    said = [str(warning.message) for warning in seen if "CUDA graphs" in str(warning.message)]
+    print(json.dumps([sums, len(said), launchers[0], config.use_static_cuda_launcher]))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the late engine needs memfd")
+@pytest.mark.parametrize("engine", ["cuda", "xpu"])
+def test_a_gpu_engine_gets_no_cuda_graphs_and_xpu_gets_tritons_launcher(engine):
+    variables = {"PYTHONPATH": str(ROOT / "tests"), "TORCH_UNIMEM_ENGINE": ""}
+    sums, *found = run_script(ON_A_GPU_ENGINE, variables | {"LATE_ENGINE_AS": engine})
+    assert sums == pytest.approx([n * 2 * math.sin(0.5) for n in (4, 4, 8)])
+    assert found == [1, engine != "xpu", True]

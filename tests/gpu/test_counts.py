@@ -5,8 +5,9 @@ import json
 from pathlib import Path
 
 import pytest
+import simulated_gpu
 import torch
-from helpers import U, run
+from helpers import U, run, run_script
 from torch import nn
 
 from torch_unimem import audit
@@ -54,3 +55,52 @@ def test_an_rnn_runs_on_cudnn_and_its_weights_are_packed_once(kind, mode):
     assert copies == [not casts, 0]
     storages = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
     assert len(storages) == (16 if casts else 1)
+
+
+simulated = pytest.mark.skipif(not simulated_gpu.MODE, reason="it describes another machine")
+
+
+@simulated
+@pytest.mark.parametrize(
+    ("first", "variables"),
+    [
+        ("pass", {"LOCAL_RANK": "2"}),
+        ("torch.unimem.set_device(2)", {}),
+        ("torch.cuda.set_device(2)", {}),
+    ],
+)
+def test_every_kernel_of_a_rank_runs_on_its_gpu(first, variables):
+    body = f"""
+        import ctypes
+        {first}
+        model = torch.nn.TransformerEncoderLayer(16, 2, dropout=0).to("unimem")
+        model(torch.ones(3, 2, 16, device="unimem")).sum().backward()
+        torch.optim.AdamW(model.parameters()).step()
+        with torch.unimem.lend():
+            torch.ones(2, device="cuda")
+        print(ctypes.CDLL("libcuda.so.1").simulated_gpu_devices_with_kernels())
+    """
+    four = {"SIMULATED_GPU_COUNT": "4", "LOCAL_WORLD_SIZE": "4"}
+    assert run_script(body, four | variables) == 1 << 2
+
+
+@simulated
+def test_a_composite_that_the_gpu_has_a_kernel_for_takes_it():
+    """MPS has such kernels for linear and max_pool2d. Here CUDA is given them."""
+    body = """
+        called, kernels = [], torch.library.Library("aten", "IMPL")
+
+        def add(name, result):
+            kernels.impl(name, lambda *given: called.append(name) or result(*given), "CUDA")
+
+        add("linear", lambda x, *_: x + 0)
+        add("linear_backward", lambda x, _, weight, mask: (x + 0, weight + 0, None))
+        add("max_pool2d", lambda x, *_: x + 0)
+        add("max_pool2d_backward", lambda gradient, *_: gradient + 0)
+        import torch_unimem
+        x, weight = (torch.ones(n).to("unimem").requires_grad_() for n in ([1, 4, 4], [4, 4]))
+        torch.max_pool2d(torch.nn.functional.linear(x, weight), 1).sum().backward()
+        print(json.dumps([called, x.grad.device.type]))
+    """
+    names = ["linear", "max_pool2d", "max_pool2d_backward", "linear_backward"]
+    assert run_script(body, backend=False) == [names, U]

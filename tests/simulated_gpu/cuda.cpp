@@ -25,6 +25,13 @@ constexpr size_t kMemory = size_t{16} << 30;
 constexpr size_t kLargestCountedOnly = 4096;  // Larger copies are skipped where nothing computes.
 int the_context;
 thread_local cudaError_t last_error = cudaSuccess;
+thread_local int current_device = 0;
+unsigned devices_with_kernels = 0;  // A bit for each.
+
+int device_count() {
+  const char* count = getenv("SIMULATED_GPU_COUNT");
+  return count ? atoi(count) : 1;
+}
 
 cudaError_t status(int error = sticky_error()) {
   if (error) last_error = static_cast<cudaError_t>(error);
@@ -84,6 +91,7 @@ int attribute(cudaDeviceAttr which) {
 cudaError_t launch() {
   if (computes()) return status(cudaErrorNoKernelImageForDevice);
   count(kKernels);
+  devices_with_kernels |= 1 << current_device;
   submit(nullptr);
   return status();
 }
@@ -127,14 +135,19 @@ CUresult driver_answer(Target* target, const Value& value) {
 extern "C" {
 
 // ---- The device
+unsigned simulated_gpu_devices_with_kernels() {
+  return devices_with_kernels;
+}
 cudaError_t cudaGetDeviceCount(int* devices) {
-  return answer(devices, 1);
+  return answer(devices, device_count());
 }
 cudaError_t cudaGetDevice(int* device) {
-  return answer(device, 0);
+  return answer(device, current_device);
 }
 cudaError_t cudaSetDevice(int device) {
-  return status(device ? cudaErrorInvalidDevice : 0);
+  if (device >= device_count()) return status(cudaErrorInvalidDevice);
+  current_device = device;
+  return status();
 }
 cudaError_t cudaDriverGetVersion(int* version) {
   return answer(version, CUDA_VERSION);

@@ -7,7 +7,7 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import Any
 
 from torch_unimem.bench import contest
-from torch_unimem.bench.processes import measuring_process
+from torch_unimem.bench.processes import measuring_process, row
 from torch_unimem.tables import Block
 from torch_unimem.units import format_bytes
 
@@ -15,7 +15,9 @@ from torch_unimem.units import format_bytes
 def run(options: argparse.Namespace) -> dict[str, Any]:
     """Measure the suite. Both devices use one group, so both run with the backend imported."""
     nbytes, rounds = (2**22, 3) if options.quick else (2**28, 21)
+    result: dict[str, Any] = {"seconds": {}, "notes": []}
     with (
+        row(result, "all_reduce", ours=True),
         tempfile.TemporaryDirectory() as folder,
         ThreadPoolExecutor() as threads,
         measuring_process(backend=True) as first,
@@ -28,11 +30,13 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         for rank in wait(ranks, return_when=FIRST_EXCEPTION).done:
             rank.result()
         found = ranks[0].result()
-    seconds = {f"all_reduce, {format_bytes(nbytes)}": found["seconds"]}
-    return {"seconds": seconds, "copies": found["copies"], "notes": []}
+        result["seconds"][f"all_reduce, {format_bytes(nbytes)}"] = found["seconds"]
+        result["copies"] = found["copies"]
+    return result
 
 
 def blocks(result: dict[str, Any]) -> Iterator[Block]:
     """Yield what to show."""
     yield contest.table("Collectives, two ranks on loopback", result)
-    yield f"The audit counted {result['copies']} copies."
+    if "copies" in result:
+        yield f"The audit counted {result['copies']} copies."

@@ -16,7 +16,6 @@ from torch_unimem.bench import (
     plot,
     transfer,
 )
-from torch_unimem.bench.processes import OutOfMemory
 from torch_unimem.errors import CommandError
 from torch_unimem.reports import check_writable, describe_machine, new_report
 from torch_unimem.tables import Block
@@ -72,11 +71,9 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     if options.plot:
         plot.check_possible(options.plot)
         check_writable(options.plot)
-    report = new_report("bench") | {"ok": True}
-    try:
-        report["suites"] = {name: SUITES[name].run(options) for name in names}
-    except OutOfMemory as error:
-        raise CommandError(str(error)) from None
+    report = new_report("bench")
+    report["suites"] = {name: SUITES[name].run(options) for name in names}
+    report["ok"] = all(result.get("ok", True) for result in report["suites"].values())
     if options.plot:
         plot.draw(report, options.plot)
     return report

@@ -11,8 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch_unimem.bench.probes.timing import summarize
-from torch_unimem.bench.processes import OutOfMemory, Process, measuring_process
-from torch_unimem.errors import CommandError
+from torch_unimem.bench.processes import Process, RowFailed, measuring_process, row
 from torch_unimem.reports import progress_bar
 from torch_unimem.tables import Table
 from torch_unimem.units import format_seconds, format_spread
@@ -52,33 +51,34 @@ def agrees(digest: list[float], reference: list[float], tolerance: float) -> boo
     return all(abs(a - b) <= scale for a, b in zip(digest, reference, strict=True))
 
 
-def _check(name: str, path: str, device: str, digest: list[float], reference: list[float]) -> None:
+def _check(device: str, digest: list[float], reference: list[float]) -> None:
     # A GPU, also under unimem, may use TF32.
     if not agrees(digest, reference, 1e-4 if device == "cpu" else 2e-2):
-        raise CommandError(f"{name} on {path} gave other values than on the stock CPU")
+        raise RowFailed("it gave other values than the stock CPU")
 
 
 def _race(
-    name: str, work: Workload, runners: dict[str, tuple[Path, Process]], notes: list[str]
+    name: str, work: Workload, runners: dict[str, tuple[Path, Process]], result: dict[str, Any]
 ) -> dict[str, Any]:
-    digests = {}
+    digests: dict[str, list[float]] = {}
+    seconds: dict[str, list[float]] = {}
     for path, (where, process) in runners.items():
-        try:
+        with row(result, f"{name} on {path}", where.backend):
             digests[path] = process.ask("prepare", work.builder, where.device, work.arguments)
-        except OutOfMemory as error:
-            if path == STOCK:
-                raise CommandError(f"there is too little memory for {name}. Try --quick.") from None
-            notes.append(f"Left out {path} for {name}. {error}")
-            continue
-        _check(name, path, where.device, digests[path], digests[STOCK])
-    seconds: dict[str, list[float]] = {path: [] for path in digests}
+            _check(where.device, digests[path], digests[STOCK])
+            seconds[path] = []
+        if STOCK not in seconds:
+            return {}
     for _ in range(work.rounds):
-        for path, times in seconds.items():
+        for path in list(seconds):
+            times = seconds.pop(path)
             time.sleep(SETTLE_SECONDS)
-            times.append(runners[path][1].ask("round"))
-    for _, process in runners.values():
-        process.ask("drop")
-    return {path: summarize(times) for path, times in seconds.items()}
+            with row(result, f"{name} on {path}", runners[path][0].backend):
+                seconds[path] = [*times, runners[path][1].ask("round")]
+    for path, (where, process) in runners.items():
+        with row(result, f"the end of {name} on {path}", where.backend):
+            process.ask("drop")
+    return {path: summarize(times) for path, times in seconds.items() if STOCK in seconds}
 
 
 def run(
@@ -93,13 +93,17 @@ def run(
             return path, stack.enter_context(measuring_process(path.backend, path.environment))
 
         runners = {name: start(path) for name, path in ({STOCK: Path("cpu")} | paths).items()}
-        runners |= {gpu: start(Path(gpu)) for gpu in runners[STOCK][1].ask("stock_gpus") if gpus}
-        if imports := [p.import_seconds for _, p in runners.values() if p.import_seconds]:
-            result["import_seconds"] = summarize(imports)
+        with row(result, "the stock GPUs", ours=False):
+            runners |= {
+                gpu: start(Path(gpu)) for gpu in runners[STOCK][1].ask("stock_gpus") if gpus
+            }
         for name, work in workloads.items():
             progress.update(task, description=f"{title}: {name}")
-            result["seconds"][name] = _race(name, work, runners, result["notes"])
+            if times := _race(name, work, runners, result):
+                result["seconds"][name] = times
             progress.advance(task)
+        if imports := [p.import_seconds for _, p in runners.values() if p.import_seconds]:
+            result["import_seconds"] = summarize(imports)
     return result
 
 
@@ -110,7 +114,7 @@ def paths_in(result: dict[str, Any]) -> list[str]:
 
 def ratios(result: dict[str, Any], path: str, other: str, names: Sequence[str]) -> Iterator[float]:
     """Yield the time of `path` over that of `other`, for each workload that both ran."""
-    for times in (result["seconds"][name] for name in names):
+    for times in (result["seconds"].get(name, {}) for name in names):
         if path in times and other in times:
             yield times[path]["median"] / times[other]["median"]
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch_unimem.bench.contest import UNIMEM, agrees
 from torch_unimem.bench.probes.steps import STEPS
 from torch_unimem.bench.probes.timing import summarize
-from torch_unimem.bench.processes import OutOfMemory, measuring_process
+from torch_unimem.bench.processes import measuring_process, row
 from torch_unimem.device import get_device_name
 from torch_unimem.engines import choice
 from torch_unimem.errors import CommandError
@@ -41,10 +41,8 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     result: dict[str, Any] = {"gpu": gpu, "name": get_device_name(), "steps": {}, "notes": []}
     with progress_bar() as progress:
         for name in progress.track(STEPS, description="gpu"):
-            try:
+            with row(result, name, ours=True):
                 result["steps"]["tiny " * options.quick + name] = _compare(name, gpu, options.quick)
-            except OutOfMemory:
-                result["notes"].append(f"Left out {name}: out of memory.")
     result["seconds"] = {
         name: {path: step[path]["seconds"] for path in (gpu, UNIMEM)}
         for name, step in result["steps"].items()

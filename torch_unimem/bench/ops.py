@@ -34,4 +34,5 @@ def blocks(result: dict[str, Any]) -> Iterator[Block]:
     for path in (UNIMEM, IMPORTED):
         ratio = contest.mean_ratio(result, path, STOCK, list(SMALL_OPS))
         yield f"Ops on 16 elements, {path}: {ratio:.2f}x the stock CPU's time (geometric mean)."
-    yield f"The import took {format_seconds(result['import_seconds']['median'])} beyond torch's."
+    if seconds := result.get("import_seconds"):
+        yield f"The import took {format_seconds(seconds['median'])} beyond torch's."

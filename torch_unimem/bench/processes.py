@@ -10,38 +10,71 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from torch_unimem.errors import CommandError
-
 _START = "import sys; sys.path.append({!r}); from probes.server import serve; serve({})"
 
 
-class OutOfMemory(Exception):
-    """A path has no room for a measurement. The others go on."""
+class RowFailed(Exception):
+    """One measurement cannot be made. The others go on."""
+
+
+class OutOfMemory(RowFailed):
+    """A path has no room for a measurement."""
 
 
 class Process:
-    """A running probes/server.py."""
+    """A running probes/server.py. After a failure, the next call gets a new one."""
 
-    def __init__(self, child: "subprocess.Popen[str]", errors: Any) -> None:
-        self._child, self._errors = child, errors
+    def __init__(self, backend: bool, environment: dict[str, str]) -> None:
+        self._backend, self._environment = backend, os.environ | environment
+        self._resources = contextlib.ExitStack()
+        self._child: subprocess.Popen[str] | None = None
         self.import_seconds: float | None = None
+
+    def start(self) -> "subprocess.Popen[str]":
+        """Return the process, which is started if there is none."""
+        if self._child is None:
+            command = [
+                sys.executable,
+                "-c",
+                _START.format(str(Path(__file__).parent), self._backend),
+            ]
+            enter = self._resources.enter_context
+            self._errors = enter(tempfile.TemporaryFile("w+", errors="replace"))  # noqa: SIM115
+            enter(contextlib.suppress(BrokenPipeError))
+            pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            child = subprocess.Popen(command, stderr=self._errors, env=self._environment, **pipes)
+            self._child = enter(child)
+            self._resources.callback(child.kill)
+            self._loaded = not self._backend
+        return self._child
+
+    def stop(self) -> None:
+        """End the process."""
+        self._child = None
+        self._resources.close()
 
     def ask(self, name: str, *arguments: Any) -> Any:
         """Make a call in the process and return its result."""
-        assert self._child.stdin
-        assert self._child.stdout
+        child = self.start()
+        if not self._loaded:
+            self._loaded = True
+            self.import_seconds = self.ask("load_backend")
+        assert child.stdin
+        assert child.stdout
         with contextlib.suppress(BrokenPipeError):
-            print(json.dumps([name, arguments]), file=self._child.stdin, flush=True)
-        if not (line := self._child.stdout.readline()):
-            status = self._child.wait()
+            print(json.dumps([name, arguments]), file=child.stdin, flush=True)
+        if not (line := child.stdout.readline()):
+            status = child.wait()
             self._errors.seek(0)
-            cause = (
-                self._errors.read().strip().rpartition("\n")[2] or "it may have run out of memory"
-            )
-            raise CommandError(f"a measuring process ended with status {status}: {cause}")
+            cause = self._errors.read().strip().rpartition("\n")[2] or "it may be out of memory"
+            self.stop()
+            raise RowFailed(f"its process ended with status {status}: {cause}")
         answer = json.loads(line)
         if "out_of_memory" in answer:
             raise OutOfMemory(answer["out_of_memory"])
+        if "error" in answer:
+            self.stop()  # A GPU's driver may be past recovery.
+            raise RowFailed(answer["error"])
         return answer["value"]
 
 
@@ -50,19 +83,20 @@ def measuring_process(
     backend: bool, environment: dict[str, str] | None = None
 ) -> Iterator[Process]:
     """Run a process with the backend imported, or one that never imports it."""
-    command = [sys.executable, "-c", _START.format(str(Path(__file__).parent), backend)]
-    pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with (
-        tempfile.TemporaryFile("w+") as errors,
-        contextlib.suppress(BrokenPipeError),
-        subprocess.Popen(
-            command, stderr=errors, env=os.environ | (environment or {}), **pipes
-        ) as child,
-    ):
-        try:
-            process = Process(child, errors)
-            if backend:
-                process.import_seconds = process.ask("load_backend")
-            yield process
-        finally:
-            child.kill()
+    process = Process(backend, environment or {})
+    try:
+        process.start()
+        yield process
+    finally:
+        process.stop()
+
+
+@contextlib.contextmanager
+def row(result: dict[str, Any], name: str, ours: bool) -> Iterator[None]:
+    """Turn a failure in the block into a note. One of `ours`, unless of memory, fails the run."""
+    try:
+        yield
+    except RowFailed as failure:
+        result["notes"].append(f"Left out {name}: {failure}")
+        if ours and not isinstance(failure, OutOfMemory):
+            result["ok"] = False

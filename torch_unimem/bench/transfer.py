@@ -8,7 +8,7 @@ from typing import Any
 
 import psutil
 
-from torch_unimem.bench.processes import OutOfMemory, measuring_process
+from torch_unimem.bench.processes import measuring_process, row
 from torch_unimem.errors import CommandError
 from torch_unimem.info.links import gpu_links
 from torch_unimem.reports import progress_bar
@@ -51,22 +51,28 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         measuring_process(False) as stock,
         measuring_process(True) as ours,
     ):
-        result["add"] = ours.ask("measure_add", min(ADD_BYTES, sizes[-1], available // 32 * 4))
+        with row(result, "the large add", ours=True):
+            result["add"] = ours.ask("measure_add", min(ADD_BYTES, sizes[-1], available // 32 * 4))
+        paths: dict[tuple[bool, bool], list[str]] = {}
+        for backend, outward in itertools.product((True, False), repeat=2):
+            with row(result, "unimem" if backend else "the stock paths", backend):
+                paths[backend, outward] = (ours if backend else stock).ask(
+                    "route_names", backend, outward
+                )
         plan = [
-            (process, (process is ours, outward, path, size))
-            for outward, size, process in itertools.product((True, False), sizes, (ours, stock))
-            for path in process.ask("route_names", process is ours, outward)
+            (backend, outward, path, size)
+            for outward, size, backend in itertools.product((True, False), sizes, (True, False))
+            for path in paths.get((backend, outward), ())
             if options.sizes or size <= LARGEST_FOR_ALL or (outward and path in MAIN_PATHS)
         ]
-        for process, job in progress.track(plan, description="transfer"):
-            try:
-                result["moves"].append(process.ask("measure_move", *job))
-            except OutOfMemory:
-                notes.append(f"Left out {format_bytes(job[3])} on {job[2]}: out of memory.")
-        for process in (ours, stock):
-            result["matrix"] += process.ask(
-                "measure_matrix", process is ours, min(2**26, sizes[-1])
-            )
+        for job in progress.track(plan, description="transfer"):
+            backend, outward, path, size = job
+            way = "to the device" if outward else "to the host"
+            with row(result, f"{format_bytes(size)} {way} on {path}", backend):
+                result["moves"].append((ours if backend else stock).ask("measure_move", *job))
+        for backend, process in ((True, ours), (False, stock)):
+            with row(result, "copies between devices", backend):
+                result["matrix"] += process.ask("measure_matrix", backend, min(2**26, sizes[-1]))
     return result
 
 
@@ -142,19 +148,21 @@ def blocks(result: dict[str, Any]) -> Iterator[Block]:
         yield Table(
             f"Moves {direction}. A use reads and writes every element.", columns, rows, labels=2
         )
-    yield _matrix(result["matrix"])
+    if result["matrix"]:
+        yield _matrix(result["matrix"])
     if ratios := [
         move["seconds"]["median"] / move["detach_seconds"]["median"]
         for move in result["moves"]
         if move["path"] == "unimem" and "detach_seconds" in move
     ]:
         yield f"A unimem move takes {min(ratios):.2f}x to {max(ratios):.2f}x the time of detach()."
-    add = {name: seconds["median"] for name, seconds in result["add"]["seconds"].items()}
-    yield (
-        f"u + u on {format_bytes(result['add']['bytes'])}: {format_seconds(add['unimem'])}, which "
-        f"is {add['unimem'] / add['cpu_out']:.2f}x the CPU's torch.add(x, x, out=o) and "
-        f"{add['unimem'] / add['cpu']:.2f}x the CPU's x + x."
-    )
+    if "add" in result:
+        add = {name: seconds["median"] for name, seconds in result["add"]["seconds"].items()}
+        yield (
+            f"u + u on {format_bytes(result['add']['bytes'])}: {format_seconds(add['unimem'])}, "
+            f"which is {add['unimem'] / add['cpu_out']:.2f}x the CPU's torch.add(x, x, out=o) and "
+            f"{add['unimem'] / add['cpu']:.2f}x the CPU's x + x."
+        )
     yield Table(
         "Is the move a copy?", ("path", "verdict"), list(verdicts(result).items()), labels=2
     )

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._inductor import config
 from torch._inductor.virtualized import V
 
 from torch_unimem.compiling.call import LentGraph
@@ -66,7 +67,9 @@ def compile_graph(
         warnings.warn(NO_CUDA_GRAPHS, stacklevel=1)
         options["cudagraphs"].value = False
     native_inputs = retarget(graph, inputs, engine.device if engine else torch.device("cpu"))
-    compiled = stock(graph, native_inputs, **options)
+    # On Intel's GPUs, Inductor's own launcher refuses host memory. Triton's takes it.
+    with config.patch({"use_static_cuda_launcher": False} if name == "xpu" else {}):
+        compiled = stock(graph, native_inputs, **options)
     mutated = set(getattr(compiled, "mutated_input_idxs", ()))
     mutated |= _mutated_afterwards(inputs, options.get("is_backward", False))
     return LentGraph(compiled, name, ours[0].device, inputs, outputs, mutated, returned)

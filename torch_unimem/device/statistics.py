@@ -56,7 +56,8 @@ def memory_summary(device: DeviceLike = None, abbreviated: bool = False) -> str:
 
 
 def mem_get_info(device: DeviceLike = None) -> tuple[int, int]:
-    """Return the free and the total bytes of the device's node, within any cgroup's limit."""
+    """Return the free and the total bytes that the process may use, and its GPU should."""
+    _C.active_engine()  # Makes the choice that "auto" puts off.
     return torch.accelerator.get_memory_info(resolve(device))
 
 

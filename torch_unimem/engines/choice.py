@@ -1,17 +1,22 @@
 """Turns the `engine` flag into an active engine."""
 
-import functools
 import os
 import warnings
 
 from torch_unimem import _C
-from torch_unimem.engines.gpus import GPUS
-from torch_unimem.engines.verdicts import Verdict, verdict_on
+from torch_unimem.call_site import user_frame
+from torch_unimem.engines.admission import admit
+from torch_unimem.engines.gpus import GPUS, Obstacle
 from torch_unimem.locks import ProcessLock
 
 NAMES = ("auto", "cpu", *GPUS)
 _LOST = "The {} engine failed earlier, and cannot run again in this process."
-_opened: dict[str, _C.Engine] = {}
+_INFO = "`python -m torch_unimem info` lists the engines."
+
+# By name, whether the user named it, and whether it was checked.
+_outcomes: dict[tuple[str, bool, bool], _C.Engine | Obstacle] = {}
+_opened: dict[str, _C.Engine] = {}  # A process keeps to one GPU of each kind.
+_warned: set[Obstacle] = set()
 _lock = ProcessLock()
 _selected = "auto"
 _forked = False
@@ -26,7 +31,18 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
-def open_engine(name: str) -> _C.Engine | None:
+def _outcome(name: str, named: bool, device_index: int = -1) -> _C.Engine | Obstacle:
+    with _lock:
+        key = name, named, _self_check
+        if key not in _outcomes:
+            _outcomes[key] = admit(*key, device_index)
+        found = _outcomes[key]
+        if not isinstance(found, Obstacle):
+            return _opened.setdefault(name, found)
+        return _outcomes.pop(key) if named else found  # Who names an engine may try again.
+
+
+def open_engine(name: str, device_index: int = -1) -> _C.Engine | None:
     """Return an engine that may be used, or None for the cpu engine."""
     if name == "cpu":
         return None
@@ -34,83 +50,77 @@ def open_engine(name: str) -> _C.Engine | None:
         raise RuntimeError(
             f'The {name} engine cannot run in a forked child. Use the "spawn" start method.'
         )
-    engine = _open_gpu(name, _self_check)
-    if engine.lost:
+    found = _outcome(name, True, device_index)
+    if isinstance(found, Obstacle):
+        problem = "is absent" if found.expected else f"failed ({found.step})"
+        raise RuntimeError(
+            f"The {name} engine {problem}: {found.words}. {found.remedy}. "
+            f'Or use engine="auto" or "cpu"; {_INFO}'
+        )
+    if found.lost:
         raise RuntimeError(_LOST.format(name))
-    _opened[name] = engine
-    return engine
+    return found
 
 
 def _is_lost(name: str) -> bool:
     return name in _opened and _opened[name].lost
 
 
-def _verdict(name: str, checked: bool) -> Verdict:
-    if checked:
-        return verdict_on(name)
-    gpu = GPUS[name].open()
-    return Verdict(None, gpu.unified, gpu.maps_host_memory, gpu.driver_version, gpu.integrated)
-
-
-@functools.cache
-def _open_gpu(name: str, checked: bool) -> _C.Engine:
-    remedy = 'Use engine="auto" or "cpu"; `python -m torch_unimem info` lists the engines.'
-    if missing := GPUS[name].missing():
-        raise RuntimeError(f"The {name} engine is absent: {missing}. {remedy}")
-    verdict = _verdict(name, checked)
-    if not verdict.failure:
-        engine = GPUS[name].open()
-        if engine.driver_version != verdict.driver_version:
-            verdict = verdict_on(name, fresh=True)
-    if verdict.failure:
-        raise RuntimeError(f"The {name} engine failed its self-check: {verdict.failure}. {remedy}")
-    return engine
-
-
-def why_not_automatic(name: str) -> str | None:
+def why_not_automatic(name: str, device_index: int = -1) -> Obstacle | None:
     """Return why `engine="auto"` passes over a GPU engine, or None if it need not."""
-    return _LOST.format(name) if _is_lost(name) else _obstacle(name, _self_check)
+    if _is_lost(name):
+        return Obstacle("an earlier op", _LOST.format(name), "Start a new process", expected=True)
+    found = _outcome(name, False, device_index)
+    return found if isinstance(found, Obstacle) else None
 
 
-@functools.cache
-def _obstacle(name: str, checked: bool) -> str | None:
-    if missing := GPUS[name].missing():
-        return missing
-    verdict = _verdict(name, checked)
-    if verdict.failure:
-        return f"its self-check failed: {verdict.failure}"
-    if not verdict.unified:
-        return f'the GPU has memory of its own and no coherent link; engine="{name}" forces it'
-    if not verdict.maps_host_memory:
-        return f'the driver cannot map host memory; engine="{name}" forces it, with staged copies'
-    try:
-        open_engine(name)
-    except RuntimeError as error:
-        return str(error)
-    return None
-
-
-def resolve(name: str | None = None) -> str:
+def resolve(name: str | None = None, device_index: int = -1) -> str:
     """Return the engine that a value of the flag stands for. None is the current value."""
     with _lock:
         name = name or _selected
         if name != "auto":
             return "cpu" if _is_lost(name) else name
-        return next((gpu for gpu in GPUS if not (_forked or why_not_automatic(gpu))), "cpu")
+        usable = (gpu for gpu in GPUS if not (_forked or why_not_automatic(gpu, device_index)))
+        return next(usable, "cpu")
 
 
-def _activate() -> None:
+def _warn_of_unused_gpus() -> None:
+    for name in GPUS:
+        obstacle = why_not_automatic(name)
+        if obstacle and not obstacle.expected and obstacle not in _warned:
+            _warned.add(obstacle)
+            warnings.warn(
+                f"unimem computes on the CPU, and not on the {name} engine ({obstacle.step}): "
+                f"{obstacle.words}. {obstacle.remedy}. TORCH_UNIMEM_ENGINE=cpu silences this.",
+                stacklevel=user_frame()[1],
+            )
+
+
+def _activate(device_index: int) -> None:
     with _lock:
-        _C.set_active_engine(open_engine(resolve()))
+        name = resolve(device_index=device_index)
+        _C.set_active_engine(open_engine(name, device_index))
+        if name == "cpu" and _selected == "auto" and not _forked:
+            _warn_of_unused_gpus()
+
+
+def _has_a_choice(name: str) -> bool:
+    if name == "auto":
+        return any(gpu.is_built() for gpu in GPUS.values())
+    return name != "cpu" and name not in _opened and not _forked and GPUS[name].count() > 1
 
 
 def select(name: str) -> None:
-    """Make an engine active. "auto" waits for the first op, so that the import starts no driver."""
+    """Make an engine active.
+
+    A choice among GPUs waits for the first op, so that the import starts no driver, and the program
+    can first set its device.
+    """
     global _selected
     with _lock:
         if _is_lost(name):  # No error, since the end of a flags() block comes here too.
             warnings.warn(f"{_LOST.format(name)} Ops run on the cpu engine.", stacklevel=1)
-        if name == "auto" and any(gpu.is_built() for gpu in GPUS.values()):
+        if _has_a_choice(name):
             _C.choose_engine_lazily(_activate)
         else:
             _C.set_active_engine(open_engine(resolve(name)))

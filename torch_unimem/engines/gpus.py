@@ -1,5 +1,7 @@
 """The GPU engines, and what each needs."""
 
+import functools
+import platform
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -7,55 +9,97 @@ import torch
 
 from torch_unimem import _C
 
+# Before these, several of torch's MPS kernels lose an output that has a storage offset.
+OLDEST_MPS_TORCH = "2.16"
+OLDEST_MACOS = 15
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """Why an engine is not used: the step that failed, in whose words, and what to try next."""
+
+    step: str
+    words: str
+    remedy: str
+    expected: bool = False  # The machine has no GPU that the engine is meant for.
+
 
 @dataclass(frozen=True)
 class Gpu:
-    """How to find and open one engine."""
+    """How to find and open one kind of engine."""
 
     toolkit: str
     is_built: Callable[[], bool]
-    is_present: Callable[[], bool]  # Starts no driver where torch can avoid it.
-    open: Callable[[], _C.Engine]
+    count: Callable[[], int]  # Starts no driver where torch can avoid it.
+    survey: Callable[[int], _C.EngineFacts]
+    open: Callable[[int], _C.Engine]
     name_of: Callable[[torch.device], str]
+    known_fault: Callable[[], Obstacle | None] = lambda: None
 
-    def missing(self) -> str | None:
+    def missing(self) -> Obstacle | None:
         """Return what this machine lacks for the engine, or None."""
         if not self.is_built():
-            return f"torch {torch.__version__} was built without {self.toolkit}"
-        return None if self.is_present() else f"torch finds no {self.toolkit} device"
+            words = f"torch {torch.__version__} was built without {self.toolkit}"
+            remedy = f"If you have such a GPU, install torch's {self.toolkit} build"
+            return Obstacle("torch's build", words, remedy, expected=True)
+        if self.count() == 0:
+            remedy = "Check the GPU's driver, and any variable that hides devices"
+            words = f"torch finds no {self.toolkit} device"
+            return Obstacle("finding a GPU", words, remedy, expected=True)
+        return None
 
 
-def _open_cuda() -> _C.Engine:
-    torch.cuda.init()  # Until then, torch only notes the seeds that it is given.
-    torch.cuda.current_blas_handle()  # Its workspace is made now, and so not in our pool.
-    return _C.open_cuda_engine()
+def _mps_fault() -> Obstacle | None:
+    macos = platform.mac_ver()[0]
+    lost = "some MPS kernels lose their results"
+    if macos and int(macos.partition(".")[0]) < OLDEST_MACOS:
+        remedy = f"Update to macOS {OLDEST_MACOS} or later"
+        return Obstacle("versions", f"on macOS {macos}, {lost}", remedy)
+    if torch.__version__ < OLDEST_MPS_TORCH:
+        remedy = f"Install torch {OLDEST_MPS_TORCH} or later, and build torch_unimem again"
+        return Obstacle("versions", f"in torch {torch.__version__}, {lost}", remedy)
+    return None
 
 
-def _open_xpu() -> _C.Engine:
-    torch.xpu.init()
-    return _C.open_xpu_engine()
+def _survey(kind: str, index: int) -> _C.EngineFacts:
+    return _C.survey_gpu(torch.device(kind, index))
+
+
+@functools.cache
+def _open(kind: str, index: int) -> _C.Engine:
+    if kind != "mps":
+        getattr(torch, kind).init()  # Until then, torch only notes the seeds that it is given.
+    if kind == "cuda":
+        with torch.cuda.device(index):
+            torch.cuda.current_blas_handle()  # Its workspace is made now, and so not in our pool.
+    return _C.open_gpu(torch.device(kind, index))
+
+
+def _gpu(kind: str) -> tuple[Callable[[int], _C.EngineFacts], Callable[[int], _C.Engine]]:
+    return functools.partial(_survey, kind), functools.partial(_open, kind)
 
 
 GPUS = {
     "mps": Gpu(
         "Metal",
         torch.backends.mps.is_built,
-        torch.backends.mps.is_available,
-        _C.open_mps_engine,
+        torch.mps.device_count,
+        *_gpu("mps"),
         lambda _: torch.backends.mps.get_name(),
+        _mps_fault,
     ),
     "cuda": Gpu(
         "CUDA or ROCm",
         torch.backends.cuda.is_built,
-        lambda: torch.cuda.device_count() > 0,
-        _open_cuda,
+        torch.cuda.device_count,
+        *_gpu("cuda"),
         torch.cuda.get_device_name,
     ),
     "xpu": Gpu(
         "XPU",
         torch.xpu._is_compiled,
-        lambda: torch.xpu.device_count() > 0,
-        _open_xpu,
+        lambda: min(1, torch.xpu.device_count()),  # Intel's driver maps memory for the first only.
+        *_gpu("xpu"),
         torch.xpu.get_device_name,
     ),
 }

@@ -9,6 +9,13 @@ from torch_unimem import _C
 from torch_unimem.engines import choice
 
 
+def made_current(engine: _C.Engine | None) -> contextlib.AbstractContextManager[object]:
+    """Return a context in which kernels that name no GPU, such as Triton's, take the engine's."""
+    if engine and engine.device.type == "cuda":
+        return torch.cuda.device(engine.device)
+    return contextlib.nullcontext()
+
+
 @contextlib.contextmanager
 def lend(*tensors: torch.Tensor, engine: str | None = None) -> Iterator[tuple[torch.Tensor, ...]]:
     """Yield a tensor on the engine's own device over each unimem tensor's bytes.
@@ -22,8 +29,10 @@ def lend(*tensors: torch.Tensor, engine: str | None = None) -> Iterator[tuple[to
     for tensor in tensors:
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"lend() takes tensors, not {type(tensor).__name__}: lend(a, b).")
-    loan = _C.Loan(choice.open_engine(choice.resolve(engine)))
+    opened = choice.open_engine(choice.resolve(engine))
+    loan = _C.Loan(opened)
     try:
-        yield tuple(loan.lend(tensors, set()))
+        with made_current(opened):
+            yield tuple(loan.lend(tensors, set()))
     finally:
         loan.finish()

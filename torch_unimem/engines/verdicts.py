@@ -1,4 +1,4 @@
-"""Runs an engine's self-check in a child process, and remembers the verdict on disk."""
+"""What a driver says of its GPUs, and the self-check's verdict on one. Both are kept on disk."""
 
 import contextlib
 import dataclasses
@@ -10,14 +10,36 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from torch_unimem import _C
+from torch_unimem.engines.gpus import GPUS
 
 TIMEOUT_SECONDS = 120
 _DRIVER_FILES = ("/proc/driver/nvidia/version", "/sys/module/amdgpu/version")
-_SELECTORS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "HSA_XNACK", "ZE_AFFINITY_MASK")
+_SELECTORS = (
+    "CUDA_DEVICE_ORDER",
+    "CUDA_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "HSA_OVERRIDE_GFX_VERSION",
+    "HSA_XNACK",
+    "ONEAPI_DEVICE_SELECTOR",
+    "ROCR_VISIBLE_DEVICES",
+    "ZE_AFFINITY_MASK",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Facts:
+    """One GPU, as its driver describes it."""
+
+    integrated: bool
+    unified: bool
+    maps_host_memory: bool
+    driver_version: str
+    working_set_bytes: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,54 +47,84 @@ class Verdict:
     """What the self-check found. `failure` is None if it passed."""
 
     failure: str | None
-    unified: bool = False
-    maps_host_memory: bool = False
-    driver_version: str = ""
-    integrated: bool = False
+    step: str = ""
 
 
-def _cache_file(name: str) -> Path:
-    """Name the file by all that a verdict depends on, as far as that shows without a driver."""
+def _cache_file(subject: str) -> Path:
+    """Name the file by all that its contents depend on, as far as that shows without a driver."""
     drivers = [path.read_text() for path in map(Path, _DRIVER_FILES) if path.exists()]
     system = [platform.node(), platform.release(), platform.mac_ver()[0]]
     build = [str(torch.__version__), os.path.getmtime(_C.__file__)]
     key = json.dumps([build, system, drivers, [os.environ.get(n) for n in _SELECTORS]])
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    return folder / "torch-unimem" / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
+    digest = hashlib.sha256(key.encode()).hexdigest()[:16]
+    return folder / "torch-unimem" / f"{subject}-{digest}.json"
 
 
-def _ask_child(name: str) -> tuple[Verdict, bool]:
+def _remember(path: Path, value: Any) -> None:
+    with contextlib.suppress(OSError):  # Without a cache, every process finds out for itself.
+        path.unlink(missing_ok=True)
+        if value is not None:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps(value))
+
+
+def survey(name: str, fresh: bool = False) -> list[Facts]:
+    """Return the facts of each GPU of a kind. It raises the driver's error."""
+    path, gpu = _cache_file(name), GPUS[name]
+    if not fresh:
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            if (
+                len(kept := [Facts(**facts) for facts in json.loads(path.read_text())])
+                == gpu.count()
+            ):
+                return kept
+    found = [
+        {field.name: getattr(facts, field.name) for field in dataclasses.fields(Facts)}
+        for facts in map(gpu.survey, range(gpu.count()))
+    ]
+    _remember(path, found)
+    return [Facts(**facts) for facts in found]
+
+
+def _ask_child(name: str, index: int) -> tuple[Verdict, bool]:
     """Return the verdict, and whether it would be the same next time."""
     environment = {k: v for k, v in os.environ.items() if not k.startswith("TORCH_UNIMEM_")}
     environment["TORCH_UNIMEM_ENGINE"] = "cpu"
     environment["PYTHONPATH"] = os.pathsep.join(sys.path)
-    command = [sys.executable, "-m", "torch_unimem.engines.self_check", name]
+    command = [sys.executable, "-m", "torch_unimem.engines.self_check", name, str(index)]
+    pipes: Any = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "errors": "replace"}
     try:
-        child = subprocess.run(
-            command, env=environment, capture_output=True, text=True, timeout=TIMEOUT_SECONDS
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        return Verdict(f"it did not run to its end ({type(error).__name__})"), False
-    if child.returncode < 0:
-        cause = signal.Signals(-child.returncode)
-        return Verdict(f"it crashed with {cause.name}"), cause != signal.SIGKILL
-    if child.returncode > 0:  # A GPU that is busy or full raises too.
-        cause_text = child.stderr.strip().rpartition("\n")[2]
-        return Verdict(cause_text or f"it ended with status {child.returncode}"), False
-    found = next(line for line in reversed(child.stdout.splitlines()) if line.startswith("{"))
-    return Verdict(**json.loads(found)), True
+        child = subprocess.Popen(command, env=environment, **pipes)
+    except OSError as error:
+        return Verdict(str(error), "starting Python"), False
+    with child:
+        try:
+            output, errors = child.communicate(timeout=TIMEOUT_SECONDS)
+        except subprocess.TimeoutExpired:
+            child.kill()
+            output, errors = child.communicate()[0], f"no answer within {TIMEOUT_SECONDS} s"
+        finally:
+            child.kill()
+    said: dict[str, Any] = {"step": "importing torch_unimem"}
+    for line in output.splitlines():
+        said |= json.loads(line) if line.startswith('{"step"') else {}
+    if "failure" in said:
+        return Verdict(said["failure"], said["step"]), said["lasting"]
+    words = errors.strip().rpartition("\n")[2]
+    if child.returncode >= 0:
+        return Verdict(words or f"it ended with status {child.returncode}", said["step"]), False
+    cause = signal.Signals(-child.returncode)
+    failure = f"it ended with {cause.name}{': ' * bool(words)}{words}"
+    return Verdict(failure, said["step"]), cause != signal.SIGKILL
 
 
-def verdict_on(name: str, fresh: bool = False) -> Verdict:
-    """Return the cached verdict on an engine. With `fresh`, or without one, run the check."""
-    path = _cache_file(name)
+def verdict_on(name: str, index: int, driver_version: str, fresh: bool = False) -> Verdict:
+    """Return the cached verdict on a GPU. With `fresh`, or without one, run the check."""
+    path = _cache_file(f"{name}{index}-{driver_version}")
     if not fresh:
         with contextlib.suppress(OSError, ValueError, TypeError):
             return Verdict(**json.loads(path.read_text()))
-    verdict, lasting = _ask_child(name)
-    with contextlib.suppress(OSError):  # Without a cache, every process checks for itself.
-        path.unlink(missing_ok=True)
-        if lasting:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(json.dumps(dataclasses.asdict(verdict)))
+    verdict, lasting = _ask_child(name, index)
+    _remember(path, dataclasses.asdict(verdict) if lasting else None)
     return verdict

@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from torch_unimem import settings
 from torch_unimem.device import device_count
-from torch_unimem.engines import choice
-from torch_unimem.engines.gpus import GPUS
-from torch_unimem.engines.verdicts import verdict_on
+from torch_unimem.info import engines as engine_report
 from torch_unimem.info import host, links
 from torch_unimem.reports import describe_machine, new_report
 from torch_unimem.tables import Block, Table
@@ -28,40 +27,6 @@ SWITCHES = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's options: it has none of its own."""
-
-
-def _engines() -> dict[str, dict[str, Any]]:
-    # Afresh, so that this command also mends a stale verdict.
-    verdicts = {
-        name: verdict_on(name, fresh=True) for name, gpu in GPUS.items() if not gpu.missing()
-    }
-    active, flag = choice.resolve(), choice.selected()
-    engines: dict[str, dict[str, Any]] = {}
-    for name in ("cpu", *GPUS):
-        verdict = verdicts.get(name)
-        if name != "cpu" and name != active and (obstacle := choice.why_not_automatic(name)):
-            why = obstacle
-        elif flag != "auto":
-            why = f'the engine flag is "{flag}"'
-        elif name != active:
-            why = (
-                f"it runs only the ops that the {active} engine leaves"
-                if name == "cpu"
-                else f"{active} came first"
-            )
-        else:
-            why = (
-                "no GPU engine qualifies"
-                if name == "cpu"
-                else "its memory is unified, and its self-check passed"
-            )
-        engines[name] = {
-            "used": name == active,
-            "usable": name == "cpu" or (verdict is not None and not verdict.failure),
-            "why": why,
-            "self_check": verdict and dataclasses.asdict(verdict),
-        }
-    return engines
 
 
 def describe_hardware(root: Path, engines: dict[str, dict[str, Any]]) -> dict[str, Any]:
@@ -85,8 +50,9 @@ def describe_hardware(root: Path, engines: dict[str, dict[str, Any]]) -> dict[st
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
     """Return the report."""
-    engines = _engines()
-    found = {"ok": True, "devices": device_count(), "engines": engines, "switches": SWITCHES}
+    engines = engine_report.describe()
+    found = {"devices": device_count(), "engines": engines, "switches": SWITCHES}
+    found |= {"ok": not settings.refused, "refused_setting": settings.refused}
     return new_report("info") | found | describe_hardware(Path("/"), engines)
 
 
@@ -112,13 +78,13 @@ def _pages(pages: dict[str, Any]) -> str:
 def blocks(report: dict[str, Any]) -> Iterator[Block]:
     """Yield what to show of a report."""
     yield describe_machine(report)
+    if refused := report["refused_setting"]:
+        yield f"The import fails with this environment's flags, so they are ignored here: {refused}"
     yield f"Physically unified memory: {_unified(report)}"
     yield f"Pages: {_pages(report['pages'])}"
     yield f"unimem devices: {report['devices']}"
-    rows: list[Any] = [
-        (n, "yes" if e["used"] else "no", e["why"]) for n, e in report["engines"].items()
-    ]
-    yield Table("Engines", ("engine", "used", "why"), rows, labels=3)
+    yield from engine_report.blocks(report["engines"])
+    rows: list[Any]
     if rows := [
         (
             str(n["node"]),

@@ -3,6 +3,7 @@
 
 #include "engines/cuda/mapper.h"
 #include "engines/native_results.h"
+#include "engines/registry.h"
 #include "engines/torch_gpu.h"
 
 namespace unimem {
@@ -12,23 +13,28 @@ bool is_rocm() {
   return at::detail::getCUDAHooks().hasROCM();
 }
 
+std::unique_ptr<drivers::HostRegistration> open_driver(c10::DeviceIndex index) {
+  return is_rocm() ? drivers::open_hip(index) : drivers::open_cuda(index);
+}
+
+EngineFacts cuda_facts(const drivers::HostRegistration::Facts& gpu) {
+  return {gpu.integrated, gpu.integrated || gpu.coherent, gpu.coherent || gpu.can_register,
+          std::to_string(gpu.driver_version)};
+}
+
 class CudaEngine final : public TorchGpuEngine {
  public:
-  CudaEngine()
-      : TorchGpuEngine(c10::kCUDA),
-        mapper_(is_rocm() ? drivers::open_hip(device().index())
-                          : drivers::open_cuda(device().index())) {
+  explicit CudaEngine(c10::DeviceIndex index)
+      : TorchGpuEngine({c10::kCUDA, index}), mapper_(open_driver(index)) {
     lend_pool_to(*allocator());
   }
 
-  EngineFacts facts() const override {
-    const auto& gpu = mapper_.facts();
-    // On ROCm a discrete GPU reads pageable memory too, by migrating it.
-    return {gpu.integrated, gpu.integrated || (gpu.coherent && !is_rocm()),
-            gpu.coherent || gpu.can_register, std::to_string(gpu.driver_version)};
-  }
+  EngineFacts facts() const override { return cuda_facts(mapper_.facts()); }
   Mapper& mapper() override { return mapper_; }
   size_t alignment() const override { return 16; }  // cuDNN and attention fault on less.
+
+  // HIP shows the host coarse-grained memory after a synchronization, which a query is not.
+  bool idle() override { return TorchGpuEngine::idle() && (!is_rocm() || Engine::idle()); }
 
  private:
   CudaMapper mapper_;
@@ -36,10 +42,8 @@ class CudaEngine final : public TorchGpuEngine {
 
 }  // namespace
 
-Engine& open_cuda_engine() {
-  TORCH_CHECK(at::hasCUDA(), "torch finds no CUDA or ROCm device");
-  static auto* const engine = new CudaEngine();
-  return *engine;
-}
+extern const GpuKind kCudaKind{
+    c10::kCUDA, [](c10::DeviceIndex index) { return cuda_facts(open_driver(index)->facts()); },
+    [](c10::DeviceIndex index) -> Engine* { return new CudaEngine(index); }};
 
 }  // namespace unimem

@@ -13,7 +13,6 @@ class CudaMapper final : public Mapper {
 
   const drivers::HostRegistration::Facts& facts() const { return facts_; }
 
-  // Never Tiled: a copy that spans two registrations fails.
   Rules rules() const override { return {.sees_all_memory = facts_.coherent}; }
 
   std::optional<Region> map(Extent range) override {

@@ -8,6 +8,7 @@
 #include <mutex>
 
 #include "engines/metal/mapper.h"
+#include "engines/registry.h"
 #include "engines/torch_gpu.h"
 
 namespace unimem {
@@ -21,14 +22,15 @@ void* torchs_metal_device() {
 #endif
 }
 
+EngineFacts metal_facts(const drivers::Metal& gpu) {
+  return {gpu.has_unified_memory(), gpu.has_unified_memory(), true, "", gpu.working_set()};
+}
+
 class MetalEngine final : public TorchGpuEngine {
  public:
-  MetalEngine() : TorchGpuEngine(c10::kMPS), mapper_(drivers::Metal(torchs_metal_device())) {}
+  MetalEngine() : TorchGpuEngine({c10::kMPS, 0}), mapper_(drivers::Metal(torchs_metal_device())) {}
 
-  EngineFacts facts() const override {
-    const bool unified = mapper_.driver().has_unified_memory();
-    return {unified, unified, true, ""};
-  }
+  EngineFacts facts() const override { return metal_facts(mapper_.driver()); }
   Mapper& mapper() override { return mapper_; }
 
   bool supports(c10::ScalarType dtype) const override {
@@ -65,10 +67,8 @@ class MetalEngine final : public TorchGpuEngine {
 
 }  // namespace
 
-Engine& open_metal_engine() {
-  TORCH_CHECK(at::hasMPS(), "torch finds no Metal device");
-  static auto* const engine = new MetalEngine();
-  return *engine;
-}
+extern const GpuKind kMetalKind{
+    c10::kMPS, [](c10::DeviceIndex) { return metal_facts(drivers::Metal(torchs_metal_device())); },
+    [](c10::DeviceIndex) -> Engine* { return new MetalEngine(); }};
 
 }  // namespace unimem

@@ -2,25 +2,32 @@
 #include <ATen/Context.h>
 
 #include "engines/native_results.h"
+#include "engines/registry.h"
 #include "engines/torch_gpu.h"
 #include "engines/xpu/mapper.h"
 
 namespace unimem {
 namespace {
 
+EngineFacts xpu_facts(const drivers::LevelZero::Facts& gpu) {
+  return {gpu.integrated, gpu.integrated, gpu.can_map, std::to_string(gpu.driver_version)};
+}
+
 class XpuEngine final : public TorchGpuEngine {
  public:
-  XpuEngine()
-      : TorchGpuEngine(c10::kXPU), mapper_(drivers::LevelZero(drivers::torch_xpu_context())) {
+  explicit XpuEngine(c10::DeviceIndex index)
+      : TorchGpuEngine({c10::kXPU, index}),
+        mapper_(drivers::LevelZero(drivers::torch_xpu_context())) {
     lend_pool_to(*allocator());
   }
 
-  EngineFacts facts() const override {
-    const auto& gpu = mapper_.facts();
-    return {gpu.integrated, gpu.integrated, gpu.can_map, std::to_string(gpu.driver_version)};
-  }
+  EngineFacts facts() const override { return xpu_facts(mapper_.facts()); }
   Mapper& mapper() override { return mapper_; }
   size_t alignment() const override { return 16; }  // Its vector loads want that, as CUDA's do.
+
+  bool supports(c10::ScalarType dtype) const override {
+    return mapper_.facts().float64 || (dtype != at::kDouble && dtype != at::kComplexDouble);
+  }
 
  private:
   XpuMapper mapper_;
@@ -28,10 +35,8 @@ class XpuEngine final : public TorchGpuEngine {
 
 }  // namespace
 
-Engine& open_xpu_engine() {
-  TORCH_CHECK(at::hasXPU(), "torch finds no XPU device");
-  static auto* const engine = new XpuEngine();
-  return *engine;
-}
+extern const GpuKind kXpuKind{
+    c10::kXPU, [](c10::DeviceIndex) { return xpu_facts(drivers::LevelZero(nullptr).facts()); },
+    [](c10::DeviceIndex index) -> Engine* { return new XpuEngine(index); }};
 
 }  // namespace unimem

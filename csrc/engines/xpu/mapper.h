@@ -7,14 +7,14 @@
 namespace unimem {
 
 // Maps whole pages at their own address. Freeing either of two overlapping regions would unmap the
-// pages for both, so they are tiled.
+// pages for both, and a kernel may not see past the end of the region that its operand starts in.
 class XpuMapper final : public Mapper {
  public:
   explicit XpuMapper(drivers::LevelZero driver) : driver_(driver) {}
 
   const drivers::LevelZero::Facts& facts() const { return driver_.facts(); }
 
-  Rules rules() const override { return {.granule = base_page_size(), .overlap = Overlap::Tiled}; }
+  Rules rules() const override { return {.granule = base_page_size()}; }
 
   std::optional<Region> map(Extent range) override {
     void* pages = const_cast<char*>(range.begin);

@@ -106,5 +106,8 @@ def routes(unimem: bool, outward: bool) -> dict[str, Route]:
         return {name: Route("unimem", outward, mode) for mode, name in names.items()}
     found = {"host copy": Route("cpu", outward)} if outward else {}
     for gpu in stock_gpus():
-        found |= {gpu: Route(gpu, outward), f"{gpu} pinned": Route(gpu, outward, "pinned")}
+        found[gpu] = Route(gpu, outward)
+        # Up to torch 2.13, a tensor that is pinned for mps is on mps, and has no host address.
+        if torch.empty(1, pin_memory=True).is_cpu:
+            found[f"{gpu} pinned"] = Route(gpu, outward, "pinned")
     return found | ({"mlx": MlxRoute(outward)} if importlib.util.find_spec("mlx") else {})

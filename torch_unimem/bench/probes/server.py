@@ -81,6 +81,9 @@ def serve(may_have_backend: bool) -> None:
             answer = {"value": (getattr(probe, name, None) or getattr(moves, name))(*arguments)}
         except torch.OutOfMemoryError as error:
             answer = {"out_of_memory": str(error)}
+        except Exception as error:
+            words = str(error).strip().partition("\n")[0]
+            answer = {"error": f"{type(error).__name__}: {words}"}
         if "torch_unimem" in sys.modules and not may_have_backend:
             raise RuntimeError("a stock path ran with the backend imported")
         print(json.dumps(answer), file=answers, flush=True)
