@@ -122,7 +122,7 @@ def test_the_gpu_that_is_taken_is_the_one_that_is_checked(choose):
 
 
 def test_info_gives_the_step_the_drivers_words_and_what_to_try(machine):
-    broken = machine | {"LATE_ENGINE_CRASHES": "aten::mm", "TORCH_UNIMEM_ENGINE": "auto"}
+    broken = machine | {"LATE_ENGINE_CRASHES": "aten::mm"}
     done = run("-m", "torch_unimem", "info", "--markdown", env=broken)
     for line in (
         "| cuda | no | it ended with SIGABRT: the driver's last words |",

@@ -72,7 +72,9 @@ def test_ordering_lifetimes_and_autograd_hold_on_a_late_engine(kind):
         "test_autograd.py",
     ]
     files = files[:2] if kind == "refusing" else files
-    done = pytest_on_late_engine(*(TESTS / name for name in files), LATE_ENGINE=kind)
+    # No GPU's tensor can be retagged, as this engine's can. The simulated GPU runs that test.
+    chosen = ["-k", "not (keeps_or_moves and unimem])"]
+    done = pytest_on_late_engine(*(TESTS / name for name in files), *chosen, LATE_ENGINE=kind)
     assert done.returncode == 0, done.stdout + done.stderr
 
 

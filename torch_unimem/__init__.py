@@ -5,8 +5,9 @@ from torch_unimem import build_check  # noqa: F401  (first, since it guards the 
 # isort: split
 from torch_unimem import backend
 from torch_unimem.auditing import AuditReport, audit
-from torch_unimem.device import memory_adopted, page_size, reserve
+from torch_unimem.device import amp, memory_adopted, page_size, reserve
 from torch_unimem.engines.lending import lend
+from torch_unimem.redirection import redirect, resume_redirect
 from torch_unimem.settings import flags, get_flags, set_flags
 from torch_unimem.sharing import SharedWriteWarning, shares_memory
 
@@ -15,15 +16,18 @@ __version__ = "0.1.0"
 __all__ = [
     "AuditReport",
     "SharedWriteWarning",
+    "amp",
     "audit",
     "flags",
     "get_flags",
     "lend",
     "memory_adopted",
     "page_size",
+    "redirect",
     "reserve",
     "set_flags",
     "shares_memory",
 ]
 
 backend.register()
+resume_redirect()

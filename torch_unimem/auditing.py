@@ -29,22 +29,35 @@ class AuditReport:
         self._records: dict[tuple[str, str], CopyRecord] = {}
         self._fallbacks: Counter[tuple[str, str]] = Counter()
         self._at_start = _C.audit_counts()
-        self._at_end: tuple[int, int, int] | None = None
+        self._at_end: _C.Counts | None = None
+
+    def _count(self, name: str) -> int:
+        return int(getattr(self._at_end or _C.audit_counts(), name) - getattr(self._at_start, name))
 
     @property
     def retags(self) -> int:
         """The number of moves that changed only the device tag."""
-        return (self._at_end or _C.audit_counts())[0] - self._at_start[0]
+        return self._count("retags")
+
+    @property
+    def retagged_bytes(self) -> int:
+        """The bytes that a discrete device would have copied in those moves."""
+        return self._count("retagged_bytes")
+
+    @property
+    def cpu_ops(self) -> int:
+        """The number of ops on the cpu engine. Beside a GPU engine, those are the `fallbacks`."""
+        return self._count("cpu_ops") if not self.launches else sum(self.fallbacks.values())
 
     @property
     def launches(self) -> int:
         """The number of ops that ran on a GPU engine."""
-        return (self._at_end or _C.audit_counts())[1] - self._at_start[1]
+        return self._count("launches")
 
     @property
     def waits(self) -> int:
         """The number of times that the backend had the host wait for a GPU engine."""
-        return (self._at_end or _C.audit_counts())[2] - self._at_start[2]
+        return self._count("waits")
 
     @property
     def fallbacks(self) -> dict[tuple[str, str], int]:

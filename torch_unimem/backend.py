@@ -2,7 +2,8 @@
 
 import torch
 
-from torch_unimem import _C, device, patches, serialization, settings
+from torch_unimem import _C, adapters, device, patches, serialization, settings
+from torch_unimem.engines.gpus import may_find_a_gpu
 
 _UNNAMED = "privateuseone"
 
@@ -10,6 +11,8 @@ _UNNAMED = "privateuseone"
 def register() -> None:
     """Register everything in one step: a named backend with a part missing breaks CPU code too."""
     taken_by = torch._C._get_privateuse1_backend_name()
+    if taken_by == "unimem":  # The package is being reloaded.
+        return
     if taken_by != _UNNAMED:
         raise ImportError(
             f"torch has room for one out-of-tree device, and {taken_by!r} has taken it. Use "
@@ -17,10 +20,12 @@ def register() -> None:
             "TORCH_DEVICE_BACKEND_AUTOLOAD=0."
         )
     settings.load_environment()
-    _C.register_backend()
+    adapters.load_environment()
+    _C.register_backend(may_find_a_gpu())
     _C.learn_storage_slices(torch.UntypedStorage(1, device="cpu")[:])
     torch.utils.rename_privateuse1_backend("unimem")
     torch._register_device_module("unimem", device)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     serialization.register()
     patches.apply()
+    adapters.apply()

@@ -14,6 +14,7 @@ from torch_unimem.bench import command as bench
 from torch_unimem.conformance import command as conformance
 from torch_unimem.errors import CommandError
 from torch_unimem.info import command as info
+from torch_unimem.redirection import command as run
 from torch_unimem.reports import check_writable
 from torch_unimem.tables import as_markdown, print_blocks
 
@@ -41,12 +42,32 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument(
             "--markdown", action="store_true", help="print text to paste into a forum"
         )
+    command = commands.add_parser("run", help=run.__doc__, description=run.__doc__)
+    run.add_arguments(command)
     return parser
+
+
+def _run_script(arguments: list[str]) -> int:
+    """Everything from the script's name on is its own, which argparse would not leave alone."""
+    discrete = arguments[:1] == ["--discrete"]
+    rest = arguments[discrete:]
+    if rest and rest[0].startswith("-") and rest[0] != "-m":
+        _parser().parse_args(["run", rest[0]])  # It prints the help or an error.
+    try:
+        if settings.refused:
+            raise CommandError(settings.refused)
+        run.run(discrete, rest[rest[:1] == ["--"] :])
+    except CommandError as error:
+        print(f"torch-unimem run: error: {error}", file=sys.stderr)
+        return 2
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
-    options = _parser().parse_args(argv)
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    if arguments[:1] == ["run"]:
+        return _run_script(arguments[1:])
+    options = _parser().parse_args(arguments)
     command = _COMMANDS[options.command]
     try:
         if settings.refused and command is not info:

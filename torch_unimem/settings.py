@@ -12,8 +12,16 @@ from torch_unimem.engines import choice
 from torch_unimem.locks import ProcessLock
 
 _PREFIX = "TORCH_UNIMEM_"
-_BOOLEANS = {"0": False, "false": False, "no": False, "off": False}
-_BOOLEANS |= {"1": True, "true": True, "yes": True, "on": True}
+BOOLEANS = {"0": False, "false": False, "no": False, "off": False}
+BOOLEANS |= {"1": True, "true": True, "yes": True, "on": True}
+
+
+class _Unnamed(str):
+    """A default that the user did not name. It stays so when get_flags() is passed back."""
+
+
+def _set_transfer(name: str) -> None:
+    _C.set_transfer(_C.Transfer.__members__[name], not isinstance(name, _Unnamed))
 
 
 @dataclass(frozen=True)
@@ -26,14 +34,14 @@ class _Flag:
 _FLAGS = {
     "self_check": _Flag((True, False), choice.set_self_check),
     "engine": _Flag(choice.NAMES, choice.select),
-    "transfer": _Flag(
-        ("share", "cow", "copy"), lambda name: _C.set_transfer(_C.Transfer.__members__[name])
-    ),
+    "transfer": _Flag((_Unnamed("share"), "cow", "copy"), _set_transfer),
     "pages": _Flag(
         tuple(_C.PagePolicy.__members__), lambda name: _C.set_pages(_C.PagePolicy.__members__[name])
     ),
     "strict_devices": _Flag((False, True), _C.set_strict_devices),
-    "random": _Flag(("cpu", "engine"), lambda name: _C.set_random(_C.Random.__members__[name])),
+    "random": _Flag(
+        (_Unnamed("cpu"), "engine"), lambda name: _C.set_random(_C.Random.__members__[name])
+    ),
 }
 
 _values = {name: flag.choices[0] for name, flag in _FLAGS.items()}
@@ -46,7 +54,7 @@ def _check(name: str, value: object, source: str) -> None:
     if name not in _FLAGS:
         raise TypeError(f"Unknown unimem flag {name!r}. The flags are: {', '.join(_FLAGS)}.")
     choices = _FLAGS[name].choices
-    if not isinstance(value, type(choices[0])) or value not in choices:
+    if not isinstance(value, type(choices[-1])) or value not in choices:
         valid = ", ".join(map(repr, choices))
         raise ValueError(f"Invalid value {value!r} for {source}. The choices are: {valid}.")
 
@@ -55,6 +63,11 @@ def get_flags() -> dict[str, Any]:
     """Return every flag's current value."""
     with _lock:
         return dict(_values)
+
+
+def set_defaults(**values: Any) -> None:
+    """Set those of the flags that the user has not named."""
+    set_flags(**{n: v for n, v in values.items() if isinstance(_values[n], _Unnamed)})
 
 
 def set_flags(**values: Any) -> None:
@@ -105,6 +118,6 @@ def _load_environment() -> None:
     for name, flag in _FLAGS.items():
         variable = _PREFIX + name.upper()
         if text := os.environ.get(variable, "").strip().lower():
-            values[name] = _BOOLEANS.get(text, text) if isinstance(flag.choices[0], bool) else text
+            values[name] = BOOLEANS.get(text, text) if isinstance(flag.choices[0], bool) else text
             _check(name, values[name], variable)
     set_flags(**values)

@@ -12,18 +12,33 @@ from torch_unimem.call_site import user_frame
 
 
 class SharedWriteWarning(UserWarning):
-    """A device op wrote bytes that a live `.cpu()` result shows, so that result changed too."""
+    """A write on one side of a move shows on the other, where a discrete device would hide it."""
 
 
-def _on_shared_write(op: str) -> None:
-    _, level = user_frame()
-    warnings.warn(
-        f"{op} writes a unimem tensor whose bytes an earlier .cpu() result still shares, so that "
-        'result changes too. For a snapshot, use .to("cpu", copy=True) or '
-        'torch.unimem.set_flags(transfer="cow").',
-        SharedWriteWarning,
-        stacklevel=level,
-    )
+_CURE = 'To keep them apart, move with copy=True or call torch.unimem.set_flags(transfer="cow").'
+_MEANT = ' If the sharing is meant, name transfer="share".'
+_MESSAGES = {
+    "cpu_result": "{} writes a unimem tensor whose bytes an earlier .cpu() result still shares, so "
+    'that result changes too. For a snapshot, use .to("cpu", copy=True) or '
+    'torch.unimem.set_flags(transfer="cow").',
+    "other_tensor": "{} writes a moved tensor whose bytes its source, or another move of that, "
+    f"still shares, so that changes too. {_CURE}{_MEANT}",
+    "itself": "{} writes a moved tensor in which several elements share their bytes, as after "
+    f"expand(), so all of those change. {_CURE}{_MEANT}",
+    "device_tensor": "{} reads a unimem tensor that changed when a CPU tensor over the same bytes "
+    f"was written, since the move between the two. {_CURE}{_MEANT}",
+}
+_said: dict[tuple[str, int], str] = {}
+
+
+def _on_shared_write(op: str, witness: _C.Witness) -> None:
+    frame, level = user_frame(past_libraries=True)
+    # Python shows a warning once for each line and text, and one line may call many ops.
+    place = frame.f_code.co_filename, frame.f_lineno
+    message = _MESSAGES[witness.name].format(op)
+    if not _said.setdefault(place, message).endswith(_MESSAGES[witness.name][2:]):
+        _said[place] = message
+    warnings.warn(_said[place], SharedWriteWarning, stacklevel=level)
 
 
 _C.set_shared_write_listener(_on_shared_write)

@@ -10,7 +10,7 @@ namespace unimem::audit {
 namespace {
 
 std::atomic<const Listener*> listener{nullptr};
-std::atomic<uint64_t> retags{0}, launches{0}, waits{0};
+std::atomic<uint64_t> retags{0}, retagged_bytes{0}, launches{0}, waits{0}, cpu_ops{0};
 thread_local std::string_view copy_reason;
 auto& unflushed = *new std::vector<size_t>();  // Guarded by Lock::Audit.
 
@@ -25,12 +25,18 @@ void set_listener(const Listener* replacement) {
   listener = replacement;
 }
 
-std::tuple<uint64_t, uint64_t, uint64_t> counts() {
-  return {retags, launches, waits};
+Counts counts() {
+  return {retags, retagged_bytes, launches, waits, cpu_ops};
 }
 
-void note_retag() {
-  if (listener.load(std::memory_order_relaxed)) ++retags;
+void note_retag(c10::function_ref<size_t()> nbytes) {
+  if (!listener.load(std::memory_order_relaxed)) return;
+  ++retags;
+  retagged_bytes += nbytes();
+}
+
+void note_cpu_op() {
+  if (listener.load(std::memory_order_relaxed)) ++cpu_ops;
 }
 
 void note_wait() {

@@ -1,10 +1,11 @@
 // Tells a listener about every retag, copy and fallback, while an audit is open.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <string_view>
-#include <tuple>
 
 namespace unimem::audit {
 
@@ -19,9 +20,14 @@ struct Listener {
 // Null ends the listening.
 void set_listener(const Listener* listener);
 
-// Retags, and launches on and waits for a GPU engine, made while anyone was listening.
-std::tuple<uint64_t, uint64_t, uint64_t> counts();
-void note_retag();
+// Of what happened while anyone was listening.
+struct Counts {
+  uint64_t retags, retagged_bytes, launches, waits, cpu_ops;
+};
+Counts counts();
+
+void note_retag(c10::function_ref<size_t()> nbytes);
+void note_cpu_op();
 void note_launch();
 void note_wait();
 

@@ -72,6 +72,19 @@ template struct RevealCount<&LazyContext::refcount_>;
 }  // namespace
 #endif
 
+// Python's object for a tensor holds one reference to it, and lives as long as any other does.
+template <typename Tensor>
+bool has_python_object(const Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() != nullptr;
+}
+
+// Whether a Python variable, or anything else in Python, still refers to that object.
+template <typename Tensor>
+bool is_reachable_from_python(const Tensor& tensor) {
+  return has_python_object(tensor) &&
+         !tensor.unsafeGetTensorImpl()->pyobj_slot()->has_unique_reference();
+}
+
 // The value 1 asks for timing in every version, whether as a name of its own or as a bit.
 template <typename EventFlag>
 bool wants_timing(EventFlag flag) {

@@ -1,4 +1,4 @@
-// The process-wide switches. Python validates them; C++ only reads.
+// The process-wide switches. Python validates them.
 #pragma once
 
 #include <atomic>
@@ -15,6 +15,12 @@ inline std::atomic<Transfer> transfer{Transfer::Share};
 inline std::atomic<PagePolicy> pages{PagePolicy::HugeFirst};
 inline std::atomic<Random> random{Random::Cpu};
 inline std::atomic<bool> strict_devices{false};
+inline std::atomic<bool> sharing_is_meant{false};  // The user named `transfer`.
+inline std::atomic<bool> in_use{false};            // The program has used the device.
+
+inline void note_use() {
+  if (!in_use.load(std::memory_order_relaxed)) in_use = true;
+}
 
 }  // namespace flags
 }  // namespace unimem

@@ -4,7 +4,9 @@
 #include "ops/register.h"
 #include "pool/allocators.h"
 #include "pool/devices.h"
+#include "runtime/backward.h"
 #include "runtime/runtime.h"
+#include "runtime/slot.h"
 
 namespace unimem {
 namespace {
@@ -21,13 +23,18 @@ void bind_flags(py::module_& module) {
       .value("huge_only", PagePolicy::HugeOnly)
       .value("huge1g_only", PagePolicy::Huge1GOnly);
   module.def("set_pages", [](PagePolicy value) { flags::pages = value; });
-  module.def("set_transfer", [](Transfer value) { flags::transfer = value; });
+  module.def("set_transfer", [](Transfer value, bool named) {
+    flags::transfer = value;
+    flags::sharing_is_meant = named;
+  });
   module.def("set_random", [](Random value) { flags::random = value; });
   module.def("set_strict_devices", [](bool value) { flags::strict_devices = value; });
 }
 
 void bind_runtime(py::module_& module) {
-  module.def("register_backend", checked([] {
+  module.def("register_backend", checked([](bool beside_a_gpu) {
+               slot::take(beside_a_gpu);
+               register_autograd_engine();
                register_allocators();
                register_guard();
                register_hooks();
@@ -35,7 +42,22 @@ void bind_runtime(py::module_& module) {
                register_autocast();
                register_profiler();
              }));
-  module.def("start_autograd_without_device_thread", checked(start_autograd_without_device_thread));
+  module.def("note_use", &flags::note_use);
+  module.def("is_in_use", [] { return flags::in_use.load(); });
+  module.def("call_with_slot", [](bool ours, const py::object& call, const py::args& arguments) {
+    const slot::View view(ours);
+    return call(*arguments);
+  });
+  module.def("call_as_backward",
+             checked([](const std::vector<at::Tensor>& roots,
+                        const std::vector<at::Tensor>& gradients, const py::function& call) {
+               const BackwardPass pass(torch::autograd::collect_next_edges(roots), gradients);
+               return call(pass.needs_two_roots());
+             }));
+  module.def("redirect_device_names", [](py::function means_the_gpu) {
+    static const py::handle ask = means_the_gpu.release();
+    return redirect_device_names([] { return PyGILState_Check() && ask().cast<bool>(); });
+  });
   module.def("device_count", checked(device_count));
   module.def("resolve_index", checked(resolve_index));
   module.def("default_generator",

@@ -1,16 +1,19 @@
 #include "base/audit.h"
 #include "bindings/bindings.h"
-#include "bridge/writes.h"
+#include "move/move.h"
+#include "move/shared_writes.h"
 #include "move/storages.h"
+#include "storage/deferred_copy.h"
 #include "storage/interprocess.h"
 #include "storage/shared_bytes.h"
 #include "storage/visibility.h"
 #include "tensor/extents.h"
+#include "tensor/layouts.h"
 
 namespace unimem {
 namespace {
 
-py::handle copy_listener, fallback_listener, shared_write_listener;
+py::handle copy_listener, fallback_listener, shared_write_listener, mapped_file_listener;
 
 constexpr audit::Listener kAuditListener{&call_python<copy_listener>,
                                          &call_python<fallback_listener>};
@@ -23,6 +26,43 @@ void bind_sharing(py::module_& module) {
       .def_readonly("itemsize", &ByteLayout::itemsize)
       .def_readonly("sizes", &ByteLayout::sizes)
       .def_readonly("strides", &ByteLayout::strides);
+  py::class_<audit::Counts>(module, "Counts")
+      .def_readonly("retags", &audit::Counts::retags)
+      .def_readonly("retagged_bytes", &audit::Counts::retagged_bytes)
+      .def_readonly("launches", &audit::Counts::launches)
+      .def_readonly("waits", &audit::Counts::waits)
+      .def_readonly("cpu_ops", &audit::Counts::cpu_ops);
+  py::enum_<Witness>(module, "Witness")
+      .value("cpu_result", Witness::CpuResult)
+      .value("other_tensor", Witness::OtherTensor)
+      .value("itself", Witness::Itself)
+      .value("device_tensor", Witness::DeviceTensor);
+  module.def(
+      "warn_of_shared_writes",
+      checked([](const std::string& op, const std::vector<at::Tensor>& tensors, bool written) {
+        for (const at::Tensor& tensor : tensors) {
+          if (!tensor.is_privateuseone() || !has_plain_bytes(tensor)) continue;
+          warn_of_host_write(op, tensor);
+          if (written) warn_of_device_write(op, tensor);
+        }
+      }));
+  module.def("set_mapped_file_listener", [](py::function call) {
+    mapped_file_listener = call.release();
+    set_mapped_file_handler([](const std::string& name) {
+      const py::gil_scoped_acquire gil;
+      mapped_file_listener(py::bytes(name));
+    });
+  });
+  module.def("storage_to_read", checked(storage_to_read));
+  module.def("lazy_address", [](const c10::Storage& storage) {
+    return is_lazy(storage) ? reinterpret_cast<uintptr_t>(storage.data()) : 0;
+  });
+  module.def("note_array", checked([](const at::Tensor& tensor) {
+               // Any other storage shows that it has an array by no longer being resizable.
+               if (tensor.has_storage() && is_slice_of_a_file(tensor.storage().data_ptr())) {
+                 note_export(tensor.storage());
+               }
+             }));
   module.def("has_other_owners",
              [](const at::Tensor& tensor) { return has_other_owners(tensor.storage()); });
   module.def("learn_storage_slices", &learn_storage_slices);

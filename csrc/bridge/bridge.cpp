@@ -1,6 +1,9 @@
 #include "bridge/bridge.h"
 
+#include <ATen/TracerMode.h>
+
 #include "base/audit.h"
+#include "base/flags.h"
 #include "bridge/host_autocast.h"
 #include "bridge/launch.h"
 #include "bridge/operands.h"
@@ -9,6 +12,7 @@
 #include "bridge/writes.h"
 #include "engines/generator.h"
 #include "engines/queue.h"
+#include "move/shared_writes.h"
 #include "pool/allocators.h"
 #include "storage/stand_in.h"
 #include "tensor/alias.h"
@@ -26,13 +30,16 @@ struct Placement {
   bool mixed = false;  // Some operand is elsewhere.
 };
 
-Placement place(Arguments arguments) {
+Placement place(const c10::FunctionSchema& schema, Arguments arguments) {
   std::optional<c10::Device> requested, first;
   bool mixed = false;
   for (const c10::IValue& argument : arguments) {
     if (argument.isDevice()) requested = argument.toDevice();
     visit_tensors(argument, [&](const at::Tensor& operand) {
       if (on_unimem(operand)) {
+        if (!is_dense(operand) || follows_versions(operand.storage())) {
+          warn_of_host_write(schema.name(), operand);
+        }
         if (!first) first = operand.device();
         mixed |= operand.device() != *first;
       } else {
@@ -84,6 +91,7 @@ void run_on_cpu(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* 
   const c10::IValue* first = base < stack->size() ? &(*stack)[base] : nullptr;
   const bool gives_the_host_bytes = first && first->isTensor() && !on_unimem(first->toTensor());
   if (touches_bytes(op, keys) || gives_the_host_bytes) queue::fence();
+  audit::note_cpu_op();
   Loan loan(/*engine=*/nullptr, term_for(schema));
   lend_arguments(op, stack->data() + base, stack->size() - base, loan);
   try {
@@ -93,6 +101,7 @@ void run_on_cpu(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* 
   } catch (...) {
     stack->resize(std::min(base, stack->size()));
     loan.finish(Loan::Outcome::Threw);
+    refuse_kernel_of_another_engine(op);
     throw;
   }
   loan.finish(Loan::Outcome::Returned);
@@ -119,7 +128,15 @@ Arguments arguments_of(const c10::OperatorHandle& op, const Stack& stack) {
 void bridge(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
   const Arguments arguments = arguments_of(op, *stack);
-  const Placement placement = place(arguments);
+  // The tracer records what the op calls, if not the op itself. It must see our tensors there.
+  if (at::tracer::impl::is_dispatch_enabled() &&
+      op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd) &&
+      keys.highestPriorityTypeId() == c10::DispatchKey::PrivateUse1) {
+    return op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd, *stack);
+  }
+  const Placement placement = place(schema, arguments);
+  if (flags::strict_devices)
+    refuse_other_generators_and_storages(schema, arguments, placement.device);
   if (!placement.mixed) return run(op, keys, stack, placement.device);
 
   const auto needs_gradient = check_mixed_devices(schema, arguments, placement.device);
@@ -139,7 +156,7 @@ void bridge_to_host(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Sta
 void bridge_copy(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   const Arguments arguments = arguments_of(op, *stack);
   const at::Tensor& self = arguments[0].toTensor();
-  const c10::Device device = place(arguments).device;
+  const c10::Device device = place(op.schema(), arguments).device;
   const std::string_view reason = audit::CopyReason::current();
   if (!arguments[1].isTensor()) {
     if (self.device() != device) {

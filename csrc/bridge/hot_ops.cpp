@@ -25,10 +25,12 @@
 #include <ATen/ops/sum_ops.h>
 #include <ATen/ops/tanh_ops.h>
 
+#include "base/audit.h"
 #include "base/library.h"
 #include "bridge/bridge.h"
 #include "bridge/host_autocast.h"
 #include "engines/queue.h"
+#include "move/shared_writes.h"
 #include "pool/allocators.h"
 #include "storage/deferred_copy.h"
 #include "tensor/loan.h"
@@ -45,8 +47,9 @@ struct ShortCut {
     const c10::TensorImpl& impl = *operand.unsafeGetTensorImpl();
     if (!on_unimem(operand)) return impl.is_wrapped_number();
     if (operands++ == 0) device = impl.device();
-    return (impl.key_set() | harmless) == harmless && impl.device() == device &&
-           !is_lazy(impl.unsafe_storage());
+    if ((impl.key_set() | harmless) != harmless || impl.device() != device) return false;
+    if (follows_versions(impl.unsafe_storage())) warn_of_host_write(op, operand);
+    return !is_lazy(impl.unsafe_storage());
   }
   bool allows(const at::ITensorListRef& list) {
     return std::all_of(list.begin(), list.end(), [&](const at::Tensor& operand) {
@@ -56,6 +59,7 @@ struct ShortCut {
   bool allows(const std::optional<at::Tensor>&) = delete;
   bool allows(const auto&) { return true; }
 
+  std::string_view op;
   c10::Device device = c10::kCPU;
   size_t operands = 0;
 };
@@ -76,12 +80,13 @@ struct Hot;
 template <typename Op, typename... Parameters>
 struct Hot<Op, at::Tensor(Parameters...)> {
   static at::Tensor call(c10::DispatchKeySet keys, Parameters... arguments) {
-    ShortCut cut;
+    ShortCut cut{Op::name};
     if (!queue::chosen_engine() && (cut.allows(arguments) && ...) && cut.operands > 0 &&
         !queue::active_engine(cut.device.index())) {
       Loan loan(/*engine=*/nullptr, Loan::Term::TorchKernel);
       if (loan.has_spares(cut.operands)) {
         queue::fence();
+        audit::note_cpu_op();
         const ResultScope results(cut.device);
         const HostAutocast autocast;
         constexpr c10::DispatchKeySet cpu(c10::DispatchKey::CPU);

@@ -81,6 +81,20 @@ std::optional<std::string> check_mixed_devices(const c10::FunctionSchema& schema
   return cpu_needs_gradient;
 }
 
+void refuse_other_generators_and_storages(const c10::FunctionSchema& schema, Arguments arguments,
+                                          c10::Device device) {
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const c10::IValue& value = arguments[i];
+    const bool generator = value.isGenerator() && value.toGenerator().defined();
+    if (!generator && !value.isStorage()) continue;
+    const c10::Device found = generator ? value.toGenerator().device() : value.toStorage().device();
+    TORCH_CHECK(found.type() == device.type(), "Expected a '", device.type(), "' device type for ",
+                generator ? "generator" : "storage", " but found '", found.type(), "' (argument '",
+                schema.arguments()[i].name(), "' of ", schema.name(), "). Make it on ", device,
+                ".");
+  }
+}
+
 void refuse_cpu_gradient(const c10::FunctionSchema& schema, const std::string& operand) {
   TORCH_CHECK(false, schema.name(), ": argument '", operand,
               "' is on another device than the other operands and needs a gradient, which autograd "

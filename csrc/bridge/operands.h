@@ -29,6 +29,10 @@ bool is_written(const c10::FunctionSchema& schema, Arguments arguments, size_t p
 std::optional<std::string> check_mixed_devices(const c10::FunctionSchema& schema,
                                                Arguments arguments, c10::Device device);
 
+// For strict_devices: throws if a generator or a storage is not on the kind of `device`.
+void refuse_other_generators_and_storages(const c10::FunctionSchema& schema, Arguments arguments,
+                                          c10::Device device);
+
 bool is_differentiable(const at::Tensor& tensor);
 
 [[noreturn]] void refuse_cpu_gradient(const c10::FunctionSchema& schema,

@@ -106,6 +106,20 @@ bool is_passed_as_it_is(const c10::Argument& argument, const at::Tensor& operand
   return operand.dim() == 0 || (belongs_on_host(argument) && argument.name() != "offsets");
 }
 
+void refuse_kernel_of_another_engine(const c10::OperatorHandle& op) {
+  using c10::DispatchKey;
+  if (op.hasKernelForDispatchKey(DispatchKey::CPU) || has_composite_kernel(op) ||
+      op.schema().name().starts_with("aten::")) {
+    return;
+  }
+  for (const DispatchKey gpu : {DispatchKey::CUDA, DispatchKey::MPS, DispatchKey::XPU}) {
+    TORCH_CHECK_NOT_IMPLEMENTED(
+        !op.hasKernelForDispatchKey(gpu), op.schema().name(), " has only a ", gpu,
+        " kernel, and this call runs on unimem's cpu engine. It needs that GPU's engine, which "
+        "`torch-unimem info` explains, or a CPU kernel.");
+  }
+}
+
 std::string reason_to_stay(const Engine& engine, const c10::OperatorHandle& op,
                            c10::DispatchKeySet keys, Arguments arguments) {
   constexpr std::string_view not_dense = "an operand is not dense";

@@ -27,6 +27,9 @@ bool draws_random_numbers(const c10::FunctionSchema& schema, Arguments arguments
 // Whether the engine's kernel is given this CPU operand as it is, as on the stock device.
 bool is_passed_as_it_is(const c10::Argument& argument, const at::Tensor& operand);
 
+// Throws if the op has a kernel for some GPU, and none that the cpu engine could run.
+void refuse_kernel_of_another_engine(const c10::OperatorHandle& op);
+
 // Why this call has to run on the cpu engine, or empty if it need not.
 std::string reason_to_stay(const Engine& engine, const c10::OperatorHandle& op,
                            c10::DispatchKeySet keys, Arguments arguments);

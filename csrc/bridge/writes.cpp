@@ -6,7 +6,7 @@
 #include "base/audit.h"
 #include "bridge/values.h"
 #include "engines/queue.h"
-#include "storage/host_views.h"
+#include "move/shared_writes.h"
 #include "storage/interprocess.h"
 #include "storage/lazy_copy.h"
 #include "tensor/alias.h"
@@ -15,8 +15,6 @@
 
 namespace unimem {
 namespace {
-
-SharedWriteHandler shared_write_handler = nullptr;
 
 // Note [Only bytes are shared]
 // A sparse tensor's shape and count, and a quantized one's scale, belong to one side of a move. An
@@ -69,17 +67,11 @@ void prepare_write(const std::string& op, const at::Tensor& tensor) {
       queue::fence();  // The other holder may be the queue.
       materialize(storage);
     }
-    if (is_shared(storage) && write_reaches_host_view(storage, extent_of(part))) {
-      shared_write_handler(op);
-    }
   });
+  warn_of_device_write(op, tensor);
 }
 
 }  // namespace
-
-void set_shared_write_handler(SharedWriteHandler handler) {
-  shared_write_handler = handler;
-}
 
 void prepare_writes(const c10::OperatorHandle& op, Arguments arguments) {
   for (size_t i = 0; i < arguments.size(); ++i) {
@@ -87,7 +79,11 @@ void prepare_writes(const c10::OperatorHandle& op, Arguments arguments) {
     visit_tensors(arguments[i], [&](const at::Tensor& operand) {
       if (!on_unimem(operand)) return;
       if (may_change_structure(op, arguments, operand)) stop_sharing(operand);
-      if (!only_swaps_bytes(op)) prepare_write(op.schema().name(), operand);
+      if (!only_swaps_bytes(op)) {
+        prepare_write(op.schema().name(), operand);
+      } else if (operand.has_storage()) {
+        excuse_version(operand.storage(), operand.unsafeGetTensorImpl()->version_counter());
+      }
     });
   }
 }

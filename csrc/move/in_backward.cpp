@@ -4,18 +4,19 @@
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
 
+#include "base/compat.h"
+#include "pool/devices.h"
 #include "storage/shared_bytes.h"
 #include "tensor/layouts.h"
 
 namespace unimem {
 namespace {
 
-bool has_python_object(const at::Tensor& tensor) {
-  return tensor.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() != nullptr;
-}
+thread_local std::optional<c10::DeviceType> relabelled_type;
 
 bool is_sole_owner(const at::Tensor& tensor) {
-  if (tensor.use_count() > 1 || has_python_object(tensor) || !is_dense(tensor)) return false;
+  if (tensor.use_count() > 1 || compat::has_python_object(tensor) || !is_dense(tensor))
+    return false;
   // A view holds its base, which holds the storage too.
   const bool private_base = tensor.is_view() && tensor._base().use_count() == 1 &&
                             tensor._base().storage().is_alias_of(tensor.storage());
@@ -33,6 +34,21 @@ bool is_recomputing() {
 }
 
 }  // namespace
+
+RelabelledGpu::RelabelledGpu(c10::DeviceType type) : outer_(std::exchange(relabelled_type, type)) {}
+
+RelabelledGpu::~RelabelledGpu() {
+  relabelled_type = outer_;
+}
+
+c10::Device RelabelledGpu::label(c10::Device gpu) {
+  return {kUnimem, static_cast<c10::DeviceIndex>(kMostDevices + std::max<int>(gpu.index(), 0))};
+}
+
+std::optional<c10::Device> RelabelledGpu::behind(c10::Device label) {
+  if (label.index() < kMostDevices || label.type() != kUnimem || !relabelled_type) return {};
+  return c10::Device(*relabelled_type, static_cast<c10::DeviceIndex>(label.index() - kMostDevices));
+}
 
 bool is_in_backward() {
   return torch::autograd::get_current_graph_task_id() != -1;

@@ -12,11 +12,12 @@
 #include "base/library.h"
 #include "engines/queue.h"
 #include "move/in_backward.h"
-#include "move/jagged.h"
 #include "move/retag.h"
+#include "move/shared_writes.h"
+#include "move/wrappers.h"
 #include "storage/adopted.h"
-#include "storage/host_views.h"
 #include "storage/lazy_copy.h"
+#include "storage/visibility.h"
 #include "tensor/alias.h"
 #include "tensor/extents.h"
 
@@ -24,6 +25,9 @@ namespace unimem {
 namespace {
 
 using std::optional;
+
+const char* const kNoBytes = "move inside a transform or of a wrapper tensor";
+MappedFileHandler mapped_file_handler = nullptr;
 
 struct Request {
   c10::Device device;
@@ -52,6 +56,21 @@ bool all_parts_can_copy_lazily(const at::Tensor& self) {
   return all;
 }
 
+std::string file_behind(const at::Tensor& self) {
+  std::string file;
+  if (!has_plain_bytes(self)) return file;
+  for_each_part(self, [&](const at::Tensor& part) {
+    if (part.has_storage() && !part.storage().resizable()) file = mapped_file_of(part.storage());
+  });
+  return file;
+}
+
+// To autograd a wrapper's move is a copy, so its parts share only where no gradient is at stake.
+bool may_move_its_parts(const at::Tensor& self) {
+  return self.key_set().has(c10::DispatchKey::Python) && !is_being_traced() &&
+         !(self.requires_grad() && c10::GradMode::is_enabled());
+}
+
 // Why this move has to copy, or null if it need not.
 const char* reason_to_copy(const at::Tensor& self, const Request& request, Transfer transfer) {
   if (!is_host_memory(self.device()) || !is_host_memory(request.device)) {
@@ -62,9 +81,10 @@ const char* reason_to_copy(const at::Tensor& self, const Request& request, Trans
   if (request.layout && request.layout != self.layout()) return "change of layout";
   if (request.pin_memory) return "pin_memory=True";
   if (transfer == Transfer::Copy) return "transfer=\"copy\"";
-  if (!can_retag(self)) return "move inside a transform or of a wrapper tensor";
+  if (!can_retag(self)) return kNoBytes;
   if (!keeps_format(self, request.memory_format)) return "change of memory format";
   if (transfer == Transfer::Cow) {
+    if (is_dense(self) && repeats_elements(self)) return "transfer=\"cow\" of repeated elements";
     return all_parts_can_copy_lazily(self) ? nullptr : "transfer=\"cow\" cannot see other writers";
   }
   return may_become_a_shared_gradient(self) ? "tensor with other owners in backward" : nullptr;
@@ -73,6 +93,8 @@ const char* reason_to_copy(const at::Tensor& self, const Request& request, Trans
 template <typename Stock>
 at::Tensor move(const at::Tensor& self, Request request, const Stock& stock) {
   if (request.device.type() == kUnimem) {
+    if (const auto gpu = RelabelledGpu::behind(request.device)) return self.to(*gpu);
+    flags::note_use();
     request.device = resolve_device(request.device.index());
     if (self.device() == request.device) return stock();
   } else if (!self.is_privateuseone()) {
@@ -82,23 +104,24 @@ at::Tensor move(const at::Tensor& self, Request request, const Stock& stock) {
   }
 
   const Transfer transfer = flags::transfer;
+  if (on_unimem(self)) warn_of_host_write("aten::to", self);
+  const std::string file = self.is_cpu() ? file_behind(self) : "";
   if (const char* reason = reason_to_copy(self, request, transfer)) {
     const audit::CopyReason why(reason);
+    const InnerCopiesAreMoves parts(reason == kNoBytes && may_move_its_parts(self));
     return stock();
   }
+  if (!file.empty()) mapped_file_handler(file);
   // Lazy bytes are copied by the host, so they have to be final.
   if (transfer == Transfer::Cow && !self.is_cpu()) queue::fence();
-  audit::note_retag();
   at::Tensor result = transfer == Transfer::Cow ? retag_lazily(self, request.device)
                                                 : retag(self, request.device, request.non_blocking);
+  audit::note_retag([&] { return is_jagged(self) ? 0 : payload_bytes(self); });
   if (is_jagged(self)) return result;
-  for_each_part(result, [&](const at::Tensor& part) {
-    if (!request.device.is_cpu()) {
-      note_adopted(part.storage());
-    } else if (transfer == Transfer::Share) {
-      watch_host_view(part.storage(), extent_of(part));
-    }
-  });
+  if (transfer == Transfer::Share) watch_move(self, result);
+  if (!request.device.is_cpu()) {
+    for_each_part(result, [&](const at::Tensor& part) { note_adopted(part.storage()); });
+  }
   return result;
 }
 
@@ -131,15 +154,19 @@ at::Tensor to_other(const at::Tensor& self, const at::Tensor& other, bool non_bl
 
 // Module.to keeps its Parameters, and with them tied weights and optimizers, only if this holds.
 bool has_compatible_shallow_copy_type(const at::Tensor& self, const at::Tensor& from) {
-  if (self.is_privateuseone() == from.is_privateuseone()) {
+  const bool dense = is_dense(self) && is_dense(from);
+  if (self.is_privateuseone() == from.is_privateuseone() && !(dense && self.is_privateuseone())) {
     return at::native::_has_compatible_shallow_copy_type(self, from);
   }
   // The other layouts cannot be assigned across devices: they assert, or keep their old parts.
-  return is_dense(self) && is_dense(from) && is_host_memory(self.device()) &&
-         is_host_memory(from.device());
+  return dense && is_host_memory(self.device()) && is_host_memory(from.device());
 }
 
 }  // namespace
+
+void set_mapped_file_handler(MappedFileHandler handler) {
+  mapped_file_handler = handler;
+}
 
 void register_moves() {
   const ReplacingKernels replacing;

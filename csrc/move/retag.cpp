@@ -8,8 +8,8 @@
 
 #include "base/compat.h"
 #include "engines/queue.h"
-#include "move/jagged.h"
 #include "move/view_replay.h"
+#include "move/wrappers.h"
 #include "storage/lazy_copy.h"
 #include "tensor/alias.h"
 
@@ -40,38 +40,6 @@ void record_history(const at::Tensor& source, const at::Tensor& result) {
   node->set_next_edges(autograd::collect_next_edges(source));
   node->self_options = source.options();
   autograd::set_history(result, node);
-}
-
-// Replays the move when autograd rebuilds the view after an in-place op on either side.
-class RetagView final : public autograd::ViewFunc {
- public:
-  explicit RetagView(c10::Device device) : device_(device) {}
-
-  at::Tensor operator()(const at::Tensor& base) const override {
-    return has_plain_bytes(base) ? retag(base, device_) : base.to(device_);
-  }
-  std::unique_ptr<autograd::ViewFunc> clone_and_set(
-      std::optional<std::vector<c10::SymInt>>,
-      std::optional<std::vector<at::Tensor>>) const override {
-    return std::make_unique<RetagView>(device_);
-  }
-
- private:
-  c10::Device device_;
-};
-
-at::Tensor as_view_of(const at::Tensor& source, const at::Tensor& alias) {
-  using autograd::CreationMeta;
-  // Autograd can rebase only dense views. Marking the others makes an in-place op an error.
-  const CreationMeta creation = !c10::GradMode::is_enabled() ? CreationMeta::NO_GRAD_MODE
-                                : is_dense(source) && !source.is_nested()
-                                    ? CreationMeta::DEFAULT
-                                    : CreationMeta::MULTI_OUTPUT_NODE;
-  at::Tensor view = autograd::as_view(
-      source, alias, /*is_bw_differentiable=*/true, /*is_fw_differentiable=*/true,
-      std::make_unique<RetagView>(alias.device()), RetagView(source.device()), creation);
-  replay_at_the_bases_offset(view);
-  return view;
 }
 
 bool has_bytes_to_share(const at::Tensor& tensor) {
@@ -129,7 +97,7 @@ at::Tensor retag(const at::Tensor& source, c10::Device device, bool non_blocking
   const bool backward = needs_gradient(source);
   const at::Tensor tangent = tangent_of(source);
   // Anything else only shares the version counter, as after detach().
-  if (backward || tangent.defined()) result = as_view_of(source, result);
+  if (backward || tangent.defined()) result = as_moved_view(source, result);
   if (backward) record_history(source, result);
   if (tangent.defined()) {
     result._set_fw_grad(retag(tangent, device), kForwardLevel, /*is_inplace_op=*/false);

@@ -3,6 +3,7 @@
 #include "engines/queue.h"
 #include "pool/devices.h"
 #include "storage/interprocess.h"
+#include "storage/lazy_copy.h"
 #include "storage/shared_bytes.h"
 
 namespace unimem {
@@ -11,6 +12,12 @@ c10::Storage retag_storage(c10::Storage storage, c10::Device device) {
   if (!device.is_cpu()) return share_storage(storage, resolve_device(device.index()));
   queue::fence();
   return share_with_host(storage);
+}
+
+c10::Storage storage_to_read(c10::Storage storage) {
+  queue::fence();
+  if (c10::Storage lazy = lazy_copy_if_lazy(storage, c10::kCPU)) return lazy;
+  return share_storage(storage, c10::kCPU);
 }
 
 void move_storage_to_shared_memory(c10::Storage storage, c10::Storage host) {

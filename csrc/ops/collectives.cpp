@@ -7,9 +7,11 @@
 #include "ops/register.h"
 
 #ifdef USE_DISTRIBUTED
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include "bridge/values.h"
+#include "move/shared_writes.h"
 #include "pool/allocators.h"
 #include "tensor/alias.h"
 #include "tensor/loan.h"
@@ -79,15 +81,30 @@ class LentWork final : public c10d::Work {
   std::vector<LentTensor> sparse_;
 };
 
+bool is_the_root(const c10::OperatorHandle& op, const c10::IValue* arguments) {
+  const auto named = [&](const char* name) {
+    return arguments[*op.schema().argumentIndexWithName(name)];
+  };
+  return named("process_group").toCustomClass<c10d::ProcessGroup>()->getRank() ==
+         named("root_rank").toInt();
+}
+
 void run_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                     torch::jit::Stack* stack) {
   const size_t base = stack->size() - op.schema().arguments().size();
   Loan loan(/*engine=*/nullptr, Loan::Term::Open);
   std::optional<c10::Device> first;
   std::vector<LentTensor> sparse;
+  const std::string& name = op.schema().name();
   for (size_t i = base; i < stack->size(); ++i) {
+    // These schemas mark no writes. A barrier's tensor only names a device.
+    const bool written = !op.schema().arguments()[i - base].name().starts_with("input") &&
+                         name != "c10d::send" && !name.ends_with("barrier") &&
+                         !(name == "c10d::broadcast_" && is_the_root(op, stack->data() + base));
     change_tensors((*stack)[i], [&](const at::Tensor& operand) {
       if (!on_unimem(operand)) return operand;
+      warn_of_host_write(name, operand);
+      if (written) warn_of_device_write(name, operand);
       if (!first) first = operand.device();
       at::Tensor alias = loan.lend(operand, /*written=*/true);
       if (!is_dense(operand)) sparse.push_back({operand, alias, /*written=*/true});

@@ -3,9 +3,10 @@
 #include "bridge/bridge.h"
 #include "bridge/placement.h"
 #include "engines/registry.h"
-#include "move/jagged.h"
+#include "move/in_place_shapes.h"
 #include "move/move.h"
 #include "move/view_replay.h"
+#include "move/wrappers.h"
 #include "ops/gpu_routes.h"
 #include "tensor/alias.h"
 
@@ -80,11 +81,12 @@ void register_bridge_over_composites() {
 void register_ops() {
   register_moves();
   register_factories_and_views();
-  register_jagged_moves();
+  register_wrapper_moves();
   register_lazy_clone();
   register_routes();
   register_gpu_routes();
   register_view_replays();
+  register_in_place_shapes();
   register_collectives();
   register_hot_ops();
   register_special_bridges();

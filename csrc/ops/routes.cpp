@@ -1,27 +1,46 @@
 // Composites above autograd that branch on the device, steered onto the CPU's branch where
 // they do not take a GPU's.
+#include <ATen/native/SparseTensorUtils.h>
 #include <ATen/native/transformers/attention.h>
 #include <ATen/ops/_fused_sdp_choice_native.h>
 #include <ATen/ops/dropout_native.h>
 #include <ATen/ops/empty_like.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/jit/frontend/tracer.h>
 
 #include "base/audit.h"
 #include "base/flags.h"
 #include "bridge/host_autocast.h"
+#include "bridge/operands.h"
 #include "bridge/values.h"
 #include "engines/engine.h"
 #include "engines/queue.h"
 #include "move/retag.h"
+#include "move/shared_writes.h"
 #include "ops/gpu_routes.h"
 #include "ops/register.h"
 #include "pool/allocators.h"
 #include "tensor/alias.h"
 
+namespace at::native {
+// torch exports it, and ships no header for it.
+DECLARE_DISPATCH(Tensor (*)(const Tensor&, IntArrayRef), flatten_indices_stub)
+}  // namespace at::native
+
 namespace unimem {
 namespace {
 
 at::Tensor share_with(const at::Tensor& tensor, c10::Device device) {
-  return can_retag(tensor) ? retag(tensor, device) : tensor.to(device);
+  if (!can_retag(tensor)) return tensor.to(device);
+  if (!torch::jit::tracer::isTracing()) return retag(tensor, device);
+  // To torch.jit.trace the two are one value, so the trace is the CPU's.
+  torch::jit::Value* value = torch::jit::tracer::getValueTrace(tensor);
+  const at::Tensor alias = [&] {
+    const auto resume = c10::make_scope_exit(torch::jit::tracer::pauseTracing());
+    return retag(tensor, device);
+  }();
+  torch::jit::tracer::setValueTrace(alias, value);
+  return alias;
 }
 
 // Other devices get native_dropout, which rounds differently.
@@ -62,19 +81,27 @@ bool can_run_cells(const Engine& engine, const at::Tensor& input) {
 // On the cpu engine, runs a whole composite on differentiable CPU views of its operands.
 void run_rnn(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const size_t base = stack->size() - op.schema().arguments().size();
-  if (const Engine* engine = queue::active_engine()) {
+  const Arguments arguments(stack->data() + base, stack->size() - base);
+  std::optional<c10::Device> device;
+  for (const c10::IValue& argument : arguments) {
+    visit_tensors(argument, [&](const at::Tensor& operand) {
+      if (!operand.is_privateuseone()) return;
+      warn_of_host_write(op.schema().name(), operand);
+      if (!device) device = operand.device();
+    });
+  }
+  if (flags::strict_devices) check_mixed_devices(op.schema(), arguments, *device);
+  const Engine* engine = queue::active_engine(device->index());
+  if (engine && !torch::jit::tracer::isTracing()) {
     if (try_gpu_route(op, stack)) return;
     if (can_run_cells(*engine, (*stack)[base].toTensor())) {
       return op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
     }
     audit::note_fallback(op.schema().name(), "the engine has no cell for this call");
   }
-  std::optional<c10::Device> device;
   for (size_t i = base; i < stack->size(); ++i) {
     change_tensors((*stack)[i], [&](at::Tensor operand) {
-      if (!operand.is_privateuseone()) return operand;
-      if (!device) device = operand.device();
-      return share_with(operand, c10::kCPU);
+      return operand.is_privateuseone() ? share_with(operand, c10::kCPU) : operand;
     });
   }
   {
@@ -88,9 +115,16 @@ void run_rnn(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
 }
 
+// Checking a coalesced tensor's invariants calls this past the dispatcher.
+at::Tensor flatten_indices(const at::Tensor& indices, at::IntArrayRef sizes) {
+  const ResultScope results(indices.device());
+  return retag(at::sparse::flatten_indices(retag(indices, c10::kCPU), sizes), indices.device());
+}
+
 }  // namespace
 
 void register_routes() {
+  at::native::flatten_indices_stub.set_privateuse1_dispatch_ptr(&flatten_indices);
   at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(&choose_attention);
 
   // Inference mode skips the autograd key, so each route is registered under both.

@@ -1,10 +1,12 @@
 #include "pool/allocators.h"
 
+#include <ATen/core/CachingHostAllocator.h>
 #include <c10/core/CPUAllocator.h>
 
 #include <utility>
 
 #include "base/audit.h"
+#include "base/flags.h"
 #include "base/pending.h"
 #include "pool/devices.h"
 #include "pool/pool.h"
@@ -35,6 +37,7 @@ class DeviceAllocator final : public c10::DeviceAllocator {
 
   c10::DataPtr allocate(size_t nbytes) override {
     const c10::Device device = resolve_device(index_);
+    flags::note_use();
     return from_pool(device.index(), nbytes, device);
   }
   c10::DeleterFnPtr raw_deleter() const override { return &pool::free; }
@@ -68,8 +71,20 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   const c10::DeviceIndex index_;
 };
 
-class PinnedAllocator final : public c10::Allocator {
+class PinnedAllocator final : public at::HostAllocator {
  public:
+  bool record_event(void*, void*, c10::Stream) override { return true; }
+  at::HostStats get_stats() override { return {}; }
+  void reset_accumulated_stats() override {}
+  void reset_peak_stats() override {}
+
+  void empty_cache() override {
+    pool::empty_cache();
+    for (const c10::DeviceType gpu : {c10::kCUDA, c10::kXPU}) {  // Pinning is passed on to these.
+      if (at::HostAllocator* pinned = at::getHostAllocator(gpu)) pinned->empty_cache();
+    }
+  }
+
   c10::DataPtr allocate(size_t nbytes) override {
     return from_pool_for_host(pool::kPinned, nbytes);
   }
@@ -142,6 +157,7 @@ c10::DataPtr allocate_to_fill(c10::Allocator& allocator, size_t nbytes) {
 void register_allocators() {
   c10::SetAllocator(kUnimem, new DeviceAllocator(/*index=*/-1));
   c10::SetCPUAllocator(host_allocator());
+  at::setHostAllocator(kUnimem, static_cast<PinnedAllocator*>(pinned_allocator()));
 }
 
 ResultScope::ResultScope(c10::Device device)

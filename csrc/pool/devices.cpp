@@ -9,8 +9,6 @@ namespace {
 
 thread_local c10::DeviceIndex current = 0;
 
-constexpr long kMostDevices = 64;
-
 c10::DeviceIndex count_devices() {
   const char* text = std::getenv("TORCH_UNIMEM_DEVICES");
   if (!text || !*text) {

@@ -6,6 +6,7 @@
 namespace unimem {
 
 constexpr c10::DeviceType kUnimem = c10::DeviceType::PrivateUse1;
+constexpr long kMostDevices = 64;
 
 // One for each NUMA node, and at least one for each of torchrun's ranks on this machine, unless
 // TORCH_UNIMEM_DEVICES asks for another number.

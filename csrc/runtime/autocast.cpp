@@ -79,7 +79,7 @@ void apply(Policy policy, const c10::FunctionSchema& schema, torch::jit::Stack& 
       policy == Policy::Float32 ? at::kFloat : at::autocast::get_autocast_dtype(kUnimem);
   for (size_t i = base; policy == Policy::Widest && i < stack.size(); ++i) {
     visit_tensors(stack[i], [&](const at::Tensor& operand) {
-      dtype = at::autocast::prioritize(dtype, operand, kUnimem);
+      dtype = at::autocast::prioritize(dtype, operand, operand.is_cpu() ? c10::kCPU : kUnimem);
     });
   }
   for (size_t i = base; i < stack.size(); ++i) {

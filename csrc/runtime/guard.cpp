@@ -21,6 +21,7 @@ using c10::Device;
 using c10::Stream;
 
 thread_local bool devices_hidden = false;
+thread_local std::optional<Stream> pinned_stream;
 thread_local std::array<c10::StreamId, std::numeric_limits<c10::DeviceIndex>::max()>
     current_streams;
 std::atomic<c10::StreamId> last_stream{0};
@@ -56,6 +57,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   }
 
   Stream getStream(Device device) const override {
+    if (pinned_stream) return *pinned_stream;
     return stream_on(device, current_streams[resolve_index(device.index())]);
   }
   Stream getDefaultStream(Device device) const override { return stream_on(device, 0); }
@@ -92,6 +94,10 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
 };
 
 }  // namespace
+
+std::optional<Stream> pin_stream(std::optional<Stream> stream) {
+  return std::exchange(pinned_stream, stream);
+}
 
 HideDevices::HideDevices() {
   devices_hidden = true;

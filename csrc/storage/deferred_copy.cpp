@@ -7,6 +7,8 @@
 #include "base/contexts.h"
 #include "base/locks.h"
 #include "pool/allocators.h"
+#include "pool/pages.h"
+#include "storage/lazy_records.h"
 
 namespace unimem {
 namespace {
@@ -28,9 +30,10 @@ c10::DataPtr swap_in(c10::StorageImpl& storage, c10::DataPtr bytes) {
   return {address, share, kLazyDeleter, storage.device()};
 }
 
-bool take_over_locked(c10::StorageImpl& storage) {
+bool take_over_locked(const c10::Storage& holder) {
+  c10::StorageImpl& storage = *holder.unsafeGetStorageImpl();
   if (deleter_of(storage) != kLazyDeleter) return true;
-  if (!compat::is_last_lazy_holder(storage.data_ptr())) return false;
+  if (!compat::is_last_lazy_holder(storage.data_ptr()) || is_lazy_in_a_file(holder)) return false;
   compat::torchs_materializer(storage);
   compat::set_materializer(storage, nullptr);
   return true;
@@ -45,16 +48,16 @@ bool is_lazy(const c10::Storage& storage) {
 bool take_over(const c10::Storage& storage) {
   if (!is_lazy(storage)) return true;
   const std::lock_guard lock(mutex_for(Lock::Ownership));
-  return take_over_locked(*storage.unsafeGetStorageImpl());
+  return take_over_locked(storage);
 }
 
-void materialize(const c10::Storage& storage) {
+void materialize(const c10::Storage& storage, std::string_view reason) {
   if (!is_lazy(storage)) return;
   c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
   c10::Storage source;  // These two die after the lock: freeing bytes can wait for an engine.
   c10::DataPtr bytes;
   std::unique_lock lock(mutex_for(Lock::Ownership));
-  if (take_over_locked(impl)) return;
+  if (take_over_locked(storage)) return;
   source = new_lazy_holder_unsafe(storage);
   lock.unlock();
 
@@ -66,7 +69,8 @@ void materialize(const c10::Storage& storage) {
   const bool first = impl.data() == source.data() && is_lazy(storage);  // Of the racing threads.
   if (first) bytes = swap_in(impl, std::move(bytes));
   lock.unlock();
-  audit::note_unstoppable_copy(audit::kCopyOnWrite, nbytes);
+  if (is_lazy_in_a_file(source)) forget_file_pages(source.data(), nbytes);
+  audit::note_unstoppable_copy(reason, nbytes);
 }
 
 c10::Storage new_lazy_holder_unsafe(const c10::Storage& storage) {

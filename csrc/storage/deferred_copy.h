@@ -10,6 +10,8 @@
 
 #include <c10/core/Storage.h>
 
+#include "base/audit.h"
+
 namespace unimem {
 
 // Whether the storage is copy-on-write. Takes no lock.
@@ -19,7 +21,7 @@ bool is_lazy(const c10::Storage& storage);
 bool take_over(const c10::Storage& storage);
 
 // Gives a lazy storage bytes of its own. If it throws, every holder still has its values.
-void materialize(const c10::Storage& storage);
+void materialize(const c10::Storage& storage, std::string_view reason = audit::kCopyOnWrite);
 
 // Another holder of the storage's bytes, which become lazy if they were not. Null if they have a
 // deleter that torch cannot wrap. The caller holds Lock::Ownership.

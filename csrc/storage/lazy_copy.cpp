@@ -21,6 +21,7 @@ c10::Storage holder_on(const c10::Storage& source, c10::Device device) {
   c10::Storage copy = new_lazy_holder_unsafe(source);
   TORCH_CHECK(copy, "A tensor was shared by one thread while another moved it copy-on-write. ",
               "Finish one move before starting the other.");
+  copy.unsafeGetStorageImpl()->set_resizable(true);
   if (device == source.device()) return copy;  // Its allocator may be the pinned one.
   copy.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().unsafe_set_device(device);
   copy.unsafeGetStorageImpl()->set_allocator(allocator_for(device));
@@ -30,8 +31,11 @@ c10::Storage holder_on(const c10::Storage& source, c10::Device device) {
 }  // namespace
 
 bool can_copy_lazily(const c10::Storage& storage) {
-  // Foreign memory is never resizable, and Tensor.numpy() clears the flag too.
-  if (!storage.resizable() || !make_exclusive(storage)) return false;
+  if (!storage.resizable()) {  // Foreign memory never is, and Tensor.numpy() clears the flag too.
+    const std::lock_guard lock(mutex_for(Lock::Ownership));
+    return is_lazy(storage) ? is_lazy_in_a_file(storage) : adopt_file_slice_unsafe(storage);
+  }
+  if (!make_exclusive(storage)) return false;
   const std::lock_guard lock(mutex_for(Lock::Ownership));
   return is_lazy(storage) || c10::impl::cow::has_simple_data_ptr(*storage.unsafeGetStorageImpl());
 }

@@ -7,8 +7,8 @@
 
 namespace unimem {
 
-// Whether torch sees every write to these bytes. It does not if NumPy, DLPack, a file or an alias
-// from a sharing move can reach them.
+// Whether torch sees every write to these bytes. It does not if NumPy, DLPack, another process or
+// an alias from a sharing move can reach them.
 bool can_copy_lazily(const c10::Storage& storage);
 
 // A storage on `device` with `source`'s values. Requires can_copy_lazily(source).

@@ -4,7 +4,9 @@
 
 #include "base/contexts.h"
 #include "base/locks.h"
+#include "pool/allocators.h"
 #include "pool/pool.h"
+#include "storage/visibility.h"
 
 namespace unimem {
 namespace {
@@ -31,6 +33,25 @@ void add_lazy_record_unsafe(const c10::Storage& storage) {
   lazy_records.emplace(bytes.get(), record.get());
   record.release()->original.reset(bytes.get());
   replace_context(*storage.unsafeGetStorageImpl(), bytes.get(), &delete_lazy_record);
+}
+
+bool adopt_file_slice_unsafe(const c10::Storage& storage) {
+  const c10::DataPtr& bytes = storage.data_ptr();
+  if (!is_slice_of_a_file(bytes)) return false;
+  std::unique_ptr<SharedBytes> record(new SharedBytes{{nullptr, bytes.get_deleter()}});
+  record->in_a_file = true;
+  const std::lock_guard lock(mutex_for(Lock::LazyRecords));
+  if (!lazy_records.emplace(bytes.get(), record.get()).second) return false;
+  record.release()->original.reset(bytes.get_context());
+  replace_context(*storage.unsafeGetStorageImpl(), bytes.get(), &delete_lazy_record);
+  storage.unsafeGetStorageImpl()->set_allocator(host_allocator());
+  return true;
+}
+
+bool is_lazy_in_a_file(const c10::Storage& storage) {
+  bool found = false;
+  with_lazy_record(storage, [&](SharedBytes& bytes) { found = bytes.in_a_file; });
+  return found;
 }
 
 bool with_lazy_record(const c10::Storage& storage, c10::function_ref<void(SharedBytes&)> visit) {

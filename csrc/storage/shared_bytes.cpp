@@ -155,6 +155,12 @@ bool is_shared(const c10::Storage& storage) {
   return deleter_of(*storage.unsafeGetStorageImpl()) == &c10::refcounted_deleter;
 }
 
+bool follows_versions(const c10::Storage& storage) {
+  if (!is_shared(storage)) return false;
+  auto& count = *static_cast<Count*>(storage.data_ptr().get_context());
+  return count.other_ctx.get_deleter() == &delete_shared_bytes && bytes_of(count).follows_versions;
+}
+
 bool has_other_owners(const c10::Storage& storage) {
   const std::lock_guard lock(mutex_for(Lock::Ownership));
   const Count* count = find_count(storage.data_ptr());

@@ -24,13 +24,10 @@ namespace unimem {
 // not read the bytes or, if they are pinned, write them. Those are CUDA's rules.
 enum class Promise : uint8_t { None, NoReads, NoReadsOrWrites };
 
+struct Watchers;
+
 // What is known about shared bytes. Guarded by Lock::Ownership.
 struct SharedBytes {
-  // A `.cpu()` result, and the part of the bytes that it shows.
-  struct HostView {
-    c10::weak_intrusive_ptr<c10::StorageImpl> storage;
-    Extent extent;
-  };
   // A weak reference, since taking a strong one can take the GIL.
   struct Owner {
     std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> storage;
@@ -44,10 +41,12 @@ struct SharedBytes {
   std::unique_ptr<void, c10::DeleterFnPtr> original;
   Attachments attachments = {};  // After `original`, so that it dies first.
   size_t mapped_bytes = 0;       // How many of them a GPU's queued kernels may be using.
-  std::vector<HostView> host_views = {};
-  std::array<Owner, 4> storages = {};  // As many as there was room for.
-  bool exported = false;               // A pointer to them has left torch,
-  bool exported_from_device = false;   // and by way of a unimem tensor, so no CPU storage shows it.
+  std::shared_ptr<Watchers> watchers = {};
+  std::atomic<bool> follows_versions{false};  // Whether the watchers do.
+  std::array<Owner, 4> storages = {};         // As many as there was room for.
+  bool in_a_file = false;                     // See is_lazy_in_a_file().
+  bool exported = false;                      // A pointer to them has left torch,
+  bool exported_from_device = false;  // and by way of a unimem tensor, so no CPU storage shows it.
 };
 
 // Frees the bytes once no queued kernel uses them. See Note [Freed bytes may still be in use].
@@ -67,6 +66,9 @@ c10::Storage alias_storage(c10::DataPtr bytes, size_t nbytes, bool resizable);
 
 // Whether `storage` holds its bytes through the reference count. Takes no lock.
 bool is_shared(const c10::Storage& storage);
+
+// Whether the bytes' SharedBytes::follows_versions is set. Takes no lock.
+bool follows_versions(const c10::Storage& storage);
 
 // Whether any other storage owns these bytes too.
 bool has_other_owners(const c10::Storage& storage);

@@ -12,22 +12,28 @@ namespace {
 
 c10::DeleterFnPtr slice_deleter = nullptr;
 
-bool is_private_file(const c10::DataPtr& bytes) {
+// The file that a storage, or the one that it is a slice of, maps for this process alone.
+const at::MapAllocator* private_file(const c10::DataPtr& bytes) {
   if (bytes.get_deleter() == slice_deleter) {
-    return is_private_file(static_cast<c10::StorageImpl*>(bytes.get_context())->data_ptr());
+    return private_file(static_cast<c10::StorageImpl*>(bytes.get_context())->data_ptr());
   }
-  return at::MapAllocator::fromDataPtr(bytes) && !is_shared_memory(bytes);
+  return is_shared_memory(bytes) ? nullptr : at::MapAllocator::fromDataPtr(bytes);
+}
+
+// Calls `ask` with the pointer that shared bytes first came with.
+template <typename Ask>
+auto of_original(const SharedBytes& bytes, const Ask& ask) {
+  c10::DataPtr original(nullptr, bytes.original.get(), bytes.original.get_deleter(), c10::kCPU);
+  const auto answer = ask(original);
+  original.release_context();
+  return answer;
 }
 
 // Whether something other than torch's storages owns the bytes, and so can still reach them.
 bool is_foreign(const c10::Storage& storage, const SharedBytes& bytes) {
   if (bytes.exported_from_device) return true;
-  void* context = bytes.original.get();
-  if (storage.resizable() || context == storage.data()) return false;
-  c10::DataPtr original(nullptr, context, bytes.original.get_deleter(), c10::kCPU);
-  const bool foreign = !is_private_file(original);
-  original.release_context();
-  return foreign;
+  if (storage.resizable() || bytes.original.get() == storage.data()) return false;
+  return !of_original(bytes, private_file);
 }
 
 bool wait_at_next_write(c10::StorageImpl* storage) {
@@ -64,6 +70,23 @@ bool guard_from_host(const c10::Storage& storage, bool written) {
                       : !may_write || owners.promise == Promise::NoReadsOrWrites;
   });
   return guarded;
+}
+
+bool is_owned_outside_torch(const c10::Storage& storage, const SharedBytes& bytes) {
+  return is_foreign(storage, bytes) && !of_original(bytes, is_shared_memory);
+}
+
+bool is_slice_of_a_file(const c10::DataPtr& bytes) {
+  return bytes.get_deleter() == slice_deleter && private_file(bytes);
+}
+
+std::string mapped_file_of(const c10::Storage& storage) {
+  const at::MapAllocator* file = private_file(storage.data_ptr());
+  if (!file) {
+    with_shared_bytes(storage,
+                      [&](SharedBytes& bytes) { file = of_original(bytes, private_file); });
+  }
+  return file ? file->filename() : "";
 }
 
 void learn_storage_slices(const c10::Storage& example) {

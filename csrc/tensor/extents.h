@@ -15,6 +15,9 @@ Extent extent_of(const at::Tensor& part);
 // Whether a strided tensor's shape reaches beyond its storage.
 bool outgrows_its_storage(const at::Tensor& tensor);
 
+// Whether two elements of a part may lie at one address, as after expand() or unfold().
+bool repeats_elements(const at::Tensor& part);
+
 // The bytes that a copy of `tensor` would write.
 size_t payload_bytes(const at::Tensor& tensor);
 

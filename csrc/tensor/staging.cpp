@@ -19,6 +19,8 @@
 namespace unimem {
 namespace {
 
+constexpr std::string_view kRehomed = "re-homed once, since the engine cannot reach these bytes";
+
 // The `nbytes` of a storage that start at `offset`, as a tensor on the storage's device.
 at::Tensor as_bytes(const c10::Storage& storage, size_t offset, size_t nbytes) {
   const c10::DispatchKeySet keys(
@@ -43,7 +45,7 @@ void copy_through_host(const c10::Storage& to, const c10::Storage& from, size_t 
 
 void rehome(const c10::Storage& storage) {
   const size_t nbytes = storage.nbytes();
-  audit::note_copy("re-homed once, since the engine cannot reach these bytes", nbytes);
+  audit::note_copy(kRehomed, nbytes);
   const c10::Storage old = share_storage(storage, storage.device());  // Against a racing thread.
   const c10::Storage home = eager_copy(old, storage.device());
   replace_bytes(storage, std::move(home.mutable_data_ptr()), nbytes, /*expected=*/old.data());
@@ -74,7 +76,7 @@ std::optional<NativeBytes> bring_within_reach(Engine& engine, const c10::Storage
   take_over(storage);
   if (const auto found = locate(engine, storage, itemsize)) return found;
   if (is_lazy(storage)) {
-    materialize(storage);
+    materialize(storage, kRehomed);
   } else if (is_held_alone(storage) && !pool::heap_of(storage.data()) &&
              engine.facts().maps_host_memory) {
     rehome(storage);

@@ -59,7 +59,10 @@ def _bars(panel: Any, suite: str, result: dict[str, Any]) -> None:
         bars = axes.barh(places, speeds, 0.8 / len(paths), left=1, label=path)
         axes.bar_label(bars, [f"{speed + 1:.2f}x" for speed in speeds], fontsize=6, padding=2)
     axes.set(
-        xscale="log", title=f"{suite}: speed over stock {stock}", xticks=[1], xticklabels=["1x"]
+        xscale="log",
+        title=f"{suite}: speed over the stock {stock.upper()}",
+        xticks=[1],
+        xticklabels=["1x"],
     )
     axes.set_yticks(range(len(names)), names)
     axes.use_sticky_edges = False

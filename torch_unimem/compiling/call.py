@@ -65,6 +65,8 @@ class LentGraph(OutputCode):
         for position in self._mutated:
             if _C.has_other_owners(inputs[position]):
                 _refuse_shared_bytes(inputs[position], inputs)
+        for written, positions in ((False, self._lent), (True, self._mutated)):
+            _C.warn_of_shared_writes("A compiled graph", [inputs[n] for n in positions], written)
         loan = _C.Loan(choice.open_engine(self._engine))
         try:
             self._lend(loan, inputs)

@@ -1,6 +1,7 @@
 """`torch.unimem`: the names and signatures of `torch.cuda`, and this backend's own additions."""
 
 from torch_unimem.auditing import audit
+from torch_unimem.device import amp
 from torch_unimem.device.memory import (
     empty_cache,
     get_per_process_memory_fraction,
@@ -62,6 +63,7 @@ from torch_unimem.device.streams import (
     synchronize,
 )
 from torch_unimem.engines.lending import lend
+from torch_unimem.redirection import redirect
 from torch_unimem.settings import flags, get_flags, set_flags
 from torch_unimem.sharing import SharedWriteWarning, shares_memory
 
@@ -70,6 +72,7 @@ __all__ = [
     "SharedWriteWarning",
     "Stream",
     "StreamContext",
+    "amp",
     "audit",
     "can_device_access_peer",
     "current_device",
@@ -108,6 +111,7 @@ __all__ = [
     "memory_stats_as_nested_dict",
     "memory_summary",
     "page_size",
+    "redirect",
     "reserve",
     "reset_accumulated_memory_stats",
     "reset_max_memory_allocated",

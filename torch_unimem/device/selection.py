@@ -46,6 +46,7 @@ def current_device() -> int:
 
 def set_device(device: DeviceLike) -> None:
     """Make `device` current for the calling thread."""
+    _C.note_use()
     torch.accelerator.set_device_index(resolve(device).index)
 
 

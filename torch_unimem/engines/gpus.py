@@ -1,5 +1,6 @@
 """The GPU engines, and what each needs."""
 
+import ctypes
 import functools
 import platform
 from collections.abc import Callable
@@ -103,3 +104,16 @@ GPUS = {
         torch.xpu.get_device_name,
     ),
 }
+
+
+@functools.cache
+def may_find_a_gpu() -> bool:
+    """Return whether torch may have a GPU here, as far as that shows without starting a driver."""
+    if torch.version.cuda:  # PyPI's build, which most machines without a GPU have too.
+        try:
+            ctypes.CDLL("libcuda.so.1")
+        except OSError:
+            return False
+    return bool(torch.version.cuda or torch.version.hip or torch.xpu._is_compiled()) or (
+        torch.backends.mps.is_built()
+    )

@@ -15,13 +15,13 @@ from torch_unimem.reports import describe_machine, new_report
 from torch_unimem.tables import Block, Table
 from torch_unimem.units import format_bytes, format_rate
 
-# Libraries with a fixed list of devices, and their own ways around it.
+# How to have a library use the device on the cpu engine. On a GPU engine it does so unasked.
 SWITCHES = {
-    "transformers": "set USE_HUB_KERNELS=0 if the kernels package is installed",
+    "transformers": 'pass device="unimem" or device_map="unimem"',
     "Trainer": "set ACCELERATE_TORCH_DEVICE=unimem",
-    "Accelerate": 'give device_map="auto" a max_memory=, or it counts the RAM twice',
-    "safetensors": 'pass device=0 in place of "unimem"',
-    "Lightning": "import torch_unimem.lightning",
+    "Accelerate": "set ACCELERATE_TORCH_DEVICE=unimem",
+    "safetensors": 'pass device="unimem"',
+    "Lightning": 'pass accelerator="unimem"',
 }
 
 

@@ -1,0 +1,39 @@
+#include "runtime/slot.h"
+
+#include <c10/core/DeviceType.h>
+
+#include <utility>
+
+#include "base/flags.h"
+#include "base/imports.h"
+
+namespace unimem::slot {
+namespace {
+
+bool rebound = false, has_rival = false;
+thread_local std::optional<bool> view;
+
+}  // namespace
+
+void take(bool beside_a_gpu) {
+  has_rival = beside_a_gpu;
+  const auto answer = +[] { return c10::is_privateuse1_backend_registered() && is_ours(); };
+  rebound = rebind_import("libtorch_cpu.", "_ZN3c1033is_privateuse1_backend_registeredEv",
+                          reinterpret_cast<void*>(answer));
+}
+
+bool is_ours() {
+  return !rebound || view.value_or(flags::in_use || !has_rival);
+}
+
+bool can_be_yielded() {
+  return rebound;
+}
+
+View::View(bool ours) : outer_(std::exchange(view, ours)) {}
+
+View::~View() {
+  view = outer_;
+}
+
+}  // namespace unimem::slot

@@ -1,0 +1,193 @@
+#include "storage/watchers.h"
+
+#include <bit>
+#include <map>
+#include <unordered_map>
+
+#include "base/flags.h"
+#include "storage/shared_bytes.h"
+#include "storage/visibility.h"
+
+namespace unimem {
+
+// Guarded by Lock::Ownership. References are weak, since taking a strong one can take the GIL.
+struct Watchers {
+  using Weak = c10::weak_intrusive_ptr<c10::StorageImpl>;
+  static constexpr size_t kMostCounters = 8;  // Only `.data` makes more than one.
+
+  struct Result {
+    Weak storage;
+    const char* end;
+    bool repeats;
+  };
+
+  struct Counter {
+    c10::VariableVersion version;
+    uint32_t explained;  // The value up to which every step is accounted for.
+    uint64_t host_writes = 0;
+
+    void catch_up() {
+      if (version.current_version() <= explained) return;
+      explained = version.current_version();
+      ++host_writes;
+    }
+  };
+
+  struct DeviceSide {
+    Weak storage;
+    c10::SmallVector<std::pair<std::weak_ptr<Counter>, uint64_t>, 1> seen = {};
+    bool told_of_origin = false;
+  };
+
+  std::optional<Weak> origin;  // The first move's source, which may show any of the bytes.
+  bool has_unseen_owner = false;
+  // By the bit width of their size, then by their start, so that a search meets few that it skips.
+  std::multimap<std::pair<int, uintptr_t>, Result> results;
+  std::unordered_map<const c10::StorageImpl*, DeviceSide> sides;
+  c10::SmallVector<std::shared_ptr<Counter>, 1> counters;
+  size_t prune_at = 0;
+
+  // A storage that was reallocated has stopped sharing.
+  static bool shows(const Weak& storage, const void* data) {
+    return !storage.expired() && storage._unsafe_get_target()->data() == data;
+  }
+
+  std::shared_ptr<Counter> find(const c10::VariableVersion& version) const {
+    for (const auto& counter : counters) {
+      if (std::memcmp(&counter->version, &version, sizeof(version)) == 0) return counter;
+    }
+    return nullptr;
+  }
+
+  DeviceSide& side_of(const c10::Storage& storage) {
+    const auto found = sides.find(storage.unsafeGetStorageImpl());
+    if (found != sides.end()) return found->second;
+    return sides.emplace(storage.unsafeGetStorageImpl(), DeviceSide{storage.getWeakStorageImpl()})
+        .first->second;
+  }
+
+  void follow(const c10::Storage& storage, const c10::VariableVersion& version) {
+    std::shared_ptr<Counter> counter = find(version);
+    if (!counter) {
+      if (counters.size() == kMostCounters) counters.erase(counters.begin());
+      counter = std::make_shared<Counter>(Counter{version, version.current_version()});
+      counters.push_back(counter);
+    }
+    counter->catch_up();
+    counter->explained = version.current_version();
+    auto& seen = side_of(storage).seen;
+    const auto is_stale = [&](const auto& old) {
+      return old.first.expired() || old.first.lock() == counter;
+    };
+    seen.erase(std::remove_if(seen.begin(), seen.end(), is_stale), seen.end());
+    seen.emplace_back(counter, counter->host_writes);
+  }
+
+  // Only when they have doubled, which keeps a move O(1) on average.
+  void prune() {
+    if (results.size() < prune_at) return;
+    std::erase_if(results, [](const auto& entry) { return entry.second.storage.expired(); });
+    std::erase_if(sides, [](const auto& entry) { return entry.second.storage.expired(); });
+    prune_at = 2 * results.size() + 4;
+  }
+
+  Witness take_results(const c10::Storage& writer, Extent written) {
+    const auto begin = reinterpret_cast<uintptr_t>(written.begin);
+    const auto end = reinterpret_cast<uintptr_t>(written.end);
+    Witness found = Witness::None;
+    for (auto entry = results.begin(); entry != results.end();) {
+      const int width = entry->first.first;
+      entry = results.lower_bound({width, begin - std::min(begin, uintptr_t{1} << width)});
+      while (entry != results.end() && entry->first < std::pair(width, end)) {
+        const Result& result = entry->second;
+        const c10::StorageImpl* storage = result.storage._unsafe_get_target();
+        const bool own = storage == writer.unsafeGetStorageImpl();
+        const bool live = shows(result.storage, writer.data());
+        if (live && (result.end <= written.begin || (own && !result.repeats))) {
+          ++entry;
+          continue;
+        }
+        if (live && found != Witness::CpuResult) {
+          found = storage->device().is_cpu() ? Witness::CpuResult
+                  : own                      ? Witness::Itself
+                                             : Witness::OtherTensor;
+        }
+        entry = results.erase(entry);
+      }
+      entry = results.lower_bound({width + 1, 0});
+    }
+    return found;
+  }
+};
+
+void watch(const WatchedMove& move) {
+  const bool to_host = move.result.device_type() == c10::kCPU, meant = flags::sharing_is_meant;
+  if (move.extent.size() == 0 || (meant && !to_host)) return;
+  with_shared_bytes(move.result, [&](SharedBytes& bytes) {
+    if (!bytes.watchers) bytes.watchers = std::make_shared<Watchers>();
+    Watchers& all = *bytes.watchers;
+    all.prune();
+    all.results.emplace(
+        std::pair<int, uintptr_t>(std::bit_width(move.extent.size()),
+                                  reinterpret_cast<uintptr_t>(move.extent.begin)),
+        Watchers::Result{move.result.getWeakStorageImpl(), move.extent.end, move.repeats});
+    if (meant) return;
+    if (!all.origin) {
+      all.origin = move.source.getWeakStorageImpl();
+      all.has_unseen_owner = is_owned_outside_torch(move.source, bytes);
+    }
+    if (!move.version.enabled() || !(to_host || move.source.device_type() == c10::kCPU)) return;
+    all.follow(to_host ? move.source : move.result, move.version);
+    bytes.follows_versions = true;
+  });
+}
+
+Witness witness_of_write(const c10::Storage& storage, Extent written,
+                         const c10::StorageImpl* unreachable) {
+  Witness found = Witness::None;
+  if (written.size() == 0) return found;
+  with_shared_bytes(storage, [&](SharedBytes& bytes) {
+    if (!bytes.watchers) return;
+    Watchers& all = *bytes.watchers;
+    found = all.take_results(storage, written);
+    const c10::StorageImpl* origin = all.origin ? all.origin->_unsafe_get_target() : nullptr;
+    if (!origin || origin == storage.unsafeGetStorageImpl()) return;
+    const bool shown = origin != unreachable && Watchers::shows(*all.origin, storage.data());
+    if (!shown && !all.has_unseen_owner) return;
+    const bool told = std::exchange(all.side_of(storage).told_of_origin, true);
+    if (!told && found == Witness::None) found = Witness::OtherTensor;
+  });
+  return flags::sharing_is_meant && found != Witness::CpuResult ? Witness::None : found;
+}
+
+void excuse_version(const c10::Storage& storage, const c10::VariableVersion& version) {
+  if (!follows_versions(storage)) return;
+  with_shared_bytes(storage, [&](SharedBytes& bytes) {
+    if (const auto counter = bytes.watchers->find(version)) {
+      counter->catch_up();
+      ++counter->explained;
+    }
+  });
+}
+
+bool was_written_by_host(const c10::Storage& storage) {
+  if (!follows_versions(storage)) return false;
+  bool written = false;
+  with_owners(storage, [&](const Owners& owners) {
+    Watchers& all = *owners.bytes.watchers;
+    if (const auto side = all.sides.find(storage.unsafeGetStorageImpl()); side != all.sides.end()) {
+      for (const auto& [weak, host_writes] : side->second.seen) {
+        const auto counter = weak.lock();
+        if (counter) counter->catch_up();
+        written |= counter && counter->host_writes != host_writes;
+      }
+      if (written) side->second.seen.clear();
+    }
+    if (owners.count > 1) return;
+    all.counters.clear();  // Nobody is left to write.
+    owners.bytes.follows_versions = false;
+  });
+  return written && !flags::sharing_is_meant;
+}
+
+}  // namespace unimem

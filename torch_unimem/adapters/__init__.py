@@ -1,0 +1,85 @@
+"""Small changes to other libraries, one file each, made when that library is imported.
+
+With its adapter, a library chooses unimem where a GPU engine is active, and otherwise makes the
+choice that it makes without the import.
+"""
+
+import functools
+import importlib
+import os
+import re
+import sys
+import warnings
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from torch_unimem import _C
+from torch_unimem.after_import import after_import
+from torch_unimem.engines import choice
+from torch_unimem.settings import BOOLEANS
+
+LIBRARIES = (
+    "accelerate",
+    "diffusers",
+    "lightning",
+    "peft",
+    "safetensors",
+    "sentence_transformers",
+    "transformers",
+)
+VARIABLE = "TORCH_UNIMEM_ADAPTERS"
+applied: set[str] = set()
+always = False  # Set by redirect().
+
+
+def should_choose_unimem() -> bool:
+    """Return whether a library that is not told which device to use should take unimem."""
+    asked = os.environ.get("ACCELERATE_TORCH_DEVICE", "").startswith("unimem")
+    if chosen := always or asked or choice.resolve() != "cpu":
+        _C.note_use()  # Libraries name a device by its index alone.
+    return chosen
+
+
+def rebind(stock: Any, replacement: Any) -> None:
+    """Replace a function or a class in every module of these libraries that has imported it."""
+    for name, module in list(sys.modules.items()):
+        found = vars(module) if name.partition(".")[0] in LIBRARIES and module else {}
+        if found.get(stock.__name__) is stock:
+            found[stock.__name__] = replacement
+
+
+def _adapt(change: Callable[[Any], None], module: ModuleType) -> None:
+    try:
+        change(module)
+    except (AttributeError, ImportError) as error:
+        warnings.warn(
+            f"unimem's adapter does not fit this version of {module.__name__} ({error}). Pass "
+            f'device="unimem" yourself, and leave the library out of {VARIABLE}.',
+            stacklevel=1,
+        )
+
+
+def _wanted() -> set[str]:
+    text = os.environ.get(VARIABLE, "").strip().lower().replace("-", "_") or "1"
+    if text in BOOLEANS:
+        return set(LIBRARIES) if BOOLEANS[text] else set()
+    names = set(re.findall(r"[^,\s]+", text))
+    if unknown := sorted(names - set(LIBRARIES)):
+        raise ValueError(
+            f"Invalid value {unknown[0]!r} in {VARIABLE}. It takes 0, 1, or a list of: "
+            f"{', '.join(LIBRARIES)}."
+        )
+    return names
+
+
+def load_environment() -> None:
+    """Read which adapters are wanted."""
+    applied.update(_wanted())
+
+
+def apply() -> None:
+    """Have each wanted adapter wait for its library."""
+    for library in sorted(applied):
+        for module, change in importlib.import_module(f"{__name__}.{library}").CHANGES.items():
+            after_import(module, functools.partial(_adapt, change))

@@ -1,0 +1,50 @@
+"""Accelerate takes any accelerator for one with memory of its own, and for a single process."""
+
+import functools
+import os
+from typing import Any
+
+from torch_unimem.adapters import rebind, should_choose_unimem
+from torch_unimem.device.selection import device_count, resolve, set_device
+
+
+def _count_the_memory_once(module: Any) -> None:
+    stock = module.get_max_memory
+
+    @functools.wraps(stock)
+    def get_max_memory(max_memory: Any = None) -> Any:
+        found = stock(max_memory)
+        return {0: found[0]} if max_memory is None and should_choose_unimem() else found
+
+    rebind(stock, get_max_memory)
+
+
+def _join_ranks_by_gloo(module: Any) -> None:
+    state = module.PartialState
+    stock_prepare, stock_set = state._prepare_backend, state.set_device
+
+    def is_a_rank(cpu: bool) -> bool:
+        return not cpu and "LOCAL_RANK" in os.environ and should_choose_unimem()
+
+    @functools.wraps(stock_prepare)
+    def prepare(
+        self: Any, cpu: bool = False, sagemaker_dp: bool = False, backend: Any = None
+    ) -> Any:
+        if is_a_rank(cpu):
+            return "gloo", module.DistributedType.MULTI_CPU
+        return stock_prepare(self, cpu, sagemaker_dp, backend)
+
+    @functools.wraps(stock_set)
+    def set_device_of_rank(self: Any) -> None:
+        if self.device is None and is_a_rank(self._cpu):
+            self.device = resolve(self.local_process_index % device_count())
+            set_device(self.device)
+        stock_set(self)
+
+    state._prepare_backend, state.set_device = prepare, set_device_of_rank
+
+
+CHANGES = {
+    "accelerate.utils.modeling": _count_the_memory_once,
+    "accelerate.state": _join_ranks_by_gloo,
+}

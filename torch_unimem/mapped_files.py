@@ -1,0 +1,64 @@
+"""Keeps a checkpoint's old contents for the tensors that were moved out of its mapping.
+
+Truncating a file takes its pages from every mapping, and the next read is a SIGBUS. So just before
+such a file is opened for writing, an empty one takes its name. The old one lives on, unnamed.
+"""
+
+import contextlib
+import os
+import shutil
+import sys
+import tempfile
+from typing import Any
+
+from torch_unimem import _C
+
+_mapped: set[tuple[int, int]] = set()
+_listening = False
+
+
+def _identity(path: Any) -> tuple[int, int] | None:
+    try:
+        found = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return found.st_dev, found.st_ino
+
+
+def spare(path: Any) -> None:
+    """Call it before truncating a file. It raises OSError if the file is in use and has to stay."""
+    if not _mapped or (identity := _identity(path)) not in _mapped:
+        return
+    real = os.fsdecode(os.path.realpath(path))
+    if not os.access(real, os.W_OK):
+        return  # The caller's own attempt fails.
+    try:
+        descriptor, empty = tempfile.mkstemp(dir=os.path.dirname(real))
+    except OSError as error:
+        raise OSError(
+            error.errno,
+            f"Tensors on unimem are mapped from {real}, and its folder has no room or permission "
+            "for a new file in its place. Save to another path",
+        ) from None
+    os.close(descriptor)
+    with contextlib.suppress(OSError):
+        shutil.copymode(real, empty)
+    os.replace(empty, real)
+    _mapped.discard(identity)
+
+
+def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
+    if event == "open" and arguments[2] & os.O_TRUNC and not isinstance(arguments[0], int):
+        spare(arguments[0])
+
+
+def _on_move(name: bytes) -> None:
+    global _listening
+    if identity := _identity(name):
+        _mapped.add(identity)
+    if not _listening:
+        _listening = True
+        sys.addaudithook(_on_event)
+
+
+_C.set_mapped_file_listener(_on_move)

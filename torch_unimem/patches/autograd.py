@@ -1,0 +1,52 @@
+"""Backward passes and hooks."""
+
+import functools
+from typing import Any
+
+import torch
+
+from torch_unimem import _C
+
+
+class _Engine:
+    """torch's autograd engine, with each pass set up as csrc/runtime/backward.h describes."""
+
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+
+    def run_backward(self, tensors: Any, grad_tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        def run(needs_two_roots: bool) -> Any:
+            roots, gradients = tensors, grad_tensors
+            if needs_two_roots:
+                spare = torch.zeros((), device="cpu", requires_grad=True)
+                roots, gradients = (*roots, spare), (*gradients, spare.detach())
+            return self._engine.run_backward(roots, gradients, *args, **kwargs)
+
+        return _C.call_as_backward(_tensors_in(tensors), _tensors_in(grad_tensors), run)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+
+def _tensors_in(values: Any) -> list[torch.Tensor]:
+    return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+def _refresh_a_view_before_its_hook() -> None:
+    """Renewing a stale view's node drops its table of hooks, which torch would then still use."""
+    stock = torch.Tensor.register_hook
+
+    @functools.wraps(stock)
+    def register_hook(self: torch.Tensor, hook: Any) -> Any:
+        with torch._C.DisableTorchFunction():
+            _ = self.grad_fn
+        return stock(self, hook)
+
+    torch.Tensor.register_hook = register_hook  # type: ignore[assignment]
+
+
+def apply() -> None:
+    """Apply these."""
+    variable: Any = torch.autograd.Variable
+    variable._execution_engine = _Engine(variable._execution_engine)
+    _refresh_a_view_before_its_hook()

@@ -1,0 +1,97 @@
+"""Device names: in torch's parser, and in the few places that keep one as text."""
+
+import functools
+import re
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch_unimem import _C
+from torch_unimem.after_import import after_import
+from torch_unimem.call_site import is_installed
+from torch_unimem.device.selection import resolve
+
+GPUS = ("cuda", "mps", "xpu")
+# This code drives the real GPU, for our engines among others.
+_DRIVERS = (
+    *(f"torch.{gpu}." for gpu in GPUS),
+    "torch.backends.",
+    "torch._dynamo.device_interface.",
+    "torch._inductor.",
+    "torch_unimem.engines.",
+    "triton.",
+)
+
+
+def _means_the_gpu() -> bool:
+    frame = sys._getframe().f_back
+    return frame is not None and f"{frame.f_globals.get('__name__')}.".startswith(_DRIVERS)
+
+
+def _ours(value: Any) -> Any:
+    return "unimem" if isinstance(value, str) and value.partition(":")[0] in GPUS else value
+
+
+def _rename_first(stock: Callable[..., Any], keyword: str, default: Any = None) -> Any:
+    """Return a method that takes the device by name, as its first argument."""
+
+    @functools.wraps(stock)
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        first = args[0] if args else kwargs.pop(keyword, default)
+        return stock(self, _ours(first), *args[1:], **kwargs)
+
+    return method
+
+
+def _move(
+    self: torch.Tensor, device: Any = None, non_blocking: bool = False, **options: Any
+) -> torch.Tensor:
+    index = device.index if isinstance(device, torch.device) else device
+    return self.to(resolve(index), non_blocking=non_blocking, **options)
+
+
+def _is_on(gpu: str) -> property:
+    """Libraries ask this before they call a raw kernel, so only the program is told yes."""
+    stock = getattr(torch._C.TensorBase, f"is_{gpu}")
+
+    def is_on(self: torch.Tensor) -> bool:
+        ours = self.device.type == "unimem" and not is_installed(sys._getframe(1))
+        return ours or stock.__get__(self)
+
+    return property(is_on)
+
+
+def _distributed(module: Any) -> None:
+    stock = module.Backend.__new__
+
+    def new(cls: type, name: Any) -> Any:
+        on_a_gpu = isinstance(name, str) and re.search("[nx]ccl", name.lower())
+        return stock(cls, "gloo" if on_a_gpu else name)
+
+    module.Backend.__new__ = staticmethod(new)
+
+
+def _meshes(module: Any) -> None:
+    module.DeviceMesh.__init__ = _rename_first(module.DeviceMesh.__init__, "device_type")
+
+
+def apply() -> None:
+    """Redirect the names."""
+    if not _C.redirect_device_names(_means_the_gpu):
+        raise RuntimeError(
+            f"redirect() cannot reach the device parser of torch {torch.__version__}, which is not "
+            'linked as the official builds are. Name "unimem" in the script instead.'
+        )
+    _C.note_use()
+    tensor: Any = torch.Tensor
+    tensor.cuda = tensor.xpu = _move
+    for gpu in GPUS:
+        setattr(tensor, f"is_{gpu}", _is_on(gpu))
+    autocast: Any = torch.amp.autocast
+    scaler: Any = torch.amp.GradScaler
+    autocast.__init__ = _rename_first(autocast.__init__, "device_type")
+    scaler.__init__ = _rename_first(scaler.__init__, "device", "cuda")
+    after_import("torch.distributed.distributed_c10d", _distributed)
+    after_import("torch.distributed.device_mesh", _meshes)
