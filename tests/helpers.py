@@ -53,4 +53,12 @@ def run_script(body, env=None, backend=True):
     imports = "import json, os, sys, torch\n" + ("import torch_unimem\n" if backend else "")
     done = run("-c", imports + textwrap.dedent(body), env=env)
     assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def ordinary_results(device, *imports):
+    """Return what each of ordinary_programs.py gives, by name."""
+    program = ROOT / "tests" / "ordinary_programs.py"
+    done = run(program, device, *imports, env={"TORCH_UNIMEM_ENGINE": "cpu"})
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])

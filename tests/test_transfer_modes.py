@@ -127,7 +127,8 @@ class TestSharedWriteWarning:
         with pytest.warns(SharedWriteWarning):
             norm.train()(data(3, 2).to(U))
 
-    def test_nothing_else_warns(self):
+    def test_nothing_else_warns_once_sharing_is_named(self):
+        torch.unimem.set_flags(transfer="share")
         source = torch.zeros(2, 4)
         u = source.to(U)
         u.cpu().tolist()

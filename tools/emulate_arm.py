@@ -20,6 +20,8 @@ SYSTEM, SITE, PACKAGE = WORK / "system", WORK / "site", WORK / "package"
 QEMU, COMPILER = "qemu-aarch64-static", "aarch64-linux-gnu-g++"
 PAGES = (4096, 16384, 65536)
 CORE = "move lifetime sources pool pool_model pages transfer_modes deferred_copy"
+# qemu drops madvise and RLIMIT_AS, and takes too long over 4 GiB of elements.
+LEFT_OUT = "transparent_huge or policy_that_it_satisfies or rlimit or beyond_two_to_the_32"
 # torch's cpuinfo reads these, and qemu looks for a file in SYSTEM first. This is a Neoverse N1.
 PROCESSOR = (
     "processor\t: {}\nFeatures\t: fp asimd\nCPU implementer\t: 0x41\nCPU architecture: 8\n"
@@ -81,12 +83,20 @@ def build(python: str) -> None:
     units = [WORK / "first.cpp", WORK / "second.cpp"]
     for unit, part in zip(units, (sources[::2], sources[1::2]), strict=True):
         write(unit, "".join(f'#include "{source}"\n' for source in part))
-    units += ROOT.glob("third_party/*.cpp")
+    units += [*ROOT.glob("third_party/*.cpp"), ROOT / "tests/doubles/qemu_mincore.cpp"]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(lambda unit: run(COMPILER, *flags, "-c", unit), units))
     libraries = [f"-L{torch}/lib", "-lc10", "-ltorch_cpu", "-ltorch_python", "-lshm"]
     objects = [f"{unit.stem}.o" for unit in units]
-    run(COMPILER, "-shared", *objects, *libraries, "-o", PACKAGE / "torch_unimem/_C.so")
+    run(
+        COMPILER,
+        "-shared",
+        "-Wl,--wrap=mincore",
+        *objects,
+        *libraries,
+        "-o",
+        PACKAGE / "torch_unimem/_C.so",
+    )
 
 
 def passes(page: int) -> bool:
@@ -94,13 +104,14 @@ def passes(page: int) -> bool:
     script = WORK / f"python-{page}"
     qemu = [QEMU, "-L", SYSTEM, "-cpu", "neoverse-n1", "-p", page, "-0", script]
     variables = f"PYTHONHOME={shlex.quote(f'{SYSTEM}/usr')} "
-    variables += f"PYTHONPATH={shlex.quote(f'{PACKAGE}:{SITE}')} UNDER_QEMU=1"
+    variables += f"PYTHONPATH={shlex.quote(f'{PACKAGE}:{SITE}')}"
     command = shlex.join(map(str, [*qemu, SYSTEM / "usr/bin/python3"]))
     write(script, f'#!/bin/sh\n{variables} exec {command} "$@"\n')
     script.chmod(0o755)
     run(script, "-c", f"import mmap; assert mmap.PAGESIZE == {page}")
     tests = [ROOT / "tests" / f"test_{name}.py" for name in CORE.split()]
-    pytest = [script, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, *sys.argv[1:]]
+    pytest = [script, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests]
+    pytest += ["-k", f"not ({LEFT_OUT})", *sys.argv[1:]]
     done = subprocess.run(pytest, cwd=WORK, capture_output=True, text=True)
     print(f"Pages of {page // 1024} KiB:\n{done.stdout}{done.stderr}", flush=True)
     return done.returncode == 0

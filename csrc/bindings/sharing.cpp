@@ -3,8 +3,8 @@
 #include "move/move.h"
 #include "move/shared_writes.h"
 #include "move/storages.h"
-#include "storage/deferred_copy.h"
 #include "storage/interprocess.h"
+#include "storage/lazy_copy.h"
 #include "storage/shared_bytes.h"
 #include "storage/visibility.h"
 #include "tensor/extents.h"
@@ -59,8 +59,10 @@ void bind_sharing(py::module_& module) {
   });
   module.def("note_array", checked([](const at::Tensor& tensor) {
                // Any other storage shows that it has an array by no longer being resizable.
-               if (tensor.has_storage() && is_slice_of_a_file(tensor.storage().data_ptr())) {
-                 note_export(tensor.storage());
+               if (!tensor.has_storage()) return;
+               const c10::Storage& storage = tensor.storage();
+               if (is_slice_of_a_file(storage.data_ptr()) || is_as_loaded(storage)) {
+                 note_export(storage);
                }
              }));
   module.def("has_other_owners",

@@ -16,8 +16,12 @@ c10::Storage retag_storage(c10::Storage storage, c10::Device device) {
 
 c10::Storage storage_to_read(c10::Storage storage) {
   queue::fence();
-  if (c10::Storage lazy = lazy_copy_if_lazy(storage, c10::kCPU)) return lazy;
-  return share_storage(storage, c10::kCPU);
+  const c10::Storage lazy = lazy_copy_if_lazy(storage, c10::kCPU);
+  if (!lazy) return share_storage(storage, c10::kCPU);
+  // Not lazy itself, since torch's writers ask for a pointer that they could write through.
+  const auto drop = [](void* holder) { delete static_cast<c10::Storage*>(holder); };
+  return {c10::Storage::use_byte_size_t(), lazy.nbytes(),
+          c10::DataPtr(const_cast<void*>(lazy.data()), new c10::Storage(lazy), drop, c10::kCPU)};
 }
 
 void move_storage_to_shared_memory(c10::Storage storage, c10::Storage host) {

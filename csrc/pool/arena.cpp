@@ -114,9 +114,10 @@ Segment* Arena::segment_at(const void* address) const {
 
 void Arena::enlist(Block* block) {
   block->free = true;
-  free_.insert(block);
+  free_.insert(std::move(block->free_entry));
   if (block->size >= block->segment->granule && !block->segment->kept) {
-    block->idle_position = ledger_.idle.insert(ledger_.idle.end(), block);
+    block->idle_position = block->idle_entry.begin();
+    ledger_.idle.splice(ledger_.idle.end(), block->idle_entry);
   }
   if (!block->is_whole_segment()) {
     count(ledger_.stats.inactive_split, 1);
@@ -126,7 +127,7 @@ void Arena::enlist(Block* block) {
 
 void Arena::delist(Block* block) {
   block->free = false;
-  free_.erase(block);
+  block->free_entry = free_.extract(block);
   forget_idle(block);
   if (!block->is_whole_segment()) {
     count(ledger_.stats.inactive_split, -1);
@@ -136,7 +137,7 @@ void Arena::delist(Block* block) {
 
 void Arena::forget_idle(Block* block) {
   if (!block->idle_position) return;
-  ledger_.idle.erase(*block->idle_position);
+  block->idle_entry.splice(block->idle_entry.end(), ledger_.idle, *block->idle_position);
   block->idle_position.reset();
 }
 

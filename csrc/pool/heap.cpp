@@ -139,7 +139,7 @@ bool Heap::admits(const Arena& arena, size_t added, HasRoom has_room) {
   return refusal_ != Refusal::Fraction && (is_hugetlb(arena.kind) || has_room(added));
 }
 
-std::vector<Block*>* Heap::quick_list(const Arena& arena, size_t size) {
+Heap::QuickList* Heap::quick_list(const Arena& arena, size_t size) {
   const bool quick = size <= kLargestQuickBlock && arena.kind == PageKind::Normal;
   return quick ? &quick_[size / kAlignment - 1] : nullptr;
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <c10/util/FunctionRef.h>
+#include <c10/util/SmallVector.h>
 
 #include <array>
 
@@ -45,19 +46,20 @@ class Heap {
  private:
   static constexpr size_t kLargestQuickBlock = 16 * kKiB;
   static constexpr size_t kQuickListLength = 16;
+  using QuickList = c10::SmallVector<Block*, kQuickListLength>;
 
   Arena& arena_for(bool small, PagePolicy policy);
   Block* carve(Arena& arena, size_t size, HasRoom has_room);
   Block* grow(Arena& arena, size_t size);
   bool admits(const Arena& arena, size_t added, HasRoom has_room);
-  std::vector<Block*>* quick_list(const Arena& arena, size_t size);
+  QuickList* quick_list(const Arena& arena, size_t size);
   void trim_to(size_t committed);
 
   Ledger ledger_;
   std::vector<std::unique_ptr<Arena>> arenas_;
   Arena* serving_[kPageKinds][2] = {};  // By kind, then by whether blocks are small.
   // The latest freed blocks of each small size, unmerged: reuse is O(1) and cache-warm.
-  std::array<std::vector<Block*>, kLargestQuickBlock / kAlignment> quick_;
+  std::array<QuickList, kLargestQuickBlock / kAlignment> quick_;
   size_t high_water_ = 0;  // The most in use since the cache was last emptied.
   Refusal refusal_ = Refusal::Mapping;
 };

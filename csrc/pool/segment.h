@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <list>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "pool/attachments.h"
@@ -58,6 +59,10 @@ struct Block {
   Block* previous = nullptr;
   Block* next = nullptr;
   std::optional<std::list<Block*>::iterator> idle_position = std::nullopt;
+  // Its entries for the free set and the idle list, while it is not in them. Freeing must not
+  // allocate, since it is how a program gets out of a lack of memory.
+  std::set<Block*>::node_type free_entry = std::set<Block*>{this}.extract(this);
+  std::list<Block*> idle_entry = {this};
 
   bool is_whole_segment() const { return !previous && !next; }
 };

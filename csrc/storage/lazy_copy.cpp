@@ -30,7 +30,18 @@ c10::Storage holder_on(const c10::Storage& source, c10::Device device) {
 
 }  // namespace
 
+// torch.load allocates as usual, but leaves its storages without an allocator.
+bool is_as_loaded(const c10::Storage& storage) {
+  const c10::DataPtr& bytes = storage.data_ptr();
+  return !storage.allocator() && bytes.get_context() == bytes.get() &&
+         bytes.get_deleter() == c10::GetDefaultCPUAllocator()->raw_deleter();
+}
+
 bool can_copy_lazily(const c10::Storage& storage) {
+  if (is_as_loaded(storage)) {
+    storage.unsafeGetStorageImpl()->set_allocator(host_allocator());
+    storage.unsafeGetStorageImpl()->set_resizable(true);
+  }
   if (!storage.resizable()) {  // Foreign memory never is, and Tensor.numpy() clears the flag too.
     const std::lock_guard lock(mutex_for(Lock::Ownership));
     return is_lazy(storage) ? is_lazy_in_a_file(storage) : adopt_file_slice_unsafe(storage);

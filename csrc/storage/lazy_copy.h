@@ -7,6 +7,9 @@
 
 namespace unimem {
 
+// Whether the storage came from torch.load, and has been neither moved nor exported since.
+bool is_as_loaded(const c10::Storage& storage);
+
 // Whether torch sees every write to these bytes. It does not if NumPy, DLPack, another process or
 // an alias from a sharing move can reach them.
 bool can_copy_lazily(const c10::Storage& storage);

@@ -59,7 +59,7 @@ Count& install_count(c10::StorageImpl& storage) {
 // between its two steps. One case is beyond us: torch itself reallocates a `.cpu()` result while
 // another thread frees the last other owner.
 void retire(Count* count) {
-  static auto& retired = *new std::array<std::atomic<Count*>, 1 << 14>();
+  static std::array<std::atomic<Count*>, 1 << 14> retired;  // A deleter must not allocate.
   static std::atomic<size_t> next{0};
   count->other_ctx.reset();
   delete retired[next++ % retired.size()].exchange(count);

@@ -58,6 +58,8 @@ class SpareAliases {
       if (intact && alias.use_count() == 1 && alias.weak_use_count() == 1 &&
           impl.unsafe_storage().use_count() == 1 && !storage->data_ptr().get_context()) {
         if (impl.autograd_meta()) impl.set_autograd_meta(nullptr);
+        // A factory swaps a result whose counter is shared for a new tensor, unknown to the tracer.
+        impl.set_version_counter(c10::VariableVersion::DISABLED);
         continue;
       }
       const c10::Storage kept = intact ? impl.unsafe_storage() : c10::Storage();

@@ -56,9 +56,8 @@ def _save_and_load_in_place() -> None:
 
     @functools.wraps(stock_write)
     def write_file(self: torch.UntypedStorage, *args: Any) -> Any:
-        return stock_write(
-            _C.storage_to_read(self) if self.device.type == "unimem" else self, *args
-        )
+        ours = self.device.type == "unimem" or _C.lazy_address(self)
+        return stock_write(_C.storage_to_read(self) if ours else self, *args)
 
     @functools.wraps(stock_read)
     def set_from_file(self: torch.UntypedStorage, *args: Any) -> Any:

@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
+import inspect
 import sys
-from types import ModuleType, SimpleNamespace
+from types import FrameType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -74,20 +76,46 @@ _AVAILABLE = {"is_available": unimem.is_available, "is_built": unimem.is_availab
 _ABSENT = {"is_available": lambda: False, "device_count": lambda: 0}
 
 
-def _show(module: ModuleType, names: dict[str, Any], to_libraries: bool) -> None:
+_QUERIES = ("is_", "get_device_", "device_count")
+
+
+def _choose(name: str, caller: FrameType, ours: Any, stock: Any, to_libraries: bool) -> Any:
     """Libraries with an adapter find no GPU, and choose unimem. Others may find "cuda"."""
+    module = caller.f_globals.get("__name__", "")
+    if module.startswith("torch._dynamo.variables.") and caller.f_code.co_name != "<module>":
+        return ours if name.startswith(_QUERIES) else stock  # It evaluates the program's call.
+    if (package := module.partition(".")[0]) in _TRUTHFUL:
+        return stock
+    guided = package in adapters.applied or (not to_libraries and is_installed(caller))
+    return _ABSENT.get(name, ours) if guided else ours
+
+
+def _function(name: str, ours: Any, stock: Any, to_libraries: bool) -> Any:
+    """One object for every caller, since torch.compile checks that a function stays the same."""
+
+    @functools.wraps(stock)
+    def either(*args: Any, **kwargs: Any) -> Any:
+        return _choose(name, sys._getframe(1), ours, stock, to_libraries)(*args, **kwargs)
+
+    # What torch.compiler.assume_constant_result does, without its slow import.
+    vars(either)["_dynamo_marked_constant"] = name.startswith(_QUERIES)
+    return either
+
+
+def _show(module: ModuleType, names: dict[str, Any], to_libraries: bool) -> None:
+    stock = {name: vars(module)[name] for name in names if name in vars(module)}
+    others = {name for name, value in stock.items() if not inspect.isroutine(value)}
+    for name in stock.keys() - others:
+        setattr(module, name, _function(name, names[name], stock[name], to_libraries))
 
     class Redirected(type(module)):  # type: ignore[misc]
         def __getattribute__(self, name: str) -> Any:
-            if name in names:
-                caller = sys._getframe(1)
-                package = caller.f_globals.get("__name__", "").partition(".")[0]
-                guided = package in adapters.applied or (not to_libraries and is_installed(caller))
-                if package not in _TRUTHFUL:
-                    return _ABSENT.get(name, names[name]) if guided else names[name]
+            if name in others:
+                return _choose(name, sys._getframe(1), names[name], stock[name], to_libraries)
             return super().__getattribute__(name)
 
-    module.__class__ = Redirected
+    if others:
+        module.__class__ = Redirected
 
 
 def apply() -> None:

@@ -11,7 +11,6 @@ import torch
 from torch_unimem import _C
 from torch_unimem.after_import import after_import
 from torch_unimem.call_site import is_installed
-from torch_unimem.device.selection import resolve
 
 GPUS = ("cuda", "mps", "xpu")
 # This code drives the real GPU, for our engines among others.
@@ -48,8 +47,10 @@ def _rename_first(stock: Callable[..., Any], keyword: str, default: Any = None) 
 def _move(
     self: torch.Tensor, device: Any = None, non_blocking: bool = False, **options: Any
 ) -> torch.Tensor:
-    index = device.index if isinstance(device, torch.device) else device
-    return self.to(resolve(index), non_blocking=non_blocking, **options)
+    index = device if device is None or isinstance(device, int) else torch.device(device).index
+    return self.to(
+        "unimem" if index is None else f"unimem:{index}", non_blocking=non_blocking, **options
+    )
 
 
 def _is_on(gpu: str) -> property:

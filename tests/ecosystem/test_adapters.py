@@ -1,0 +1,98 @@
+"""What other libraries choose after the import."""
+
+import sys
+
+import pytest
+import safetensors.torch
+import torch
+from helpers import ROOT, U, assert_same, data, ordinary_results, run, run_script
+
+from torch_unimem import audit
+
+
+def test_ordinary_programs_give_the_same_results_with_the_import():
+    expected = ordinary_results("cpu")
+    assert len(expected) >= 12
+    assert ordinary_results("cpu", "torch_unimem") == expected
+
+
+UNASKED = """
+    import late_engine, tempfile
+    import accelerate, lightning, peft, sentence_transformers, transformers
+    from diffusers.utils import torch_utils
+
+    MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+    folder, found = tempfile.TemporaryDirectory(), {}
+    config = transformers.GPT2Config(n_layer=1, n_head=1, n_embd=4, vocab_size=4, n_positions=4)
+    rows = [{"input_ids": torch.arange(4), "labels": torch.arange(4)}] * 2
+    for precision in ("bf16", "fp16"):
+        model = transformers.GPT2LMHeadModel(config)
+        note = lambda _, __, out: found.update({precision: str(out.dtype)})
+        model.lm_head.register_forward_hook(note)
+        options = {precision: True, "max_steps": 1, "report_to": [], "disable_tqdm": True}
+        arguments = transformers.TrainingArguments(folder.name, **options)
+        transformers.Trainer(model, arguments, train_dataset=rows).train()
+    model.save_pretrained(folder.name)
+    pipeline = transformers.pipeline("feature-extraction", MODEL)
+    encoder = sentence_transformers.SentenceTransformer(MODEL)
+    assert len(pipeline("One")[0][0]) == len(encoder.encode("One"))
+    found["devices"] = [
+        torch.device(device).type
+        for device in (
+            model.device,
+            pipeline.model.device,
+            encoder.device,
+            type(model).from_pretrained(folder.name, device_map="auto").device,
+            lightning.Trainer(logger=False).accelerator.name(),
+            peft.utils.infer_device(),
+            torch_utils.get_device(),
+        )
+    ]
+    found["memories"] = len(accelerate.utils.get_max_memory())
+    print()
+    print(json.dumps(found))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the late engine needs memfd")
+def test_libraries_choose_unimem_on_a_gpu_engine():
+    variables = {"PYTHONPATH": str(ROOT / "tests"), "TORCH_UNIMEM_ENGINE": ""}
+    assert run_script(UNASKED, variables) == {
+        "bf16": "torch.bfloat16",
+        "fp16": "torch.float16",
+        "devices": [U] * 7,
+        "memories": 1,
+    }
+
+
+@pytest.mark.parametrize("device", [U, "unimem:0", torch.device(U)])
+def test_safetensors_loads_onto_the_device_by_name(device, tmp_path):
+    safetensors.torch.save_file({"w": data(3)}, tmp_path / "file")
+    with audit(forbid_copies=True):
+        assert_same(safetensors.torch.load_file(tmp_path / "file", device)["w"], data(3))
+
+
+@pytest.mark.parametrize(("value", "adapted"), [("off", False), (" PEFT, safetensors", True)])
+def test_adapters_can_be_switched(value, adapted):
+    body = "import safetensors; print(json.dumps(not isinstance(safetensors.safe_open, type)))"
+    assert run_script(body, {"TORCH_UNIMEM_ADAPTERS": value}) == adapted
+
+
+def test_an_unknown_adapter_is_named():
+    done = run("-c", "import torch_unimem", env={"TORCH_UNIMEM_ADAPTERS": "keras"})
+    assert "'keras' in TORCH_UNIMEM_ADAPTERS" in done.stderr
+
+
+def test_the_tracing_onnx_exporter_writes_a_graph_of_the_input(tmp_path):
+    from onnx.reference import ReferenceEvaluator
+
+    def model():
+        torch.manual_seed(0)
+        return torch.nn.Sequential(
+            torch.nn.Conv1d(2, 1, 1), torch.nn.Flatten(), torch.nn.GRUCell(3, 2)
+        )
+
+    path = str(tmp_path / "model.onnx")
+    torch.onnx.export(model().to(U), (data(1, 2, 3).to(U),), path, input_names=["x"], dynamo=False)
+    (found,) = ReferenceEvaluator(path).run(None, {"x": data(1, 2, 3, seed=1).numpy()})
+    torch.testing.assert_close(torch.from_numpy(found), model()(data(1, 2, 3, seed=1)))
