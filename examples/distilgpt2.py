@@ -5,11 +5,7 @@ Run it with `python examples/distilgpt2.py`, after `pip install transformers`.
 
 import copy
 import math
-import os
 from typing import Any
-
-# transformers would hand the device's name to the `kernels` package, which rejects unknown ones.
-os.environ.setdefault("USE_HUB_KERNELS", "0")
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer

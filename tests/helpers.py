@@ -59,6 +59,7 @@ def run_script(body, env=None, backend=True):
 def ordinary_results(device, *imports):
     """Return what each of ordinary_programs.py gives, by name."""
     program = ROOT / "tests" / "ordinary_programs.py"
-    done = run(program, device, *imports, env={"TORCH_UNIMEM_ENGINE": "cpu"})
+    variables = {"TORCH_UNIMEM_ENGINE": "cpu", "USE_HUB_KERNELS": str(int(device == "cpu"))}
+    done = run(program, device, *imports, env=variables)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1])

@@ -31,13 +31,13 @@ def tiny_gpt():
 def torch_training(_):
     model = nn.Sequential(nn.Linear(3, 4), nn.Dropout(), nn.Linear(4, 1)).to(DEVICE)
     optimizer = torch.optim.AdamW(model.parameters())
-    rows = torch.utils.data.DataLoader(sample(6, 3).cpu(), 3, pin_memory=DEVICE != "cpu")
+    rows = torch.utils.data.DataLoader(sample(6, 3).cpu(), 3, pin_memory=True, num_workers=1)
     for batch in rows:
         torch.utils.checkpoint.checkpoint(
             model, batch.to(DEVICE), use_reentrant=False
         ).sum().backward()
         optimizer.step()
-    return model[0].weight
+    return model[0].weight + batch.is_pinned()
 
 
 def torch_second_derivative(_):
@@ -120,7 +120,9 @@ def lightning_fit(_):
 
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
     model = Model()
-    lightning.Trainer(max_epochs=2, **quiet).fit(model, [sample(2, 3).cpu()])
+    lightning.Trainer(max_epochs=2, **quiet).fit(
+        model, torch.utils.data.DataLoader(sample(2, 3).cpu())
+    )
     return model.seen
 
 

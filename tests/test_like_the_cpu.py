@@ -131,6 +131,12 @@ def test_a_coalesced_tensors_invariants_are_checked():
         make([1, 0])
 
 
+def test_a_sparse_kernel_that_fails_half_way_gives_the_cpus_error():
+    sparse = torch.tensor([1, 0, 1], device=U).to_sparse()
+    with pytest.raises(RuntimeError, match="can't be cast"):
+        torch.asin(sparse, out=torch.zeros_like(sparse))
+
+
 def test_an_averaged_model_takes_integer_buffers():
     def averaged(device):
         model = nn.BatchNorm1d(2).to(device)

@@ -68,7 +68,7 @@ class ForwardingEngine final : public torch::autograd::Engine {
     edge_list all_roots = roots;
     variable_list all_gradients = gradients;
     all_roots.resize(roots.size() + pass.needs_two_roots());
-    all_gradients.resize(all_roots.size());
+    if (pass.needs_two_roots()) all_gradients.push_back(gradients.front());  // It leads nowhere.
     return torchs_engine->execute(all_roots, all_gradients, keep_graph, create_graph, accumulate,
                                   outputs);
   }

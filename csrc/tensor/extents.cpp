@@ -1,5 +1,7 @@
 #include "tensor/extents.h"
 
+#include <ATen/SparseTensorImpl.h>
+
 #include "tensor/layouts.h"
 
 namespace unimem {
@@ -16,7 +18,11 @@ Extent extent_of(const at::Tensor& part) {
   return {base + part.storage_offset() * item, base + std::min((last + 1) * item, available)};
 }
 
-bool outgrows_its_storage(const at::Tensor& tensor) {
+bool is_half_resized(const at::Tensor& tensor) {
+  if (tensor.is_sparse()) {
+    const auto& coo = impl_as<at::SparseTensorImpl>(tensor);
+    return coo.indices().size(1) != coo.values().size(0);
+  }
   if (tensor.is_nested() || !tensor.has_storage() || tensor.numel() == 0) return false;
   // In floating point, since the shape may be one that torch refused because it overflows.
   double last = tensor.storage_offset();

@@ -12,8 +12,8 @@ namespace unimem {
 // From the first byte of a part to its last, gaps included.
 Extent extent_of(const at::Tensor& part);
 
-// Whether a strided tensor's shape reaches beyond its storage.
-bool outgrows_its_storage(const at::Tensor& tensor);
+// Whether a tensor's shape reaches beyond its storage, or its indices and values differ in number.
+bool is_half_resized(const at::Tensor& tensor);
 
 // Whether two elements of a part may lie at one address, as after expand() or unfold().
 bool repeats_elements(const at::Tensor& part);

@@ -155,7 +155,7 @@ void Loan::finish(Outcome outcome) {
   for (const LentTensor& lent : tensors_) {
     // torch sets a new shape before it finds the bytes for it. An owner whose alias could not grow
     // keeps its old shape, and stays safe to use.
-    if (outcome == Outcome::Threw && outgrows_its_storage(lent.alias)) continue;
+    if (outcome == Outcome::Threw && is_half_resized(lent.alias)) continue;
     if (was_changed(lent)) become(lent.owner, rebuild_on(lent.alias, lent.owner.device()));
   }
 }

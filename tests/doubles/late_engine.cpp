@@ -4,6 +4,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty_like.h>
 #include <c10/core/CPUAllocator.h>
+#include <c10/core/InferenceMode.h>
 #include <c10/util/ScopeExit.h>
 #include <pthread.h>
 #include <sys/mman.h>
@@ -228,6 +229,7 @@ class LateEngine final : public unimem::Engine {
       Job& job = jobs_.front();
       lock.unlock();
       at::init_num_threads();
+      const c10::InferenceMode any_tensor;  // A kernel may write inference tensors and others.
       const c10::impl::ExcludeDispatchKeyGuard as_launched(job.excluded);
       Stack stack = job.stack;
       job.op.redispatchBoxed(job.keys, &stack);

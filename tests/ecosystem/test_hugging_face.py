@@ -1,7 +1,3 @@
-import os
-
-os.environ["USE_HUB_KERNELS"] = "0"
-
 import pytest
 import torch
 import transformers

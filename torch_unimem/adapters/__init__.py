@@ -43,10 +43,11 @@ def should_choose_unimem() -> bool:
 
 def rebind(stock: Any, replacement: Any) -> None:
     """Replace a function or a class in every module of these libraries that has imported it."""
+    attribute = stock.__name__
     for name, module in list(sys.modules.items()):
         found = vars(module) if name.partition(".")[0] in LIBRARIES and module else {}
-        if found.get(stock.__name__) is stock:
-            found[stock.__name__] = replacement
+        if found.get(attribute) is stock:
+            found[attribute] = replacement
 
 
 def _adapt(change: Callable[[Any], None], module: ModuleType) -> None:

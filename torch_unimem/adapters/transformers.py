@@ -1,4 +1,4 @@
-"""Pipelines and Trainer have fixed lists of devices."""
+"""Pipelines, Trainer and the hub's kernels have fixed lists of devices."""
 
 import functools
 import inspect
@@ -43,4 +43,20 @@ def _trainer(module: Any) -> None:
     module.is_torch_bf16_gpu_available = lambda: should_choose_unimem() or stock_bf16()
 
 
-CHANGES = {"transformers.pipelines.base": _pipelines, "transformers.training_args": _trainer}
+def _no_hub_kernels(module: Any) -> None:
+    """They are built for the stock GPUs, and the `kernels` package refuses any other device."""
+    stock = module.PreTrainedModel.set_use_kernels
+
+    @functools.wraps(stock)
+    def set_use_kernels(self: Any, use_kernels: Any, *args: Any, **kwargs: Any) -> None:
+        ours = any(parameter.device.type == "unimem" for parameter in self.parameters())
+        stock(self, use_kernels and not ours, *args, **kwargs)
+
+    module.PreTrainedModel.set_use_kernels = set_use_kernels
+
+
+CHANGES = {
+    "transformers.modeling_utils": _no_hub_kernels,
+    "transformers.pipelines.base": _pipelines,
+    "transformers.training_args": _trainer,
+}

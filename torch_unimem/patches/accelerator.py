@@ -17,8 +17,6 @@ from torch_unimem import _C, adapters
 from torch_unimem.engines.gpus import may_find_a_gpu
 
 _QUESTIONS = ("_accelerator_getAccelerator", "_get_accelerator")
-# Pinning works in every case, and a loader is often made before anything is moved.
-_LIKE_THE_PROGRAM = ("torch.utils.data.", "torch.testing.")
 
 
 def _sees_unimem(frame: FrameType) -> bool:
@@ -36,7 +34,10 @@ def _sees_unimem(frame: FrameType) -> bool:
         return True
     if package in adapters.applied:
         return adapters.should_choose_unimem()
-    is_torch = package == "torch" and not module.startswith(_LIKE_THE_PROGRAM)
+    # A loader is often made before anything is moved, and may pin even so. But not on a thread of
+    # its own, which would change the number of threads that the CPU's kernels use.
+    pins_inline = getattr(frame.f_locals.get("loader"), "num_workers", None) == 0
+    is_torch = package == "torch" and not (pins_inline or module.startswith("torch.testing."))
     return _C.is_in_use() or not (is_torch or may_find_a_gpu())
 
 

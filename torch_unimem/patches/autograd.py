@@ -42,7 +42,7 @@ def _refresh_a_view_before_its_hook() -> None:
             _ = self.grad_fn
         return stock(self, hook)
 
-    torch.Tensor.register_hook = register_hook  # type: ignore[assignment]
+    torch.Tensor.register_hook = register_hook  # type: ignore[method-assign]
 
 
 def apply() -> None:

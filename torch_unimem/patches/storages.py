@@ -16,7 +16,10 @@ _SAVERS = ("torch.serialization", "torch.package.package_exporter")
 
 
 def _is_being_saved() -> bool:
-    return sys._getframe(2).f_globals.get("__name__") in _SAVERS
+    caller = sys._getframe(2)
+    if caller.f_code.co_name == "_data_ptr" and caller.f_back:  # TypedStorage's.
+        caller = caller.f_back
+    return caller.f_globals.get("__name__") in _SAVERS
 
 
 def _move_storages_as_tensors() -> None:

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import inspect
 import sys
+from collections.abc import Callable
 from types import FrameType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -39,13 +40,18 @@ def _nothing(*_: Any) -> None:
     pass
 
 
+def _as_class(name: str, make: Callable[..., Any]) -> type:
+    """Annotations such as `torch.cuda.CUDAGraph | None` need one."""
+    return type(name, (), {"__new__": lambda _, *args, **kwargs: make(*args, **kwargs)})
+
+
 def _typed(dtype: torch.dtype) -> Any:
     def make(*given: Any) -> torch.Tensor:
         if all(isinstance(size, int) for size in given) or isinstance(given[0], torch.Size):
             return torch.empty(*(given or (0,)), dtype=dtype, device="unimem")
-        return torch.tensor(*given, dtype=dtype, device="unimem")
+        return torch.tensor(given[0], dtype=dtype, device="unimem")
 
-    return make
+    return _as_class("Tensor", make)
 
 
 _TYPES = {"Float": torch.float32, "Double": torch.float64, "Half": torch.float16}
@@ -71,7 +77,7 @@ _DEVICE |= {
 }
 del _DEVICE["amp"]  # torch.cuda's own passes "cuda" on, and has more in it.
 for _name in ("CUDAGraph", "graph", "make_graphed_callables", "cudart", "_compile_kernel"):
-    _DEVICE[_name] = refusal(f"torch.cuda.{_name}")
+    _DEVICE[_name] = _as_class(_name, refusal(f"torch.cuda.{_name}"))
 _AVAILABLE = {"is_available": unimem.is_available, "is_built": unimem.is_available}
 _ABSENT = {"is_available": lambda: False, "device_count": lambda: 0}
 

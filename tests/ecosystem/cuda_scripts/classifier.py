@@ -8,6 +8,7 @@ from torch import nn
 
 def main():
     torch.manual_seed(1)
+    torch.set_num_threads(1)  # The thread that pins memory does this anyway.
     images, labels = torch.rand(16, 1, 8, 8) * 255, torch.randint(3, (16,))
     loader = torch.utils.data.DataLoader(
         torch.utils.data.TensorDataset(images, labels), 8, True, num_workers=1, pin_memory=True
