@@ -101,6 +101,25 @@ def test_a_shape_op_leaves_the_other_sides_hooks_and_saved_values_alone(shape, r
     assert gradient(across) == gradient(torch.clone)
 
 
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda t: t.unfold(0, 2, 2),
+        lambda t: t.view(1, 2, 2).squeeze((0,)),
+        lambda t: t.view(2, 2).t().reshape(2, 2),
+    ],
+)
+def test_a_write_through_a_reshaped_view_has_the_right_gradient(view):
+    def gradient(device):
+        leaf = torch.ones(4, requires_grad=True)
+        moved = (leaf * 1).to(device)
+        view(moved).t_().mul_(data(2, 2).to(device))
+        moved.sum().backward()
+        return leaf.grad.tolist()
+
+    assert gradient(U) == gradient("cpu")
+
+
 def test_a_shape_op_on_a_saved_tensor_is_still_an_error():
     source = data(2, 2).requires_grad_() * 1
     _moved, loss = source.to(U), source.sin().sum()

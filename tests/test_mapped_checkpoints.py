@@ -63,9 +63,18 @@ def test_saving_over_their_file_loses_nothing(tmp_path):
                 save(state, "file" if save is st.save_file else "link")
                 found.append([s[n].sum().item() for s in (state, load("file")) for n in "wb"])
                 assert save is st.save_file or os.stat("file").st_mode & 0o777 == 0o640
+        torch.save(torch.ones(9000), "file")
+        os.link("file", "twin")
+        loaded = mapped("file")
+        os.chdir("..")
+        moved = loaded.to("unimem")
+        os.chdir({str(tmp_path)!r})
+        for name in ("file", "twin"):
+            torch.save(0, name)
+        assert moved.sum() == 9000
         print(json.dumps([found, sorted(os.listdir())]))
     """
-    assert run_script(body) == [[[9000, 18000] * 2] * 6, ["file", "link"]]
+    assert run_script(body) == [[[9000, 18000] * 2] * 6, ["file", "link", "twin"]]
 
 
 @pytest.mark.usefixtures("cow")

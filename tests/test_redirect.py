@@ -48,6 +48,15 @@ EVERYDAY = """
         scaler.step(optimizer)
         return optimizer.state[model.bias]["exp_avg"]
 
+    class Square(torch.autograd.Function):
+        @staticmethod
+        @torch.amp.custom_fwd(device_type="cuda", cast_inputs=torch.float32)
+        def forward(context, x):
+            return x * x
+
+    with torch.autocast("cuda"):
+        assert Square.apply(torch.tensor(300.0).half().cuda()) == 90000
+
     def sync_and_scale(x):
         with torch.autocast("cuda", torch.bfloat16):
             return (x.cuda() @ x.to("cuda")) * (2 if torch.cuda.is_available() else 3)

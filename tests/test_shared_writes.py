@@ -189,7 +189,19 @@ def disjoint_halves():
 
 
 def source_that_only_autograd_holds():
-    return layer()(data(3, 2)).to(U).relu_()
+    return layer()(data(3, 2)).to(U).add_(1).relu_()
+
+
+def result_reshaped_after_its_source_is_gone():
+    return data(2, 3).to(U).unsqueeze_(0) + 1
+
+
+def source_deleted_after_asking_for_the_accelerator():
+    source = data(2)
+    moved = source.to(U)
+    torch.accelerator.is_available()
+    del source
+    return moved.add_(1)
 
 
 def source_reshaped_in_place():
@@ -206,6 +218,8 @@ def source_reshaped_in_place():
         buffer_refilled_after_its_use,
         disjoint_halves,
         source_that_only_autograd_holds,
+        result_reshaped_after_its_source_is_gone,
+        source_deleted_after_asking_for_the_accelerator,
         source_reshaped_in_place,
     ],
 )

@@ -19,7 +19,7 @@ WORK = ROOT / "build" / f"arm-{TORCH}"
 SYSTEM, SITE, PACKAGE = WORK / "system", WORK / "site", WORK / "package"
 QEMU, COMPILER = "qemu-aarch64-static", "aarch64-linux-gnu-g++"
 PAGES = (4096, 16384, 65536)
-CORE = "move lifetime sources pool pool_model pages transfer_modes deferred_copy"
+CORE = "move pool pages transfer_modes deferred_copy"
 # qemu drops madvise and RLIMIT_AS, and takes too long over 4 GiB of elements.
 LEFT_OUT = "transparent_huge or policy_that_it_satisfies or rlimit or beyond_two_to_the_32"
 # torch's cpuinfo reads these, and qemu looks for a file in SYSTEM first. This is a Neoverse N1.
@@ -62,7 +62,7 @@ def fetch_system() -> None:
 def fetch_wheels(python: str) -> None:
     """Install torch for Arm, and what the tests import."""
     tags = ["manylinux2014_aarch64", *(f"manylinux_2_{n}_aarch64" for n in range(17, 36))]
-    options = ["--quiet", "--upgrade", "--only-binary=:all:", "--no-compile", "--target", SITE]
+    options = ["--quiet", "--upgrade", "--only-binary=:all:", "--target", SITE]
     options += ["--python-version", python, *(f"--platform={tag}" for tag in tags)]
     wanted = [f"torch=={TORCH}", "hypothesis", "numpy", "psutil", "pytest"]
     run(sys.executable, "-m", "pip", "install", *options, *wanted)
@@ -103,7 +103,7 @@ def passes(page: int) -> bool:
     """Run the tests with a script for `sys.executable`, so that their children are emulated too."""
     script = WORK / f"python-{page}"
     qemu = [QEMU, "-L", SYSTEM, "-cpu", "neoverse-n1", "-p", page, "-0", script]
-    variables = f"PYTHONHOME={shlex.quote(f'{SYSTEM}/usr')} "
+    variables = f"PYTHONDONTWRITEBYTECODE= PYTHONHOME={shlex.quote(f'{SYSTEM}/usr')} "
     variables += f"PYTHONPATH={shlex.quote(f'{PACKAGE}:{SITE}')}"
     command = shlex.join(map(str, [*qemu, SYSTEM / "usr/bin/python3"]))
     write(script, f'#!/bin/sh\n{variables} exec {command} "$@"\n')

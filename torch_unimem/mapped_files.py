@@ -5,10 +5,12 @@ such a file is opened for writing, an empty one takes its name. The old one live
 """
 
 import contextlib
+import functools
 import os
 import shutil
 import sys
 import tempfile
+from pathlib import Path
 from typing import Any
 
 from torch_unimem import _C
@@ -43,8 +45,10 @@ def spare(path: Any) -> None:
     os.close(descriptor)
     with contextlib.suppress(OSError):
         shutil.copymode(real, empty)
+    last_name = os.stat(real).st_nlink == 1
     os.replace(empty, real)
-    _mapped.discard(identity)
+    if last_name:
+        _mapped.discard(identity)
 
 
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
@@ -52,10 +56,19 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
         spare(arguments[0])
 
 
+@functools.lru_cache(1)
+def _mapped_paths(name: bytes, *_: object) -> list[bytes]:
+    """A relative name may be from before a change of folder. Linux knows the whole path."""
+    maps = Path("/proc/self/maps")
+    if os.path.isabs(name) or not maps.exists():
+        return [name]
+    paths = {line.split(maxsplit=5)[-1] for line in maps.read_bytes().splitlines()}
+    return [name, *(path for path in paths if path.endswith(b"/" + os.path.basename(name)))]
+
+
 def _on_move(name: bytes) -> None:
     global _listening
-    if identity := _identity(name):
-        _mapped.add(identity)
+    _mapped.update(filter(None, map(_identity, _mapped_paths(name, _identity(name)))))
     if not _listening:
         _listening = True
         sys.addaudithook(_on_event)

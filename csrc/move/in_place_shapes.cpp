@@ -19,15 +19,19 @@ const at::Tensor& self_of(const c10::OperatorHandle& op, const Stack& stack) {
   return stack[stack.size() - op.schema().arguments().size()].toTensor();
 }
 
-bool shares_through_a_move(const at::Tensor& tensor) {
+bool has_plain_storage(const at::Tensor& tensor) {
   return is_dense(tensor) && has_plain_bytes(tensor) && !tensor.is_nested() &&
-         !tensor.is_inference() && tensor.has_storage() && has_other_owners(tensor.storage());
+         !tensor.is_inference() && tensor.has_storage();
 }
 
 void change_shape(const c10::OperatorHandle& op, Stack* stack) {
   const auto run = [&] { op.callBoxedForDispatchKey(c10::DispatchKey::Autograd, *stack); };
   const at::Tensor& operand = self_of(op, *stack);
-  if (!shares_through_a_move(operand)) return run();
+  if (!has_plain_storage(operand)) return run();
+  if (!has_other_owners(operand.storage())) {
+    excuse_version(operand.storage(), operand.unsafeGetTensorImpl()->version_counter());
+    return run();
+  }
   // Python and the stack hold it. Anything else may be a node that needs its old shape.
   const bool unsaved =
       compat::has_python_object(operand) && operand.use_count() <= 2 + moved_views_of(operand);
@@ -37,6 +41,10 @@ void change_shape(const c10::OperatorHandle& op, Stack* stack) {
   auto* view = torch::autograd::impl::get_view_autograd_meta(self);
   const bool moved = is_moved_view(self);
   if (view && (!view->has_bw_view() || (!moved && view->get_backward_view().has_view_fn()))) {
+    // torch would go on replaying such a view in its old shape.
+    TORCH_CHECK(!self.requires_grad() || self.device() == self._base().device(), op.schema().name(),
+                " cannot reshape a conjugate, real or complex view of a moved tensor that needs a "
+                "gradient. Use the op's out-of-place form.");
     excuse_version(self.storage(), version);
     return run();
   }

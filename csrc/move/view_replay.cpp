@@ -20,6 +20,9 @@
 #include <c10/util/flat_hash_map.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 #include <torch/csrc/autograd/variable.h>
+#include <ATen/ops/_reshape_alias_ops.h>
+#include <ATen/ops/diagonal_ops.h>
+#include <ATen/ops/unfold_ops.h>
 
 #include "base/library.h"
 #include "base/locks.h"
@@ -277,7 +280,7 @@ void register_view_replays() {
   }
   namespace ops = at::_ops;
   for (auto* kernels : {&ours, &kernels_for("aten", c10::DispatchKey::AutogradCPU)}) {
-    register_view_ops<ops::alias, ops::as_strided, ops::expand, ops::permute, ops::select_int,
+    register_view_ops<ops::_reshape_alias, ops::alias, ops::diagonal, ops::squeeze_dims, ops::unfold, ops::as_strided, ops::expand, ops::permute, ops::select_int,
                       ops::slice_Tensor, ops::split_Tensor, ops::split_with_sizes, ops::squeeze,
                       ops::squeeze_dim, ops::t, ops::transpose_int, ops::unbind_int, ops::unsqueeze,
                       ops::view>(*kernels);

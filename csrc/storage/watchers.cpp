@@ -40,6 +40,7 @@ struct Watchers {
   };
 
   std::optional<Weak> origin;  // The first move's source, which may show any of the bytes.
+  bool origin_is_unreachable = false;
   bool has_unseen_owner = false;
   // By the bit width of their size, then by their start, so that a search meets few that it skips.
   std::multimap<std::pair<int, uintptr_t>, Result> results;
@@ -152,7 +153,8 @@ Witness witness_of_write(const c10::Storage& storage, Extent written,
     found = all.take_results(storage, written);
     const c10::StorageImpl* origin = all.origin ? all.origin->_unsafe_get_target() : nullptr;
     if (!origin || origin == storage.unsafeGetStorageImpl()) return;
-    const bool shown = origin != unreachable && Watchers::shows(*all.origin, storage.data());
+    all.origin_is_unreachable |= origin == unreachable;
+    const bool shown = !all.origin_is_unreachable && Watchers::shows(*all.origin, storage.data());
     if (!shown && !all.has_unseen_owner) return;
     const bool told = std::exchange(all.side_of(storage).told_of_origin, true);
     if (!told && found == Witness::None) found = Witness::OtherTensor;

@@ -68,13 +68,14 @@ def test_libraries_choose_unimem_on_a_gpu_engine():
 @pytest.mark.parametrize("device", [U, "unimem:0", torch.device(U)])
 def test_safetensors_loads_onto_the_device_by_name(device, tmp_path):
     safetensors.torch.save_file({"w": data(3)}, tmp_path / "file")
+    assert isinstance(safetensors.safe_open(tmp_path / "file", "pt"), safetensors.safe_open)
     with audit(forbid_copies=True):
         assert_same(safetensors.torch.load_file(tmp_path / "file", device)["w"], data(3))
 
 
 @pytest.mark.parametrize(("value", "adapted"), [("off", False), (" PEFT, safetensors", True)])
 def test_adapters_can_be_switched(value, adapted):
-    body = "import safetensors; print(json.dumps(not isinstance(safetensors.safe_open, type)))"
+    body = "import safetensors; print(json.dumps(type(safetensors.safe_open) is not type))"
     assert run_script(body, {"TORCH_UNIMEM_ADAPTERS": value}) == adapted
 
 

@@ -73,7 +73,7 @@ def test_running_out_of_memory_in_a_kernel_is_our_error_and_loses_nothing():
     torch.unimem.set_per_process_memory_fraction(1e-9)
     try:
         with pytest.raises(torch.OutOfMemoryError, match="set_per_process_memory_fraction"):
-            u.flip(0)
+            u.expand(2**8, -1).flip(0)  # More than any segment has free.
     finally:
         torch.unimem.set_per_process_memory_fraction(1.0)
     assert_same(u.flip(0), data(2**20).flip(0))

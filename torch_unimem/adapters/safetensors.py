@@ -1,6 +1,5 @@
 """safetensors has a fixed list of device names, but takes any accelerator's index."""
 
-import functools
 from typing import Any
 
 import torch
@@ -13,15 +12,20 @@ from torch_unimem.device.selection import resolve
 def _open_on_unimem(module: Any) -> None:
     stock = module.safe_open
 
-    @functools.wraps(stock, updated=())
-    def safe_open(filename: Any, framework: str, device: Any = "cpu", **options: Any) -> Any:
-        named = isinstance(device, torch.device | str) and str(device).partition(":")[0]
-        if named in ("unimem", "cuda", "mps", "xpu") and torch.device(device).type == "unimem":
-            _C.note_use()
-            device = resolve(device).index
-        return stock(filename, framework, device, **options)
+    class Opener(type):
+        """It stays a class, which cannot be derived from, for annotations and isinstance."""
 
-    rebind(stock, safe_open)
+        def __instancecheck__(cls, value: object) -> bool:
+            return isinstance(value, stock)
+
+        def __call__(cls, filename: Any, framework: str, device: Any = "cpu", **options: Any) -> Any:
+            named = isinstance(device, torch.device | str) and str(device).partition(":")[0]
+            if named in ("unimem", "cuda", "mps", "xpu") and torch.device(device).type == "unimem":
+                _C.note_use()
+                device = resolve(device).index
+            return stock(filename, framework, device, **options)
+
+    rebind(stock, Opener("safe_open", (), {"__doc__": stock.__doc__, "__module__": "safetensors"}))
 
 
 CHANGES = {"safetensors": _open_on_unimem}

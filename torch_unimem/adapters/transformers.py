@@ -45,18 +45,21 @@ def _trainer(module: Any) -> None:
 
 def _no_hub_kernels(module: Any) -> None:
     """They are built for the stock GPUs, and the `kernels` package refuses any other device."""
-    stock = module.PreTrainedModel.set_use_kernels
+    if not (stock := getattr(module, "_kernels_kernelize", None)):
+        return  # That package is not installed.
 
     @functools.wraps(stock)
-    def set_use_kernels(self: Any, use_kernels: Any, *args: Any, **kwargs: Any) -> None:
-        ours = any(parameter.device.type == "unimem" for parameter in self.parameters())
-        stock(self, use_kernels and not ours, *args, **kwargs)
+    def kernelize(model: Any, *, device: str, **options: Any) -> Any:
+        if device != "unimem":
+            return stock(model, device=device, **options)
+        with module.use_kernel_mapping({}, inherit_mapping=False):
+            return stock(model, device="cpu", **options)
 
-    module.PreTrainedModel.set_use_kernels = set_use_kernels
+    module._kernels_kernelize = kernelize
 
 
 CHANGES = {
-    "transformers.modeling_utils": _no_hub_kernels,
+    "transformers.integrations.hub_kernels": _no_hub_kernels,
     "transformers.pipelines.base": _pipelines,
     "transformers.training_args": _trainer,
 }

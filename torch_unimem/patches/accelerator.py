@@ -36,7 +36,8 @@ def _sees_unimem(frame: FrameType) -> bool:
         return adapters.should_choose_unimem()
     # A loader is often made before anything is moved, and may pin even so. But not on a thread of
     # its own, which would change the number of threads that the CPU's kernels use.
-    pins_inline = getattr(frame.f_locals.get("loader"), "num_workers", None) == 0
+    loader = module == "torch.utils.data.dataloader" and frame.f_locals.get("loader")
+    pins_inline = getattr(loader, "num_workers", None) == 0
     is_torch = package == "torch" and not (pins_inline or module.startswith("torch.testing."))
     return _C.is_in_use() or not (is_torch or may_find_a_gpu())
 

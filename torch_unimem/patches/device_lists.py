@@ -70,13 +70,13 @@ def _keep_data_parallel_to_one_device(module: Any) -> None:
     stock_type, cls = module._get_available_device_type, module.DataParallel
     stock_init, stock_forward = cls.__init__, cls.forward
 
-    def device_of(wrapped: torch.nn.Module) -> torch.device | None:
-        first = next(wrapped.parameters(), None)
+    def device_of(wrapped: Any) -> torch.device | None:
+        first = next(wrapped.parameters(), None) if isinstance(wrapped, torch.nn.Module) else None
         return first.device if first is not None and first.device.type == "unimem" else None
 
     @functools.wraps(stock_init)
     def init(self: Any, module: Any, *args: Any, **kwargs: Any) -> None:
-        if not (isinstance(module, torch.nn.Module) and device_of(module)):
+        if not device_of(module):
             return stock_init(self, module, *args, **kwargs)  # type: ignore[no-any-return]
         torch.nn.Module.__init__(self)
         self.module, self.device_ids = module, []

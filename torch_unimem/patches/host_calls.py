@@ -18,6 +18,11 @@ def _is_welcome(value: Any) -> bool:
         return value.is_unimem and not get_flags()["strict_devices"]  # type: ignore[attr-defined]
 
 
+def _install(name: str, method: Any) -> None:
+    method.__module__, method.__qualname__ = "torch", f"Tensor.{name}"  # Where pickle looks.
+    setattr(torch.Tensor, name, method)
+
+
 def _give_numpy_the_bytes() -> None:
     """`u.numpy()` is `u.cpu().numpy()`."""
     stock = torch.Tensor.numpy
@@ -29,7 +34,7 @@ def _give_numpy_the_bytes() -> None:
         _C.note_array(host)
         return array
 
-    torch.Tensor.numpy = numpy  # type: ignore[assignment]
+    _install("numpy", numpy)
 
 
 def _on_host_aliases(stock: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -55,4 +60,4 @@ def apply() -> None:
     """Apply these."""
     _give_numpy_the_bytes()
     for name in ("apply_", "map_", "map2_"):
-        setattr(torch.Tensor, name, _on_host_aliases(getattr(torch.Tensor, name)))
+        _install(name, _on_host_aliases(getattr(torch.Tensor, name)))

@@ -93,6 +93,9 @@ def apply() -> None:
     autocast: Any = torch.amp.autocast
     scaler: Any = torch.amp.GradScaler
     autocast.__init__ = _rename_first(autocast.__init__, "device_type")
+    mode: Any = torch.amp.autocast_mode
+    cast = mode._cast  # For custom_fwd.
+    mode._cast = lambda value, device_type, dtype: cast(value, _ours(device_type), dtype)
     scaler.__init__ = _rename_first(scaler.__init__, "device", "cuda")
     after_import("torch.distributed.distributed_c10d", _distributed)
     after_import("torch.distributed.device_mesh", _meshes)
