@@ -1,6 +1,10 @@
 import copy
 import json
+import shlex
+import subprocess
+import sys
 
+import psutil
 import pytest
 from helpers import ROOT, run
 
@@ -20,7 +24,8 @@ def test_the_transfer_suite_tells_a_retag_from_a_copy(tmp_path):
     arguments = ["--sizes", "4k,64 MiB", "--json", tmp_path / "r.json"]
     done = run("-m", "torch_unimem", "bench", *arguments, env={"TORCH_UNIMEM_DEVICES": "2"})
     assert done.returncode == 0, done.stderr
-    assert "does not copy" in done.stdout
+    assert "does not copy" in "".join(done.stdout.splitlines()[:6])
+    assert max(map(len, done.stdout.splitlines())) <= 80
     report = json.loads((tmp_path / "r.json").read_text())
     assert (report["kind"], report["version"]) == ("bench", 1)
     result = report["suites"]["transfer"]
@@ -148,11 +153,22 @@ def test_sizes_read_as_people_type_them():
         (["compare", SAVED, "none.json"], "cannot read none.json"),
         (["compare", SAVED, __file__], "not a report"),
         (["compare", SAVED, "newer.json"], "Upgrade"),
+        (["show"], "one file"),
+        (["show", "short.json"], "line 1 column 17"),
+        (["show", "other.json"], "lacks the key 'kind'"),
+        (["show", "hollow.json"], "lacks the key 'suites'"),
+        (["show", "deep.json"], "nested too deeply"),
+        (["show", "/dev/zero"], "larger than 16 MiB"),
+        (["show", SAVED, "--json", "/dev/full"], "cannot write /dev/full"),
+        (["load", "./none.pt"], "no file or folder"),
     ],
 )
 def test_a_bad_option_or_file_is_a_one_line_error(arguments, cause, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "newer.json").write_text('{"kind": "bench", "version": 99}')
+    files = {"short": '{"kind": "bench"', "other": '{"name": 1}', "deep": "[" * 100_000}
+    for name, text in (files | {"hollow": '{"kind": "bench", "version": 1}'}).items():
+        (tmp_path / f"{name}.json").write_text(text)
     try:
         status = main(["bench", *map(str, arguments)])
     except SystemExit as end:
@@ -160,3 +176,40 @@ def test_a_bad_option_or_file_is_a_one_line_error(arguments, cause, capsys, tmp_
     (line,) = capsys.readouterr().err.splitlines()
     assert status == 2
     assert cause in line
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_saved_report_is_shown_again_and_its_text_stays_text(encoding, tmp_path, capsys):
+    report = json.loads(SAVED.read_text())
+    times = report["suites"]["ops"]["seconds"]
+    times["a|b [x](y) \x1b[2J é"] = times["add, 16 elements"]
+    (tmp_path / "a.json").write_bytes(json.dumps(report, ensure_ascii=False).encode(encoding))
+    assert main(["bench", "show", str(tmp_path / "a.json"), "--markdown", "--detail"]) == 0
+    shown = capsys.readouterr().out
+    assert shown.startswith("**Is the move a copy?**")
+    assert r"| a\|b \[x\](y) \\x1b\[2J é | cpu |" in shown
+    assert "Moves to host" in shown
+
+
+def test_a_closed_pipe_is_quiet_and_a_full_disk_is_one_line():
+    command = f"{shlex.quote(sys.executable)} -m torch_unimem bench show {shlex.quote(str(SAVED))}"
+    done = subprocess.run(
+        f"{command} | true; {command} > /dev/full", shell=True, capture_output=True
+    )
+    assert done.stderr.decode().splitlines() == [
+        "torch-unimem bench: error: cannot write the output: No space left on device"
+    ]
+
+
+def test_ctrl_c_keeps_the_finished_rows_and_leaves_no_child(tmp_path):
+    condition = "self.numel() == 2048 and 'torch_unimem' not in sys.modules"
+    failure = f"open({str(tmp_path / 'pid')!r}, 'w').write(str(os.getpid())); "
+    failure += "os.kill(os.getppid(), 2); __import__('time').sleep(600)"
+    program = BREAKING.format(name="clone", condition=condition, failure=failure)
+    (tmp_path / "sitecustomize.py").write_text(program)
+    arguments = ["bench", "transfer", "ops", "--sizes", "4k,8k", "--markdown"]
+    done = run("-m", "torch_unimem", *arguments, env={"PYTHONPATH": str(tmp_path)})
+    assert (done.returncode, done.stderr) == (130, "")
+    assert "| 4 KiB | host copy |" in done.stdout
+    assert "Interrupted" in done.stdout
+    assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))

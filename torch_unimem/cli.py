@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,14 +10,15 @@ from typing import Any, NoReturn
 
 from rich.console import Console
 
-from torch_unimem import settings
+from torch_unimem import __version__, settings
 from torch_unimem.bench import command as bench
 from torch_unimem.conformance import command as conformance
+from torch_unimem.engines.choice import NAMES
 from torch_unimem.errors import CommandError
 from torch_unimem.info import command as info
 from torch_unimem.redirection import command as run
 from torch_unimem.reports import check_writable
-from torch_unimem.tables import as_markdown, print_blocks
+from torch_unimem.tables import as_markdown, print_blocks, printable
 
 _COMMANDS: dict[str, Any] = {"info": info, "bench": bench, "conformance": conformance}
 
@@ -28,10 +30,12 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="torch-unimem", description="Measure and check the unimem device.")
+    parser.add_argument("--version", action="version", version=f"torch_unimem {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
+        command.add_argument("--engine", choices=NAMES, help="in place of the engine flag")
         command.add_argument(
             "--json",
             nargs="?",
@@ -62,6 +66,40 @@ def _run_script(arguments: list[str]) -> int:
         return 2
 
 
+def _use_engine(name: str) -> None:
+    try:
+        settings.set_flags(engine=name)
+    except RuntimeError as error:
+        raise CommandError(str(error)) from None
+    os.environ["TORCH_UNIMEM_ENGINE"] = name  # For measuring processes.
+
+
+def _show(command: Any, report: dict[str, Any], options: argparse.Namespace) -> None:
+    detail = [options.detail] if command is bench else []
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        if options.json == "-":
+            print(json.dumps(report, indent=1))
+        elif options.markdown:
+            print(as_markdown(command.blocks(report, *detail)))
+        else:
+            width = None if sys.stdout.isatty() else 140
+            console = Console(highlight=False, markup=False, emoji=False, width=width)
+            print_blocks(command.blocks(report, *detail), console)
+        sys.stdout.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit.
+        if not isinstance(error, BrokenPipeError):
+            raise CommandError(f"cannot write the output: {error.strerror}") from None
+
+
+def _save(report: dict[str, Any], path: Path) -> None:
+    try:
+        path.write_text(json.dumps(report, indent=1) + "\n")
+    except OSError as error:
+        raise CommandError(f"cannot write {path}: {error.strerror}. Name another file.") from None
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
     arguments = list(sys.argv[1:] if argv is None else argv)
@@ -69,24 +107,25 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _run_script(arguments[1:])
     options = _parser().parse_args(arguments)
     command = _COMMANDS[options.command]
+    file = None if options.json in (None, "-") else Path(options.json)
     try:
         if settings.refused and command is not info:
             raise CommandError(settings.refused)
-        if options.json not in (None, "-"):
-            check_writable(Path(options.json))
+        if file:
+            check_writable(file)
+        if options.engine:
+            _use_engine(options.engine)
         report = command.run(options)
+        try:
+            _show(command, report, options)
+        finally:  # If one place fails, the other still gets the result.
+            if file:
+                _save(report, file)
     except CommandError as error:
-        print(f"torch-unimem {options.command}: error: {error}", file=sys.stderr)
+        print(f"torch-unimem {options.command}: error: {printable(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
-    if options.json not in (None, "-"):
-        Path(options.json).write_text(json.dumps(report, indent=1) + "\n")
-    if options.json == "-":
-        print(json.dumps(report, indent=1))
-    elif options.markdown:
-        print(as_markdown(command.blocks(report)))
-    else:
-        width = None if sys.stdout.isatty() else 140
-        print_blocks(command.blocks(report), Console(highlight=False, markup=False, width=width))
-    return 0 if report["ok"] else 1
+    if command is bench and options.suites[:1] == ["show"]:
+        return 0
+    return 130 if report.get("interrupted") else 0 if report["ok"] else 1

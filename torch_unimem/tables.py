@@ -1,5 +1,6 @@
 """What a command shows, for the terminal or as Markdown."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -21,28 +22,43 @@ class Table:
 Block = Table | str
 
 
+def printable(text: str) -> str:
+    """Return one line in which control characters, which may come from a file, are spelled out."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def _lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def _escaped(text: str) -> str:
+    """An underscore inside a word means nothing to Markdown."""
+    return re.sub(r"[\\`*|<\[\]~&]|(?<!\w)_|_(?!\w)|^[#>]", r"\\\g<0>", text, flags=re.M)
+
+
 def print_blocks(blocks: Iterable[Block], console: Console) -> None:
     """Print tables and lines of text."""
     for block in blocks:
         if isinstance(block, str):
-            console.print(block, soft_wrap=True)
+            console.print(_lines(block), soft_wrap=True)
             continue
         table = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
         for position, column in enumerate(block.columns):
             justify = "left" if position < block.labels else "right"
-            table.add_column(column, justify=justify, overflow="fold")  # type: ignore[arg-type]
+            table.add_column(printable(column), justify=justify, overflow="fold")  # type: ignore[arg-type]
         for row in block.rows:
-            table.add_row(*row)
-        console.print(f"\n{block.title}", soft_wrap=True)
+            table.add_row(*map(printable, row))
+        console.print(f"\n{printable(block.title)}", soft_wrap=True)
         console.print(table)
 
 
 def _markdown(block: Block) -> str:
     if isinstance(block, str):
-        return block.strip()
+        return _escaped(_lines(block.strip()))
     rule = ["---" if i < block.labels else "--:" for i in range(len(block.columns))]
-    rows = (f"| {' | '.join(row)} |" for row in (block.columns, rule, *block.rows))
-    return f"**{block.title}**\n\n" + "\n".join(rows)
+    cells = [[_escaped(printable(cell)) for cell in row] for row in (block.columns, *block.rows)]
+    rows = (f"| {' | '.join(row)} |" for row in (cells[0], rule, *cells[1:]))
+    return f"**{_escaped(printable(block.title))}**\n\n" + "\n".join(rows)
 
 
 def as_markdown(blocks: Iterable[Block]) -> str:

@@ -2,8 +2,10 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/_reshape_alias_ops.h>
 #include <ATen/ops/alias_ops.h>
 #include <ATen/ops/as_strided_ops.h>
+#include <ATen/ops/diagonal_ops.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/expand_ops.h>
 #include <ATen/ops/permute_ops.h>
@@ -15,14 +17,12 @@
 #include <ATen/ops/t_ops.h>
 #include <ATen/ops/transpose_ops.h>
 #include <ATen/ops/unbind_ops.h>
+#include <ATen/ops/unfold_ops.h>
 #include <ATen/ops/unsqueeze_ops.h>
 #include <ATen/ops/view_ops.h>
 #include <c10/util/flat_hash_map.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 #include <torch/csrc/autograd/variable.h>
-#include <ATen/ops/_reshape_alias_ops.h>
-#include <ATen/ops/diagonal_ops.h>
-#include <ATen/ops/unfold_ops.h>
 
 #include "base/library.h"
 #include "base/locks.h"
@@ -280,7 +280,8 @@ void register_view_replays() {
   }
   namespace ops = at::_ops;
   for (auto* kernels : {&ours, &kernels_for("aten", c10::DispatchKey::AutogradCPU)}) {
-    register_view_ops<ops::_reshape_alias, ops::alias, ops::diagonal, ops::squeeze_dims, ops::unfold, ops::as_strided, ops::expand, ops::permute, ops::select_int,
+    register_view_ops<ops::_reshape_alias, ops::alias, ops::diagonal, ops::squeeze_dims,
+                      ops::unfold, ops::as_strided, ops::expand, ops::permute, ops::select_int,
                       ops::slice_Tensor, ops::split_Tensor, ops::split_with_sizes, ops::squeeze,
                       ops::squeeze_dim, ops::t, ops::transpose_int, ops::unbind_int, ops::unsqueeze,
                       ops::view>(*kernels);

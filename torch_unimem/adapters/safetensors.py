@@ -18,7 +18,9 @@ def _open_on_unimem(module: Any) -> None:
         def __instancecheck__(cls, value: object) -> bool:
             return isinstance(value, stock)
 
-        def __call__(cls, filename: Any, framework: str, device: Any = "cpu", **options: Any) -> Any:
+        def __call__(
+            cls, filename: Any, framework: str, device: Any = "cpu", **options: Any
+        ) -> Any:
             named = isinstance(device, torch.device | str) and str(device).partition(":")[0]
             if named in ("unimem", "cuda", "mps", "xpu") and torch.device(device).type == "unimem":
                 _C.note_use()

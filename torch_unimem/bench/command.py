@@ -1,6 +1,7 @@
-"""Measure unimem beside the stock paths, or compare two saved reports."""
+"""Measure unimem beside the stock paths, or show or compare saved reports."""
 
 import argparse
+import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,19 +11,23 @@ from torch_unimem.bench import (
     compare,
     compiled,
     gpu,
+    load,
     memory,
     models,
     ops,
     plot,
+    processes,
+    saved,
     transfer,
 )
 from torch_unimem.errors import CommandError
 from torch_unimem.reports import check_writable, describe_machine, new_report
-from torch_unimem.tables import Block
+from torch_unimem.tables import Block, as_markdown
 from torch_unimem.units import parse_bytes
 
 SUITES: dict[str, Any] = {
     "transfer": transfer,
+    "load": load,
     "ops": ops,
     "memory": memory,
     "models": models,
@@ -49,11 +54,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "suites",
         nargs="*",
         metavar="SUITE",
-        help=f"{', '.join(SUITES)} (default: transfer); or: compare A.json B.json",
+        help=f"{', '.join(SUITES)} (default: transfer); or: load MODEL, show A.json, "
+        "compare A.json B.json",
     )
+    add("--detail", action="store_true", help="show every row of the transfer suite")
     add("--quick", action="store_true", help="use small sizes and few rounds")
     add("--sizes", "--size", type=_sizes, help='for transfer, such as "64k,512mb,4 GiB"')
     add("--plot", type=Path, metavar="FILE", help="draw the results; needs matplotlib")
+
+
+def _reopen(options: argparse.Namespace) -> dict[str, Any]:
+    if len(options.suites) != 2 or options.sizes or options.quick:
+        raise CommandError("show takes one file, and no --sizes or --quick: bench show A.json")
+    report = saved.load(path := options.suites[1])
+    with saved.reading(path):
+        as_markdown(blocks(report, options.detail))  # Nothing is printed of a damaged one.
+    if options.plot:
+        plot.check_possible(options.plot)
+        check_writable(options.plot)
+        plot.draw(report, options.plot)
+    return report
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
@@ -63,6 +83,9 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         if options.plot or options.sizes or options.quick:
             raise CommandError("compare takes no --plot, --sizes or --quick")
         return compare.run(options.suites[1:])
+    if names[0] == "show":
+        return _reopen(options)
+    options.model = names.pop() if names[-2:-1] == ["load"] and names[-1] not in SUITES else None
     for name in names:
         if name not in SUITES:
             raise CommandError(f"there is no suite {name!r}. The suites are: {', '.join(SUITES)}.")
@@ -72,19 +95,26 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         plot.check_possible(options.plot)
         check_writable(options.plot)
     report = new_report("bench")
-    report["suites"] = {name: SUITES[name].run(options) for name in names}
+    with processes.ending_at_ctrl_c():
+        stopped = processes.interrupted.is_set
+        report["suites"] = {name: SUITES[name].run(options) for name in names if not stopped()}
+    report["interrupted"] = stopped()
     report["ok"] = all(result.get("ok", True) for result in report["suites"].values())
-    if options.plot:
+    if options.plot and not stopped():
         plot.draw(report, options.plot)
     return report
 
 
-def blocks(report: dict[str, Any]) -> Iterator[Block]:
-    """Yield what to show of a report."""
+def blocks(report: dict[str, Any], detail: bool = False) -> Iterator[Block]:
+    """Yield what to show of a report, with the verdict first."""
     if report["kind"] == "comparison":
         yield from compare.blocks(report)
         return
-    yield describe_machine(report)
     for name, result in report["suites"].items():
+        yield from transfer.summary(result) if name == "transfer" else SUITES[name].blocks(result)
+        if name == "transfer":
+            yield from transfer.blocks(result) if detail else ["--detail shows every row."]
         yield from result["notes"]
-        yield from SUITES[name].blocks(result)
+    if report.get("interrupted"):
+        yield "Interrupted: these are the rows that had finished."
+    yield from textwrap.wrap(describe_machine(report), 80)

@@ -1,10 +1,9 @@
 """Sets two saved reports side by side."""
 
-import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
+from torch_unimem.bench import saved
 from torch_unimem.errors import CommandError
 from torch_unimem.reports import FORMAT_VERSION, describe_machine
 from torch_unimem.tables import Block, Table
@@ -22,25 +21,15 @@ def _times(report: dict[str, Any]) -> Iterator[tuple[tuple[str, str], dict[str, 
 
 
 def _load(path: str) -> tuple[str, dict[tuple[str, str], dict[str, float]]]:
-    try:
-        report = json.loads(Path(path).read_text())
-        if report["kind"] != "bench":
-            raise ValueError
-        if report["version"] > FORMAT_VERSION:
-            raise CommandError(
-                f"{path} has format version {report['version']}. Upgrade torch_unimem."
-            )
+    report = saved.load(path)
+    with saved.reading(path):
         times = {
             key: {q: float(found[q]) for q in ("median", "q1", "q3")}
             for key, found in _times(report)
         }
         if not all(found["median"] > 0 for found in times.values()):
-            raise ValueError
+            raise ValueError("a time is not positive")
         return describe_machine(report), times
-    except OSError as error:
-        raise CommandError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, KeyError, TypeError, AttributeError):
-        raise CommandError(f"{path} is not a report from `bench --json FILE`") from None
 
 
 def run(files: list[str]) -> dict[str, Any]:

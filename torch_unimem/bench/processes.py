@@ -3,9 +3,12 @@
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,6 +22,31 @@ class RowFailed(Exception):
 
 class OutOfMemory(RowFailed):
     """A path has no room for a measurement."""
+
+
+class Interrupted(RowFailed):
+    """The user pressed Ctrl-C."""
+
+
+_running: "weakref.WeakSet[subprocess.Popen[str]]" = weakref.WeakSet()
+interrupted = threading.Event()
+
+
+@contextlib.contextmanager
+def ending_at_ctrl_c() -> Iterator[None]:
+    """In the block, Ctrl-C ends every process and fails every later row, so finished ones stay."""
+
+    def interrupt(*_: object) -> None:
+        interrupted.set()
+        for child in list(_running):
+            child.kill()
+
+    interrupted.clear()
+    outer = signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, outer)
 
 
 class Process:
@@ -44,6 +72,7 @@ class Process:
             pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             child = subprocess.Popen(command, stderr=self._errors, env=self._environment, **pipes)
             self._child = enter(child)
+            _running.add(child)
             self._resources.callback(child.kill)
             self._loaded = not self._backend
         return self._child
@@ -55,6 +84,8 @@ class Process:
 
     def ask(self, name: str, *arguments: Any) -> Any:
         """Make a call in the process and return its result."""
+        if interrupted.is_set():
+            raise Interrupted
         child = self.start()
         if not self._loaded:
             self._loaded = True
@@ -97,6 +128,8 @@ def row(result: dict[str, Any], name: str, ours: bool) -> Iterator[None]:
     try:
         yield
     except RowFailed as failure:
+        if interrupted.is_set():
+            return
         result["notes"].append(f"Left out {name}: {failure}")
         if ours and not isinstance(failure, OutOfMemory):
             result["ok"] = False

@@ -129,7 +129,7 @@ def _matrix(copies: list[dict[str, Any]]) -> Table:
 
 
 def blocks(result: dict[str, Any]) -> Iterator[Block]:
-    """Yield what to show, with the verdicts last."""
+    """Yield the detail."""
     links = {gpu["engine"]: gpu["bytes_per_second"] for gpu in reversed(result["gpus"])}
     columns = (
         "size",
@@ -150,12 +150,6 @@ def blocks(result: dict[str, Any]) -> Iterator[Block]:
         )
     if result["matrix"]:
         yield _matrix(result["matrix"])
-    if ratios := [
-        move["seconds"]["median"] / move["detach_seconds"]["median"]
-        for move in result["moves"]
-        if move["path"] == "unimem" and "detach_seconds" in move
-    ]:
-        yield f"A unimem move takes {min(ratios):.2f}x to {max(ratios):.2f}x the time of detach()."
     if "add" in result:
         add = {name: seconds["median"] for name, seconds in result["add"]["seconds"].items()}
         yield (
@@ -163,6 +157,25 @@ def blocks(result: dict[str, Any]) -> Iterator[Block]:
             f"which is {add['unimem'] / add['cpu_out']:.2f}x the CPU's torch.add(x, x, out=o) and "
             f"{add['unimem'] / add['cpu']:.2f}x the CPU's x + x."
         )
+
+
+def summary(result: dict[str, Any]) -> Iterator[Block]:
+    """Yield the verdicts, and the smallest and the largest move that every path made."""
+    found = list(verdicts(result).items())
+    yield Table("Is the move a copy?", ("path", "verdict"), found, labels=2)
+    moves = [move for move in result["moves"] if move["direction"] == "to device"]
+    sizes = sorted({move["bytes"] for move in moves})
+    shown = [*sizes[:1], *[size for size in sizes if size <= LARGEST_FOR_ALL][-1:]]
+    rows = [_row(move, {}) for move in moves if move["bytes"] in shown]
     yield Table(
-        "Is the move a copy?", ("path", "verdict"), list(verdicts(result).items()), labels=2
+        "Moves to the device. A use reads and writes every element.",
+        ("size", "path", "move", "+ use", "added memory"),
+        [(*cells[:3], cells[4], cells[7]) for cells in rows],
+        labels=2,
     )
+    if ratios := [
+        move["seconds"]["median"] / move["detach_seconds"]["median"]
+        for move in result["moves"]
+        if move["path"] == "unimem" and "detach_seconds" in move
+    ]:
+        yield f"A unimem move takes {min(ratios):.2f}x to {max(ratios):.2f}x the time of detach()."

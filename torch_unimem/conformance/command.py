@@ -51,7 +51,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--sample", type=_positive, metavar="N", help="run a seeded choice of N cases")
     add("--most-samples", type=_positive, metavar="N", help="run at most N samples of each case")
     add("--timeout", type=_positive, default=600, metavar="SECONDS", help="for one case")
-    add("--engine", choices=choice.NAMES, help="in place of the engine flag")
     add(
         "--import",
         dest="imports",
@@ -88,7 +87,7 @@ def summarize(results: list[CaseResult]) -> dict[str, Any]:
 def run(options: argparse.Namespace) -> dict[str, Any]:
     """Run the chosen cases and return the report."""
     try:
-        set_flags(engine=options.engine or choice.resolve())
+        set_flags(engine=choice.resolve())
     except RuntimeError as error:
         raise CommandError(str(error)) from None
     names = select(options.patterns, options.dtype, options.sample)

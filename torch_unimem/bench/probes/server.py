@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from . import collectives, gpu, moves, timing, workloads
+from . import collectives, gpu, loading, moves, timing, workloads
 
 THREADS = torch.get_num_threads()
 
@@ -27,6 +27,10 @@ class Probe:
     def stock_gpus(self) -> list[str]:
         """Return the GPUs that this torch can use."""
         return timing.stock_gpus()
+
+    def load(self, call: str, *arguments: Any) -> Any:
+        """Make a call of the load suite."""
+        return getattr(loading, call)(*arguments)
 
     def all_reduce(self, *arguments: Any) -> dict[str, Any]:
         """Take part in the collectives suite."""
