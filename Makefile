@@ -22,20 +22,23 @@ SYSTEM_PATH := $(PATH)
 export PATH := $(abspath $(BIN)):$(PATH)
 export WERROR ?= 0
 
-.PHONY: bench test conformance test-ecosystem test-vision test-install sanitize check-macos
-.PHONY: test-gpu test-simulated test-faults test-arm cuda-venv lint format build venv clean
+.PHONY: bench test test-slow conformance test-ecosystem test-vision test-install sanitize check-macos
+.PHONY: test-gpu test-simulated test-faults test-arm cuda-torch cuda-venv lint format build venv clean
 
 bench: build
 	$(BIN)/python -m torch_unimem bench transfer $(ARGS)
 
 test: build $(VENV)/.extra-test
-	$(BIN)/python -m pytest --numprocesses auto $(ARGS)
+	$(BIN)/python -m pytest --numprocesses auto --dist worksteal -m 'not slow' $(ARGS)
+
+test-slow: build $(VENV)/.extra-test
+	$(BIN)/python -m pytest --numprocesses auto --dist worksteal -m slow $(ARGS)
 
 conformance: build $(VENV)/.extra-conformance
 	$(BIN)/python -m torch_unimem conformance $(ARGS)
 
 test-ecosystem: build $(VENV)/.extra-ecosystem
-	$(BIN)/python -m pytest --numprocesses auto tests/ecosystem $(ARGS)
+	$(BIN)/python -m pytest --numprocesses auto --dist worksteal tests/ecosystem $(ARGS)
 
 # torchvision needs its own torch, so this has a venv and an installed copy of its own.
 test-vision:
@@ -77,9 +80,11 @@ test-faults: cuda-venv
 	cd build && ../$(CUDA)/bin/python ../tools/plant_faults.py
 
 # torch's CUDA build, which is PyPI's on Linux.
-cuda-venv:
+cuda-torch:
 	PIP_EXTRA_INDEX_URL= $(MAKE) VENV=$(CUDA) TORCH=2.14.1 $(CUDA)/.torch-2.14.1
-	PATH="$(abspath $(CUDA))/bin:$$PATH" pip install --quiet --no-build-isolation '.[simulated]'
+
+cuda-venv: cuda-torch
+	PATH="$(abspath $(CUDA))/bin:$$PATH" PIP_EXTRA_INDEX_URL= pip install --quiet --no-build-isolation '.[simulated]'
 
 # The build is the compiler's share of the lint: it treats warnings as errors.
 lint:

@@ -20,6 +20,7 @@ GIB = 2**30
 SAVED = ROOT / "tests" / "formats" / "bench-1.json"
 
 
+@pytest.mark.slow
 def test_the_transfer_suite_tells_a_retag_from_a_copy(tmp_path):
     arguments = ["--sizes", "4k,64 MiB", "--json", tmp_path / "r.json"]
     done = run("-m", "torch_unimem", "bench", *arguments, env={"TORCH_UNIMEM_DEVICES": "2"})
@@ -46,6 +47,7 @@ def test_the_transfer_suite_tells_a_retag_from_a_copy(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_the_other_suites_run_and_are_drawn(tmp_path):
     arguments = ["--quick", "--markdown", "--plot", tmp_path / "plot.svg"]
     done = run("-m", "torch_unimem", "bench", "ops", "memory", "models", "collectives", *arguments)
@@ -83,6 +85,7 @@ if "-c" in sys.orig_argv:  # A measuring process.
     ("failure", "reason"),
     [("raise TypeError('no such thing')", "TypeError: no such thing"), ("os.abort()", "status -6")],
 )
+@pytest.mark.slow
 def test_a_failing_row_prints_its_reason_and_the_others_go_on(failure, reason, tmp_path):
     condition = "self.numel() == 1024 and 'torch_unimem' not in sys.modules"
     program = BREAKING.format(name="clone", condition=condition, failure=failure)
@@ -96,6 +99,7 @@ def test_a_failing_row_prints_its_reason_and_the_others_go_on(failure, reason, t
     assert "| 8 KiB | host copy |" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_failing_row_of_ours_fails_the_run_and_not_the_other_rows(tmp_path):
     program = BREAKING.format(name="relu", condition="not self.is_cpu", failure="os.abort()")
     (tmp_path / "sitecustomize.py").write_text(program)
@@ -201,6 +205,7 @@ def test_a_closed_pipe_is_quiet_and_a_full_disk_is_one_line():
     ]
 
 
+@pytest.mark.slow
 def test_ctrl_c_keeps_the_finished_rows_and_leaves_no_child(tmp_path):
     condition = "self.numel() == 2048 and 'torch_unimem' not in sys.modules"
     failure = f"open({str(tmp_path / 'pid')!r}, 'w').write(str(os.getpid())); "

@@ -47,6 +47,7 @@ def test_a_fault_in_a_check_is_a_failure_and_not_the_same_error():
     assert "the check itself raised" in run_case(case).failures[0]
 
 
+@pytest.mark.slow
 def test_a_wrong_kernel_and_a_crash_are_each_their_ops_failure(tmp_path):
     (tmp_path / "planted.py").write_text(PLANTED)
     patterns = [f"-kops/{op}/forward" for op in ("sin", "tan", "tanh", "cos")]

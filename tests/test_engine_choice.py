@@ -6,7 +6,10 @@ import sys
 import pytest
 from helpers import ROOT, run, run_script
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the late engine needs memfd")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="the late engine needs memfd"),
+]
 
 CHOOSE = """
     import late_engine, warnings

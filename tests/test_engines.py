@@ -64,6 +64,7 @@ def conformance_on_late_engine(*arguments, **environment):
 
 @linux_only
 @pytest.mark.parametrize("kind", ["buffers", "refusing"])
+@pytest.mark.slow
 def test_ordering_lifetimes_and_autograd_hold_on_a_late_engine(kind):
     files = [
         "gpu/test_ordering.py",
@@ -79,6 +80,7 @@ def test_ordering_lifetimes_and_autograd_hold_on_a_late_engine(kind):
 
 
 @linux_only
+@pytest.mark.slow
 def test_the_conformance_sample_passes_on_a_late_engine():
     report = conformance_on_late_engine("--sample", "800")
     assert (report["failures"], report["ok"]) == ({}, True)

@@ -11,6 +11,7 @@ SNIPPETS = {
 }
 
 
+@pytest.mark.slow
 def test_distilgpt2_matches_the_cpu_without_a_copy():
     done = run(ROOT / "examples" / "distilgpt2.py")
     assert done.returncode == 0, done.stdout + done.stderr

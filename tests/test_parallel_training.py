@@ -139,6 +139,7 @@ def test_a_distributed_checkpoint_resumes(later, tmp_path):
 
 
 @pytest.mark.parametrize("nodes", [1, 2])
+@pytest.mark.slow
 def test_the_example_runs_under_torchrun(nodes):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

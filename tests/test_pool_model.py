@@ -10,6 +10,7 @@ MIB = 2**20
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
+@pytest.mark.slow
 def test_seeded_runs_agree_with_the_model():
     done = run(ROOT / "tests" / "pool_model.py", env={"TORCH_UNIMEM_DEVICES": "2"})
     assert done.returncode == 0, done.stderr
@@ -17,6 +18,7 @@ def test_seeded_runs_agree_with_the_model():
 
 @linux_only
 @pytest.mark.parametrize("sizes", ["2**rng.uniform(12, 26.5)", "2**20 + step * 90_001"])
+@pytest.mark.slow
 def test_ever_changing_sizes_stay_within_the_bound(sizes):
     resident, peak = run_script(f"""
         import psutil, random

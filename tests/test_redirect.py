@@ -158,6 +158,7 @@ def test_a_spawned_worker_is_redirected_and_one_line_sums_up(script):
     assert re.fullmatch(SUMMARY, done.stderr.strip()).groups() == ("2 MiB", "1 MiB", "1")
 
 
+@pytest.mark.slow
 def test_torchrun_trains_with_nccl(script):
     script("""
         import json, os, torch

@@ -88,6 +88,7 @@ def test_fork_while_another_thread_holds_a_python_lock(module):
 
 
 @pytest.mark.skipif(SANITIZED, reason="AddressSanitizer holds freed memory back")
+@pytest.mark.slow
 def test_a_million_round_trips_leave_nothing_behind():
     grown, allocated = run_script("""
         import psutil

@@ -27,10 +27,10 @@ from torch_unimem.units import parse_bytes
 
 SUITES: dict[str, Any] = {
     "transfer": transfer,
-    "load": load,
     "ops": ops,
     "memory": memory,
     "models": models,
+    "load": load,
     "gpu": gpu,
     "compile": compiled,
     "collectives": collectives,

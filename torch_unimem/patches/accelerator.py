@@ -17,6 +17,8 @@ from torch_unimem import _C, adapters
 from torch_unimem.engines.gpus import may_find_a_gpu
 
 _QUESTIONS = ("_accelerator_getAccelerator", "_get_accelerator")
+# FSDP is what first moves a model, to the accelerator unless it is given a mesh.
+_LIKE_THE_PROGRAM = ("torch.distributed.fsdp.", "torch.testing.")
 
 
 def _sees_unimem(frame: FrameType) -> bool:
@@ -38,7 +40,7 @@ def _sees_unimem(frame: FrameType) -> bool:
     # its own, which would change the number of threads that the CPU's kernels use.
     loader = module == "torch.utils.data.dataloader" and frame.f_locals.get("loader")
     pins_inline = getattr(loader, "num_workers", None) == 0
-    is_torch = package == "torch" and not (pins_inline or module.startswith("torch.testing."))
+    is_torch = package == "torch" and not (pins_inline or module.startswith(_LIKE_THE_PROGRAM))
     return _C.is_in_use() or not (is_torch or may_find_a_gpu())
 
 
