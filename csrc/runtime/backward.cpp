@@ -60,17 +60,23 @@ void synchronize_all(const std::vector<c10::Device>& gpus) {
 }
 
 // For the passes that C++ starts, as TorchScript does. Python's go to torch's engine directly.
-class ForwardingEngine final : public torch::autograd::Engine {
+// The options that follow the gradients differ between versions.
+template <typename Execute = decltype(&torch::autograd::Engine::execute)>
+class ForwardingEngine;
+
+template <typename... Options>
+class ForwardingEngine<variable_list (torch::autograd::Engine::*)(const edge_list&,
+                                                                  const variable_list&, Options...)>
+    final : public torch::autograd::Engine {
  public:
-  variable_list execute(const edge_list& roots, const variable_list& gradients, bool keep_graph,
-                        bool create_graph, bool accumulate, const edge_list& outputs) override {
+  variable_list execute(const edge_list& roots, const variable_list& gradients,
+                        Options... options) override {
     const BackwardPass pass(roots, {});
     edge_list all_roots = roots;
     variable_list all_gradients = gradients;
     all_roots.resize(roots.size() + pass.needs_two_roots());
     if (pass.needs_two_roots()) all_gradients.push_back(gradients.front());  // It leads nowhere.
-    return torchs_engine->execute(all_roots, all_gradients, keep_graph, create_graph, accumulate,
-                                  outputs);
+    return torchs_engine->execute(all_roots, all_gradients, std::forward<Options>(options)...);
   }
 
   std::unique_ptr<torch::autograd::AnomalyMetadata> make_anomaly_metadata() override {
@@ -149,7 +155,7 @@ BackwardPass::~BackwardPass() {
 void register_autograd_engine() {
   torchs_engine = &torch::autograd::Engine::get_default_engine();
   torch::autograd::set_default_engine_stub([]() -> torch::autograd::Engine& {
-    static auto* const engine = new ForwardingEngine();
+    static auto* const engine = new ForwardingEngine<>();
     return *engine;
   });
 }

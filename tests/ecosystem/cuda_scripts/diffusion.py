@@ -21,4 +21,4 @@ for _ in range(2):
     losses.append(loss.item())
 generator = torch.Generator("cuda").manual_seed(3)
 images = pipeline(generator=generator, num_inference_steps=3, output_type="np").images
-print(json.dumps([losses, images.tolist(), pipeline.device.type]))
+print(json.dumps([losses, (images * 255).round().tolist(), pipeline.device.type]))
