@@ -20,8 +20,8 @@ SYSTEM, SITE, PACKAGE = WORK / "system", WORK / "site", WORK / "package"
 QEMU, COMPILER = "qemu-aarch64-static", "aarch64-linux-gnu-g++"
 PAGES = (4096, 16384, 65536)
 CORE = "move pool pages transfer_modes deferred_copy"
-# qemu drops madvise and RLIMIT_AS, and takes too long over 4 GiB of elements.
-LEFT_OUT = "transparent_huge or policy_that_it_satisfies or rlimit or beyond_two_to_the_32"
+# qemu drops madvise, and page faults are those of the host's 4 KiB pages.
+LEFT_OUT = "transparent_huge or policy_that_it_satisfies or faults_nothing"
 # torch's cpuinfo reads these, and qemu looks for a file in SYSTEM first. This is a Neoverse N1.
 PROCESSOR = (
     "processor\t: {}\nFeatures\t: fp asimd\nCPU implementer\t: 0x41\nCPU architecture: 8\n"
