@@ -117,4 +117,4 @@ def blocks(report: dict[str, Any], detail: bool = False) -> Iterator[Block]:
         yield from result["notes"]
     if report.get("interrupted"):
         yield "Interrupted: these are the rows that had finished."
-    yield from textwrap.wrap(describe_machine(report), 80)
+    yield textwrap.fill(describe_machine(report), 80)
