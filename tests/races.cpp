@@ -8,12 +8,11 @@
 #include "pool/allocators.h"
 #include "pool/devices.h"
 #include "pool/pool.h"
-#include "pool/pool_statistics.h"
 #include "storage/adopted.h"
-#include "storage/host_views.h"
-#include "storage/lazy_copy.h"
-#include "storage/reallocation.h"
+#include "storage/copy_on_write.h"
 #include "storage/shared_bytes.h"
+#include "storage/visibility.h"
+#include "storage/watchers.h"
 
 using namespace unimem;
 
@@ -21,26 +20,26 @@ namespace {
 
 constexpr int kThreads = 8, kRounds = 300;
 const c10::Device kDevice(kUnimem, 0);
-c10::Storage source, lazy;
+c10::Storage source, cow;
 std::barrier gate(kThreads);
 
 // All make the first write to one copy-on-write storage.
-void write_lazily(int thread) {
+void write_cow(int thread) {
   c10::Storage kept;
   if (thread == 0) {
     kept = {{}, kThreads, host_allocator(), /*resizable=*/true};
     std::memset(kept.mutable_data(), 0, kThreads);
-    lazy = lazy_copy(kept, kDevice);
+    cow = cow_copy(kept, kDevice);
   }
   gate.arrive_and_wait();
-  materialize(lazy);
-  static_cast<char*>(lazy.mutable_data())[thread] = 1;
+  materialize(cow);
+  static_cast<char*>(cow.mutable_data())[thread] = 1;
   gate.arrive_and_wait();
   for (int i = 0; kept && i < kThreads; ++i) {
-    TORCH_CHECK(static_cast<const char*>(lazy.data())[i] == 1);
+    TORCH_CHECK(static_cast<const char*>(cow.data())[i] == 1);
     TORCH_CHECK(static_cast<const char*>(kept.data())[i] == 0);
   }
-  if (kept) lazy = {};
+  if (kept) cow = {};
 }
 
 void play(int thread) {
@@ -59,9 +58,12 @@ void play(int thread) {
     const c10::Storage back = share_storage(moved, c10::kCPU);
     const auto* bytes = static_cast<const char*>(back.data());
     TORCH_CHECK(bytes[63] == round % 100);
-    watch_host_view(back, {bytes, bytes + 64});
-    host_may_look(moved);
-    set_promise(moved, round % 2);
+    const c10::VariableVersion version(/*version=*/0);
+    watch({moved, back, {bytes, bytes + 64}, /*repeats=*/false, version});
+    witness_of_write(moved, {bytes, bytes + 64}, /*unreachable=*/nullptr);
+    was_written_by_host(moved);
+    is_held_alone(moved);
+    set_promise(moved, round % 2 ? Promise::NoReads : Promise::None);
     if (thread % 2) resize_storage(moved, 128);
 
     const size_t size = size_t{1} << random() % 23;
@@ -72,7 +74,7 @@ void play(int thread) {
     if (random() % 16 == 0) adopted_bytes(kDevice);
     TORCH_CHECK(block[0] == thread && block[size - 1] == thread);
     pool::free(block);
-    write_lazily(thread);
+    write_cow(thread);
   }
 }
 

@@ -38,10 +38,10 @@ FAULTS = {
         "storage/shared_bytes.cpp", "pending::keep(std::move(dying), nbytes);", "operands_outlive"
     ),
     "the keep-alive of released segments": Fault(
-        "pool/pool_state.cpp", "pending::keep(std::move(segment), nbytes);", "the_cache_gives_up"
+        "pool/state.cpp", "pending::keep(std::move(segment), nbytes);", "the_cache_gives_up"
     ),
     "the keep-alive of copy-on-write bytes": Fault(
-        "tensor/loan.cpp", "queue::keep_lazy(lent.owner);", "under_cow_a_host_write"
+        "tensor/loan.cpp", "queue::keep_cow(lent.owner);", "under_cow_a_host_write"
     ),
     "the fence before an op on the cpu engine": Fault(
         "bridge/bridge.cpp", "queue::fence();", "never_reads_a_result_early"

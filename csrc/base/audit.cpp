@@ -59,7 +59,7 @@ void note_unstoppable_copy(std::string_view reason, size_t nbytes) {
   notify(reason, nbytes, /*stoppable=*/false);
 }
 
-void note_torchs_lazy_copy(size_t nbytes) {
+void note_torchs_cow_copy(size_t nbytes) {
   if (!listener) return;
   const std::lock_guard lock(mutex_for(Lock::Audit));
   unflushed.push_back(nbytes);

@@ -36,7 +36,7 @@ void note_copy(std::string_view reason, size_t nbytes);
 void note_unstoppable_copy(std::string_view reason, size_t nbytes);
 // From Allocator::copy_data, where Python must not run, so the listener hears of it at the next
 // flush(). See Note [Copy first, then let go].
-void note_torchs_lazy_copy(size_t nbytes);
+void note_torchs_cow_copy(size_t nbytes);
 void flush();
 // An op runs on the cpu engine although another is active.
 void note_fallback(std::string_view op, std::string_view reason);

@@ -52,22 +52,22 @@ inline void torchs_materializer(c10::StorageImpl& storage) {
 
 // Whether no other storage holds these copy-on-write bytes.
 #if UNIMEM_TORCH_AT_LEAST(2, 16)
-inline bool is_last_lazy_holder(const c10::DataPtr& bytes) {
+inline bool is_last_cow_holder(const c10::DataPtr& bytes) {
   return static_cast<c10::impl::cow::COWReference*>(bytes.get_context())->ctx->is_unique();
 }
 #else
 // The count is private, but an explicit instantiation may name it.
-using LazyContext = c10::impl::cow::COWDeleterContext;
+using CowContext = c10::impl::cow::COWDeleterContext;
 namespace {
-int64_t holders_of(const LazyContext& context);
+int64_t holders_of(const CowContext& context);
 template <auto Count>
 struct RevealCount {
-  friend int64_t holders_of(const LazyContext& context) { return context.*Count; }
+  friend int64_t holders_of(const CowContext& context) { return context.*Count; }
 };
-template struct RevealCount<&LazyContext::refcount_>;
+template struct RevealCount<&CowContext::refcount_>;
 
-[[maybe_unused]] bool is_last_lazy_holder(const c10::DataPtr& bytes) {
-  return holders_of(*static_cast<const LazyContext*>(bytes.get_context())) == 1;
+[[maybe_unused]] bool is_last_cow_holder(const c10::DataPtr& bytes) {
+  return holders_of(*static_cast<const CowContext*>(bytes.get_context())) == 1;
 }
 }  // namespace
 #endif

@@ -5,7 +5,7 @@
 #include "engines/registry.h"
 #include "ops/gpu_routes.h"
 #include "pool/allocators.h"
-#include "tensor/open_loan.h"
+#include "tensor/loan.h"
 
 namespace unimem {
 namespace {

@@ -1,6 +1,5 @@
 #include "bindings/bindings.h"
 #include "pool/pool.h"
-#include "pool/pool_statistics.h"
 #include "storage/adopted.h"
 
 namespace unimem {

@@ -2,13 +2,11 @@
 #include "bindings/bindings.h"
 #include "move/move.h"
 #include "move/shared_writes.h"
-#include "move/storages.h"
-#include "storage/interprocess.h"
-#include "storage/lazy_copy.h"
+#include "storage/copy_on_write.h"
 #include "storage/shared_bytes.h"
+#include "storage/shared_memory.h"
 #include "storage/visibility.h"
-#include "tensor/extents.h"
-#include "tensor/layouts.h"
+#include "tensor/parts.h"
 
 namespace unimem {
 namespace {
@@ -54,8 +52,8 @@ void bind_sharing(py::module_& module) {
     });
   });
   module.def("storage_to_read", checked(storage_to_read));
-  module.def("lazy_address", [](const c10::Storage& storage) {
-    return is_lazy(storage) ? reinterpret_cast<uintptr_t>(storage.data()) : 0;
+  module.def("cow_address", [](const c10::Storage& storage) {
+    return is_cow(storage) ? reinterpret_cast<uintptr_t>(storage.data()) : 0;
   });
   module.def("note_array", checked([](const at::Tensor& tensor) {
                // Any other storage shows that it has an array by no longer being resizable.

@@ -4,20 +4,17 @@
 
 #include "base/audit.h"
 #include "base/flags.h"
-#include "bridge/host_autocast.h"
+#include "bridge/arguments.h"
 #include "bridge/launch.h"
-#include "bridge/operands.h"
 #include "bridge/placement.h"
-#include "bridge/values.h"
-#include "bridge/writes.h"
 #include "engines/generator.h"
 #include "engines/queue.h"
 #include "move/shared_writes.h"
 #include "pool/allocators.h"
-#include "storage/stand_in.h"
+#include "storage/shared_memory.h"
 #include "tensor/alias.h"
-#include "tensor/extents.h"
 #include "tensor/loan.h"
+#include "tensor/parts.h"
 
 namespace unimem {
 namespace {
@@ -51,11 +48,11 @@ Placement place(const c10::FunctionSchema& schema, Arguments arguments) {
   return {requested->type() == kUnimem ? resolve_device(requested->index()) : *requested, false};
 }
 
-// A stand-in hides from torch's overlap checks that a CPU operand shares its bytes. An alias does
+// A proxy hides from torch's overlap checks that a CPU operand shares its bytes. An alias does
 // not. See Note [Mapped memory keeps its deleter].
 bool needs_lending(const at::Tensor& operand) {
   return on_unimem(operand) || (operand.is_cpu() && is_dense(operand) && operand.has_storage() &&
-                                behind_stand_in(operand.storage().data_ptr()));
+                                behind_file_proxy(operand.storage().data_ptr()));
 }
 
 void lend_arguments(const c10::OperatorHandle& op, c10::IValue* arguments, size_t count,

@@ -1,9 +1,8 @@
 #include "bridge/launch.h"
 
 #include "base/audit.h"
+#include "bridge/arguments.h"
 #include "bridge/placement.h"
-#include "bridge/values.h"
-#include "bridge/writes.h"
 #include "engines/generator.h"
 #include "engines/native_results.h"
 #include "engines/queue.h"

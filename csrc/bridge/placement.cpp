@@ -3,9 +3,9 @@
 #include <c10/util/flat_hash_map.h>
 
 #include "base/flags.h"
-#include "bridge/values.h"
+#include "bridge/arguments.h"
 #include "storage/shared_bytes.h"
-#include "tensor/layouts.h"
+#include "tensor/parts.h"
 
 namespace unimem {
 namespace {

@@ -8,7 +8,7 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
-#include "bridge/operands.h"
+#include "bridge/arguments.h"
 #include "engines/engine.h"
 
 namespace unimem {

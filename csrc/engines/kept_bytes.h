@@ -16,7 +16,7 @@ class KeptBytes {
   // What has been let go. Freeing it takes locks, and perhaps the GIL.
   struct Released {
     std::vector<std::shared_ptr<void>> freed;
-    std::vector<c10::Storage> lazy;
+    std::vector<c10::Storage> cow;
   };
 
   void keep(uint64_t position, std::shared_ptr<void> bytes, size_t nbytes) {
@@ -26,15 +26,15 @@ class KeptBytes {
   }
 
   // False if those copy-on-write bytes have no holder here yet.
-  bool renew_lazy(uint64_t position, const void* data) {
-    const auto found = lazy_.find(data);
-    if (found != lazy_.end()) found->second.position = position;
-    return found != lazy_.end();
+  bool renew_cow(uint64_t position, const void* data) {
+    const auto found = cow_.find(data);
+    if (found != cow_.end()) found->second.position = position;
+    return found != cow_.end();
   }
 
-  void keep_lazy(uint64_t position, const c10::Storage& holder) {
-    if (renew_lazy(position, holder.data())) return;
-    lazy_.emplace(holder.data(), Lazy{position, holder});
+  void keep_cow(uint64_t position, const c10::Storage& holder) {
+    if (renew_cow(position, holder.data())) return;
+    cow_.emplace(holder.data(), Cow{position, holder});
     added_bytes_ += holder.nbytes() + kOverhead;
   }
 
@@ -44,13 +44,13 @@ class KeptBytes {
       freed_bytes_ -= freed_.front().nbytes;
       released.freed.push_back(std::move(freed_.front().bytes));
     }
-    for (auto entry = lazy_.begin(); !lazy_.empty() && entry != lazy_.end();) {
+    for (auto entry = cow_.begin(); !cow_.empty() && entry != cow_.end();) {
       if (entry->second.position > position) {
         ++entry;
         continue;
       }
-      released.lazy.push_back(std::move(entry->second.holder));
-      entry = lazy_.erase(entry);
+      released.cow.push_back(std::move(entry->second.holder));
+      entry = cow_.erase(entry);
     }
     return released;
   }
@@ -61,9 +61,9 @@ class KeptBytes {
     if (added_bytes_ < kMostBytes / 4) return false;
     added_bytes_ = 0;
     size_t total = freed_bytes_ + freed_.size() * kOverhead;
-    for (const auto& [data, lazy] : lazy_) {
-      if (compat::is_last_lazy_holder(lazy.holder.data_ptr())) {
-        total += lazy.holder.nbytes() + kOverhead;
+    for (const auto& [data, cow] : cow_) {
+      if (compat::is_last_cow_holder(cow.holder.data_ptr())) {
+        total += cow.holder.nbytes() + kOverhead;
       }
     }
     return total > kMostBytes;
@@ -78,13 +78,13 @@ class KeptBytes {
     std::shared_ptr<void> bytes;
     size_t nbytes;
   };
-  struct Lazy {
+  struct Cow {
     uint64_t position;
     c10::Storage holder;
   };
 
   std::deque<Freed> freed_;
-  ska::flat_hash_map<const void*, Lazy> lazy_;
+  ska::flat_hash_map<const void*, Cow> cow_;
   size_t freed_bytes_ = 0;
   size_t added_bytes_ = 0;  // Since the latest look.
 };

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "base/extent.h"
+#include "base/byte_range.h"
 
 namespace unimem {
 
@@ -30,8 +30,8 @@ class Mapper {
 
   virtual Rules rules() const = 0;
   // Empty if the driver refuses.
-  virtual std::optional<Region> map(Extent range) = 0;
-  virtual void unmap(Extent range, void* handle) = 0;
+  virtual std::optional<Region> map(ByteRange range) = 0;
+  virtual void unmap(ByteRange range, void* handle) = 0;
 };
 
 }  // namespace unimem

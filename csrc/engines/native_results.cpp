@@ -3,8 +3,8 @@
 #include <cstring>
 #include <utility>
 
-#include "engines/addresses.h"
 #include "engines/engine.h"
+#include "engines/locate.h"
 #include "pool/allocators.h"
 #include "pool/pool.h"
 

@@ -8,10 +8,10 @@
 #include "base/audit.h"
 #include "base/locks.h"
 #include "base/pending.h"
-#include "engines/addresses.h"
 #include "engines/engine.h"
 #include "engines/kept_bytes.h"
-#include "storage/lazy_copy.h"
+#include "engines/locate.h"
+#include "storage/copy_on_write.h"
 
 namespace unimem::queue {
 namespace {
@@ -161,14 +161,14 @@ Launch::~Launch() {
   --launching;
 }
 
-void keep_lazy(const c10::Storage& storage) {
+void keep_cow(const c10::Storage& storage) {
   std::unique_lock lock(mutex_for(Lock::Queue));
-  if (kept.renew_lazy(++queued, storage.data())) return;
+  if (kept.renew_cow(++queued, storage.data())) return;
   lock.unlock();
-  const c10::Storage holder = lazy_copy_if_lazy(storage, storage.device());
+  const c10::Storage holder = another_cow_holder(storage, storage.device());
   if (!holder) return;
   const std::lock_guard again(mutex_for(Lock::Queue));
-  kept.keep_lazy(++queued, holder);
+  kept.keep_cow(++queued, holder);
   if (kept.is_crowded()) crowded = true;
 }
 

@@ -41,7 +41,7 @@ class Launch {
 
 // Counts as one more holder of copy-on-write bytes until the work that is queued now is done, so
 // that nobody takes them over and writes them.
-void keep_lazy(const c10::Storage& storage);
+void keep_cow(const c10::Storage& storage);
 
 // Returns when all queued work is done. It costs three loads if there is none.
 void fence();

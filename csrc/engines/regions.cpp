@@ -32,11 +32,11 @@ std::optional<NativeBytes> Mapping::locate(const void* address) const {
 
 Regions::Regions(Mapper& mapper) : mapper_(mapper), rules_(mapper.rules()), process_(getpid()) {}
 
-std::shared_ptr<Mapping> Regions::acquire(Extent bytes) {
+std::shared_ptr<Mapping> Regions::acquire(ByteRange bytes) {
   const auto refusal = [] { return std::make_shared<Mapping>(nullptr, nullptr, true); };
   if (getpid() != process_) return refusal();
   const size_t step = rules_.granule;
-  const Extent range{floor_to(bytes.begin, step), ceil_to(bytes.end, step)};
+  const ByteRange range{floor_to(bytes.begin, step), ceil_to(bytes.end, step)};
   auto mapping = std::make_shared<Mapping>(nullptr, nullptr, rules_.handles_are_addresses);
   const std::lock_guard lock(mutex_for(Lock::Engine));  // Unlocked before `mapping` dies.
   const auto met = by_end_.upper_bound(range.begin);
@@ -51,7 +51,7 @@ std::shared_ptr<Mapping> Regions::acquire(Extent bytes) {
   return mapping;
 }
 
-Regions::Entry* Regions::add(Extent range) {
+Regions::Entry* Regions::add(ByteRange range) {
   const auto region = mapper_.map(range);
   if (!region) return nullptr;
   auto* entry = new Entry{range, *region, 0};

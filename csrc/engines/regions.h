@@ -33,7 +33,7 @@ class Mapping {
  private:
   friend class Regions;
   struct Entry {
-    Extent range;
+    ByteRange range;
     Mapper::Region region;
     int users;
   };
@@ -50,7 +50,7 @@ class Regions {
   explicit Regions(Mapper& mapper);
 
   // Never null: a refusal is a mapping that locates nothing.
-  std::shared_ptr<Mapping> acquire(Extent bytes);
+  std::shared_ptr<Mapping> acquire(ByteRange bytes);
 
   size_t mapped_bytes() const { return mapped_bytes_; }
 
@@ -58,7 +58,7 @@ class Regions {
   friend class Mapping;
   using Entry = Mapping::Entry;
 
-  Entry* add(Extent range);
+  Entry* add(ByteRange range);
   void release(Entry* entry);
 
   Mapper& mapper_;

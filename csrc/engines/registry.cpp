@@ -4,8 +4,8 @@
 
 namespace unimem {
 
-extern const GpuKind kCudaKind, kMetalKind, kXpuKind;
-constexpr const GpuKind* kGpuKinds[] = {&kCudaKind, &kMetalKind, &kXpuKind};
+extern const GpuKind kCudaKind, kMpsKind, kXpuKind;
+constexpr const GpuKind* kGpuKinds[] = {&kCudaKind, &kMpsKind, &kXpuKind};
 
 const GpuKind& gpu_kind(c10::DeviceType type) {
   for (const GpuKind* kind : kGpuKinds) {

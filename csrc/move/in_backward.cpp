@@ -7,7 +7,7 @@
 #include "base/compat.h"
 #include "pool/devices.h"
 #include "storage/shared_bytes.h"
-#include "tensor/layouts.h"
+#include "tensor/parts.h"
 
 namespace unimem {
 namespace {

@@ -8,7 +8,7 @@
 #include "move/view_replay.h"
 #include "storage/shared_bytes.h"
 #include "storage/watchers.h"
-#include "tensor/layouts.h"
+#include "tensor/parts.h"
 
 namespace unimem {
 namespace {

@@ -15,11 +15,14 @@
 #include "move/retag.h"
 #include "move/shared_writes.h"
 #include "move/wrappers.h"
+#include "pool/devices.h"
 #include "storage/adopted.h"
-#include "storage/lazy_copy.h"
+#include "storage/copy_on_write.h"
+#include "storage/shared_bytes.h"
+#include "storage/shared_memory.h"
 #include "storage/visibility.h"
 #include "tensor/alias.h"
-#include "tensor/extents.h"
+#include "tensor/parts.h"
 
 namespace unimem {
 namespace {
@@ -49,10 +52,10 @@ bool keeps_format(const at::Tensor& self, optional<at::MemoryFormat> format) {
          self.is_contiguous(*format);
 }
 
-bool all_parts_can_copy_lazily(const at::Tensor& self) {
+bool all_parts_can_be_cow(const at::Tensor& self) {
   if (is_jagged(self)) return true;  // Each part decides for itself.
   bool all = true;
-  for_each_part(self, [&](const at::Tensor& part) { all &= can_copy_lazily(part.storage()); });
+  for_each_part(self, [&](const at::Tensor& part) { all &= can_be_cow(part.storage()); });
   return all;
 }
 
@@ -85,7 +88,7 @@ const char* reason_to_copy(const at::Tensor& self, const Request& request, Trans
   if (!keeps_format(self, request.memory_format)) return "change of memory format";
   if (transfer == Transfer::Cow) {
     if (is_dense(self) && repeats_elements(self)) return "transfer=\"cow\" of repeated elements";
-    return all_parts_can_copy_lazily(self) ? nullptr : "transfer=\"cow\" cannot see other writers";
+    return all_parts_can_be_cow(self) ? nullptr : "transfer=\"cow\" cannot see other writers";
   }
   return may_become_a_shared_gradient(self) ? "tensor with other owners in backward" : nullptr;
 }
@@ -112,9 +115,9 @@ at::Tensor move(const at::Tensor& self, Request request, const Stock& stock) {
     return stock();
   }
   if (!file.empty()) mapped_file_handler(file);
-  // Lazy bytes are copied by the host, so they have to be final.
+  // Copy-on-write bytes are copied by the host, so they have to be final.
   if (transfer == Transfer::Cow && !self.is_cpu()) queue::fence();
-  at::Tensor result = transfer == Transfer::Cow ? retag_lazily(self, request.device)
+  at::Tensor result = transfer == Transfer::Cow ? retag_as_cow(self, request.device)
                                                 : retag(self, request.device, request.non_blocking);
   audit::note_retag([&] { return is_jagged(self) ? 0 : payload_bytes(self); });
   if (is_jagged(self)) return result;
@@ -175,6 +178,28 @@ void register_moves() {
   composite.impl("to.device", TORCH_FN(to_device));
   composite.impl("to.other", TORCH_FN(to_other));
   composite.impl("_has_compatible_shallow_copy_type", TORCH_FN(has_compatible_shallow_copy_type));
+}
+
+c10::Storage retag_storage(c10::Storage storage, c10::Device device) {
+  if (!device.is_cpu()) return share_storage(storage, resolve_device(device.index()));
+  queue::fence();
+  return share_with_host(storage);
+}
+
+c10::Storage storage_to_read(c10::Storage storage) {
+  queue::fence();
+  const c10::Storage cow = another_cow_holder(storage, c10::kCPU);
+  if (!cow) return share_storage(storage, c10::kCPU);
+  // Not copy-on-write itself, since torch's writers ask for a pointer that they could write
+  // through.
+  const auto drop = [](void* holder) { delete static_cast<c10::Storage*>(holder); };
+  return {c10::Storage::use_byte_size_t(), cow.nbytes(),
+          c10::DataPtr(const_cast<void*>(cow.data()), new c10::Storage(cow), drop, c10::kCPU)};
+}
+
+void move_storage_to_shared_memory(c10::Storage storage, c10::Storage host) {
+  queue::fence();
+  move_to_shared_memory(storage, host);
 }
 
 }  // namespace unimem

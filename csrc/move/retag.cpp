@@ -10,7 +10,7 @@
 #include "engines/queue.h"
 #include "move/view_replay.h"
 #include "move/wrappers.h"
-#include "storage/lazy_copy.h"
+#include "storage/copy_on_write.h"
 #include "tensor/alias.h"
 
 namespace unimem {
@@ -105,11 +105,11 @@ at::Tensor retag(const at::Tensor& source, c10::Device device, bool non_blocking
   return result;
 }
 
-at::Tensor retag_lazily(const at::Tensor& source, c10::Device device) {
+at::Tensor retag_as_cow(const at::Tensor& source, c10::Device device) {
   at::Tensor result =
       is_jagged(source)
           ? move_jagged_parts(source, device)
-          : alias_on(source, device, [&](const auto& bytes) { return lazy_copy(bytes, device); });
+          : alias_on(source, device, [&](const auto& bytes) { return cow_copy(bytes, device); });
   give_own_version(result);
   if (needs_gradient(source)) record_history(source, result);
   if (const at::Tensor tangent = tangent_of(source); tangent.defined()) {

@@ -17,6 +17,6 @@ bool can_retag(const at::Tensor& tensor);
 at::Tensor retag(const at::Tensor& source, c10::Device device, bool non_blocking = false);
 
 // `source`'s values on `device`, copied at the first write to either. To autograd it is a copy.
-at::Tensor retag_lazily(const at::Tensor& source, c10::Device device);
+at::Tensor retag_as_cow(const at::Tensor& source, c10::Device device);
 
 }  // namespace unimem

@@ -2,8 +2,7 @@
 
 #include "base/compat.h"
 #include "move/view_replay.h"
-#include "tensor/extents.h"
-#include "tensor/layouts.h"
+#include "tensor/parts.h"
 
 namespace unimem {
 namespace {
@@ -32,7 +31,7 @@ void watch_move(const at::Tensor& source, const at::Tensor& result) {
   for_each_part(source, [&](const at::Tensor& part) { sources.push_back(&part.storage()); });
   size_t next = 0;
   for_each_part(result, [&](const at::Tensor& part) {
-    watch({*sources[next++], part.storage(), extent_of(part), repeats_elements(part),
+    watch({*sources[next++], part.storage(), byte_range_of(part), repeats_elements(part),
            result.unsafeGetTensorImpl()->version_counter()});
   });
 }
@@ -48,7 +47,8 @@ void warn_of_device_write(std::string_view op, const at::Tensor& tensor) {
   for_each_part(tensor, [&](const at::Tensor& part) {
     const c10::Storage& storage = part.storage();
     if (!is_shared(storage)) return;
-    const Witness witness = witness_of_write(storage, extent_of(part), unreachable_source(tensor));
+    const Witness witness =
+        witness_of_write(storage, byte_range_of(part), unreachable_source(tensor));
     if (witness != Witness::None) shared_write_handler(op, witness);
     excuse_version(storage, tensor.unsafeGetTensorImpl()->version_counter());
   });

@@ -28,7 +28,7 @@
 #include "base/locks.h"
 #include "move/in_backward.h"
 #include "move/retag.h"
-#include "tensor/layouts.h"
+#include "tensor/parts.h"
 
 namespace unimem {
 namespace {

@@ -10,7 +10,7 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
-#include "bridge/values.h"
+#include "bridge/arguments.h"
 #include "move/shared_writes.h"
 #include "pool/allocators.h"
 #include "tensor/alias.h"

@@ -5,11 +5,11 @@
 #include <ATen/ops/_cudnn_rnn_flatten_weight.h>
 
 #include "base/audit.h"
-#include "bridge/values.h"
-#include "storage/lazy_copy.h"
+#include "bridge/arguments.h"
+#include "storage/copy_on_write.h"
 #include "storage/visibility.h"
 #include "tensor/alias.h"
-#include "tensor/extents.h"
+#include "tensor/parts.h"
 
 namespace unimem {
 namespace {

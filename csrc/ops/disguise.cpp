@@ -4,8 +4,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "base/library.h"
-#include "bridge/operands.h"
-#include "bridge/values.h"
+#include "bridge/arguments.h"
 #include "ops/cudnn_rnn.h"
 #include "tensor/alias.h"
 

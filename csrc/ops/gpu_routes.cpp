@@ -6,9 +6,9 @@
 
 #include "base/flags.h"
 #include "base/library.h"
+#include "bridge/arguments.h"
 #include "bridge/bridge.h"
 #include "bridge/placement.h"
-#include "bridge/values.h"
 #include "engines/queue.h"
 #include "engines/registry.h"
 #include "move/retag.h"

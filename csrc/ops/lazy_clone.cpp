@@ -4,7 +4,7 @@
 #include "base/audit.h"
 #include "engines/queue.h"
 #include "ops/register.h"
-#include "storage/lazy_copy.h"
+#include "storage/copy_on_write.h"
 #include "tensor/alias.h"
 
 namespace unimem {
@@ -12,12 +12,12 @@ namespace {
 
 at::Tensor lazy_clone(const at::Tensor& self) {
   if (on_unimem(self)) queue::fence();
-  const bool lazily = can_copy_lazily(self.storage());
-  if (!lazily && make_exclusive(self.storage())) return at::native::_lazy_clone(self);
+  const bool as_cow = can_be_cow(self.storage());
+  if (!as_cow && make_exclusive(self.storage())) return at::native::_lazy_clone(self);
   // A write through another owner would go unseen, so the copy cannot wait.
-  if (!lazily) audit::note_copy("_lazy_clone of shared bytes", self.storage().nbytes());
+  if (!as_cow) audit::note_copy("_lazy_clone of shared bytes", self.storage().nbytes());
   at::Tensor clone = at::detail::make_tensor<c10::TensorImpl>(
-      (lazily ? lazy_copy : eager_copy)(self.storage(), self.device()), self.key_set(),
+      (as_cow ? cow_copy : eager_copy)(self.storage(), self.device()), self.key_set(),
       self.dtype());
   clone.unsafeGetTensorImpl()->set_sizes_and_strides(self.sizes(), self.strides(),
                                                      self.storage_offset());

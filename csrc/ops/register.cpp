@@ -83,12 +83,12 @@ void register_ops() {
   register_factories_and_views();
   register_wrapper_moves();
   register_lazy_clone();
-  register_routes();
+  register_cpu_routes();
   register_gpu_routes();
   register_view_replays();
   register_in_place_shapes();
   register_collectives();
-  register_hot_ops();
+  register_unboxed_ops();
   register_special_bridges();
   register_bridge_over_composites();
   for (const auto& [host, device] : kLayouts) kernels_for("_", device).fallback(boxed<&bridge>());

@@ -10,7 +10,6 @@
 #include "base/pending.h"
 #include "pool/devices.h"
 #include "pool/pool.h"
-#include "pool/pool_statistics.h"
 #include "pool/system_memory.h"
 
 namespace unimem {
@@ -42,7 +41,7 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   }
   c10::DeleterFnPtr raw_deleter() const override { return &pool::free; }
   void copy_data(void* dest, const void* src, size_t count) const override {
-    audit::note_torchs_lazy_copy(count);
+    audit::note_torchs_cow_copy(count);
     default_copy_data(dest, src, count);
   }
 
@@ -90,7 +89,7 @@ class PinnedAllocator final : public at::HostAllocator {
   }
   c10::DeleterFnPtr raw_deleter() const override { return &pool::free; }
   void copy_data(void* dest, const void* src, size_t count) const override {
-    audit::note_torchs_lazy_copy(count);
+    audit::note_torchs_cow_copy(count);
     default_copy_data(dest, src, count);
   }
 };
@@ -111,7 +110,7 @@ class HostAllocator final : public c10::Allocator {
     return data_ptr.get() == data_ptr.get_context() || stock_->is_simple_data_ptr(data_ptr);
   }
   void copy_data(void* dest, const void* src, size_t count) const override {
-    audit::note_torchs_lazy_copy(count);
+    audit::note_torchs_cow_copy(count);
     stock_->copy_data(dest, src, count);
   }
 

@@ -90,7 +90,7 @@ void Arena::release(Block* block) {
     count(ledger_.stats.reserved_bytes, -signed_size(segment.size));
     ++ledger_.stats.num_device_free;
     auto released = std::move(segments_.extract(segment.base).mapped());
-    if (!released->attachments.empty()) ledger_.dying.push_back(std::move(released));
+    if (!released->mappings.empty()) ledger_.dying.push_back(std::move(released));
     return;
   }
   forget_idle(block);

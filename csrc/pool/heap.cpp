@@ -1,6 +1,6 @@
 #include "pool/heap.h"
 
-#include "pool/poison.h"
+#include "pool/segment.h"
 
 namespace unimem {
 namespace {
@@ -38,14 +38,14 @@ void count_block(DeviceStats& stats, const Block& block, int64_t sign) {
 //     keep changing cannot pile up;
 //   - cached bytes stay within a quarter of the machine's memory.
 // What the program reserved comes on top of both.
-Block* Heap::allocate(size_t nbytes, PagePolicy policy, HasRoom has_room) {
+Block* Heap::allocate(size_t nbytes, PagePolicy policy, IsAvailable is_available) {
   const size_t size = round_up(std::min(nbytes, kLargestRequest), kAlignment);
   Arena& arena = arena_for(size <= kLargestSmallBlock, policy);
   Block* block = nullptr;
   if (auto* quick = quick_list(arena, size); quick && !quick->empty()) {
     block = quick->back();
     quick->pop_back();
-  } else if (block = carve(arena, size, has_room); !block) {
+  } else if (block = carve(arena, size, is_available); !block) {
     return nullptr;
   }
   block->requested = nbytes;
@@ -69,11 +69,11 @@ void Heap::free(Block* block) {
   trim_to(in_use() + physical_memory() / 4);
 }
 
-bool Heap::reserve(size_t nbytes, bool small, PagePolicy policy, HasRoom has_room) {
+bool Heap::reserve(size_t nbytes, bool small, PagePolicy policy, IsAvailable is_available) {
   Arena& arena = arena_for(small, policy);
   if (small != arena.small) return true;  // One arena serves both sizes.
   const size_t size = round_up(std::min(nbytes, kLargestRequest), granule_of(arena.kind));
-  Block* block = admits(arena, size, has_room) ? grow(arena, size) : nullptr;
+  Block* block = admits(arena, size, is_available) ? grow(arena, size) : nullptr;
   if (block) arena.keep(block);
   return block;
 }
@@ -114,11 +114,11 @@ Arena& Heap::arena_for(bool small, PagePolicy policy) {
   return *arena;
 }
 
-Block* Heap::carve(Arena& arena, size_t size, HasRoom has_room) {
+Block* Heap::carve(Arena& arena, size_t size, IsAvailable is_available) {
   Block* block = arena.best_fit(size);
   const size_t tight = round_up(size, granule_of(arena.kind));
   const size_t added = block ? block->segment->uncommitted(block->data, size) : tight;
-  if (added > 0 && !admits(arena, added, has_room)) return nullptr;
+  if (added > 0 && !admits(arena, added, is_available)) return nullptr;
   if (!block) {
     // Address space, and hugetlb pages, may suffice for the block but not for a roomy segment.
     const size_t roomy = roomy_segment_size(arena, size);
@@ -130,13 +130,13 @@ Block* Heap::carve(Arena& arena, size_t size, HasRoom has_room) {
 }
 
 Block* Heap::grow(Arena& arena, size_t size) {
-  refusal_ = Refusal::Mapping;
+  refusal_ = Refusal::System;
   return arena.grow(size, node);
 }
 
-bool Heap::admits(const Arena& arena, size_t added, HasRoom has_room) {
+bool Heap::admits(const Arena& arena, size_t added, IsAvailable is_available) {
   refusal_ = committed() + added > limit ? Refusal::Fraction : Refusal::Available;
-  return refusal_ != Refusal::Fraction && (is_hugetlb(arena.kind) || has_room(added));
+  return refusal_ != Refusal::Fraction && (is_hugetlb(arena.kind) || is_available(added));
 }
 
 Heap::QuickList* Heap::quick_list(const Arena& arena, size_t size) {

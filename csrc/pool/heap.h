@@ -12,20 +12,20 @@
 
 namespace unimem {
 
-enum class Refusal { Fraction, Available, Mapping };
+enum class Refusal { Fraction, Available, System };
 
 class Heap {
  public:
   // GPU libraries pick their fastest kernels for operands aligned to 256 bytes.
   static constexpr size_t kAlignment = 256;
-  // Whether the system has room for so many more bytes of ordinary pages.
-  using HasRoom = c10::function_ref<bool(size_t)>;
+  // Whether so many more bytes of ordinary pages are available.
+  using IsAvailable = c10::function_ref<bool(size_t)>;
 
   // Null if the memory cannot be had. refusal() then says why.
-  Block* allocate(size_t nbytes, PagePolicy policy, HasRoom has_room);
+  Block* allocate(size_t nbytes, PagePolicy policy, IsAvailable is_available);
   void free(Block* block);
   // Adds a resident segment, for small blocks or for large ones, that only empty_cache() removes.
-  bool reserve(size_t nbytes, bool small, PagePolicy policy, HasRoom has_room);
+  bool reserve(size_t nbytes, bool small, PagePolicy policy, IsAvailable is_available);
   void empty_cache();
   // Later requests go to new arenas, while the old ones only take their blocks back.
   void retire_hugetlb_arenas();
@@ -49,9 +49,9 @@ class Heap {
   using QuickList = c10::SmallVector<Block*, kQuickListLength>;
 
   Arena& arena_for(bool small, PagePolicy policy);
-  Block* carve(Arena& arena, size_t size, HasRoom has_room);
+  Block* carve(Arena& arena, size_t size, IsAvailable is_available);
   Block* grow(Arena& arena, size_t size);
-  bool admits(const Arena& arena, size_t added, HasRoom has_room);
+  bool admits(const Arena& arena, size_t added, IsAvailable is_available);
   QuickList* quick_list(const Arena& arena, size_t size);
   void trim_to(size_t committed);
 
@@ -61,7 +61,7 @@ class Heap {
   // The latest freed blocks of each small size, unmerged: reuse is O(1) and cache-warm.
   std::array<QuickList, kLargestQuickBlock / kAlignment> quick_;
   size_t high_water_ = 0;  // The most in use since the cache was last emptied.
-  Refusal refusal_ = Refusal::Mapping;
+  Refusal refusal_ = Refusal::System;
 };
 
 }  // namespace unimem

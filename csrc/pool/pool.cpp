@@ -1,12 +1,58 @@
 #include "pool/pool.h"
 
+#include <sys/resource.h>
+
 #include "base/pending.h"
 #include "pool/devices.h"
-#include "pool/out_of_memory.h"
-#include "pool/pool_state.h"
+#include "pool/state.h"
+#include "pool/system_memory.h"
 
 namespace unimem::pool {
 namespace {
+
+using c10::CachingAllocator::format_size;
+
+std::string lack_of_hugetlb_pages([[maybe_unused]] size_t nbytes, [[maybe_unused]] size_t page) {
+#ifdef __linux__
+  return c10::str("The limit is the system's free hugetlb pages of ", format_size(page),
+                  ", of which this needs ", (nbytes - 1) / page + 1,
+                  ". Reserve more, as root, with `echo COUNT > /sys/kernel/mm/hugepages/hugepages-",
+                  page / kKiB, "kB/nr_hugepages`, or set pages=\"huge_first\".");
+#else
+  return "macOS has only base pages. Set pages=\"huge_first\" or \"normal_only\".";
+#endif
+}
+
+std::string limit_and_remedy(size_t nbytes, PagePolicy policy, const Heap& heap, size_t available) {
+  if (heap.refusal() == Refusal::Fraction) {
+    return c10::str("The limit is ", format_size(heap.limit),
+                    ", from set_per_process_memory_fraction. Raise it, or free some tensors.");
+  }
+  if (heap.refusal() == Refusal::Available) {
+    return c10::str(
+        "The limit is the memory that the system, its cgroups and any NUMA binding have left: ",
+        format_size(available), " of ", format_size(system_memory().total),
+        ". Free some tensors, or work on smaller ones.");
+  }
+  if (policy == PagePolicy::HugeOnly) return lack_of_hugetlb_pages(nbytes, 2 * kMiB);
+  if (policy == PagePolicy::Huge1GOnly) return lack_of_hugetlb_pages(nbytes, kGiB);
+  if (rlimit space{}; getrlimit(RLIMIT_AS, &space) == 0 && space.rlim_cur != RLIM_INFINITY) {
+    return c10::str(
+        "The limit is ", format_size(space.rlim_cur),
+        " of address space (RLIMIT_AS). Raise it with `ulimit -v`, or free some tensors.");
+  }
+  return "The limit is the system's, which refused the mapping. Free some tensors, or see "
+         "RLIMIT_DATA, vm.overcommit_memory and vm.max_map_count.";
+}
+
+// `cached` is what the cache held before it was dropped.
+std::string describe_out_of_memory(c10::Device device, size_t nbytes, PagePolicy policy,
+                                   const Heap& heap, size_t cached, size_t available) {
+  return c10::str("unimem is out of memory: tried to allocate ", format_size(nbytes), " on ",
+                  device, ", with ", format_size(heap.in_use()),
+                  " in use, after dropping a cache of ", format_size(cached), ". ",
+                  limit_and_remedy(nbytes, policy, heap, available));
+}
 
 c10::Device device_of(c10::DeviceIndex heap) {
   return heap == kPinned ? c10::Device(c10::kCPU) : c10::Device(kUnimem, heap);
@@ -16,12 +62,12 @@ c10::Device device_of(c10::DeviceIndex heap) {
 template <typename Attempt>
 void or_out_of_memory(c10::DeviceIndex index, size_t nbytes, const Attempt& attempt) {
   const PagePolicy policy = flags::pages;
-  const auto has_room = [&](size_t added) { return state_unsafe().has_room(index, added); };
+  const auto is_available = [&](size_t added) { return state_unsafe().is_available(index, added); };
   size_t cached = 0;
   {
     const Locked pool;
     Heap& heap = pool->heap(index);
-    if (attempt(heap, policy, has_room)) return;
+    if (attempt(heap, policy, is_available)) return;
     ++heap.stats().num_alloc_retries;
     cached = heap.committed() - heap.in_use();
   }
@@ -31,10 +77,10 @@ void or_out_of_memory(c10::DeviceIndex index, size_t nbytes, const Attempt& atte
   {
     const Locked pool;
     Heap& heap = pool->heap(index);
-    if (attempt(heap, policy, has_room)) return;
+    if (attempt(heap, policy, is_available)) return;
     ++heap.stats().num_ooms;
     message = describe_out_of_memory(device_of(index), nbytes, policy, heap, cached,
-                                     pool->headroom(index).room());
+                                     pool->available(index).bytes());
     in_use = heap.in_use();
     reserved = heap.reserved();
   }
@@ -49,13 +95,14 @@ void* allocate(c10::DeviceIndex index, size_t nbytes) {
   if (nbytes == 0) return nullptr;
   Block* block = nullptr;
   size_t in_use = 0, reserved = 0;
-  or_out_of_memory(index, nbytes, [&](Heap& heap, PagePolicy policy, Heap::HasRoom has_room) {
-    block = heap.allocate(nbytes, policy, has_room);
-    if (block) state_unsafe().live.emplace(block->data, Allocation{block, index});
-    in_use = heap.in_use();
-    reserved = heap.reserved();
-    return block != nullptr;
-  });
+  or_out_of_memory(index, nbytes,
+                   [&](Heap& heap, PagePolicy policy, Heap::IsAvailable is_available) {
+                     block = heap.allocate(nbytes, policy, is_available);
+                     if (block) state_unsafe().live.emplace(block->data, Allocation{block, index});
+                     in_use = heap.in_use();
+                     reserved = heap.reserved();
+                     return block != nullptr;
+                   });
   c10::reportMemoryUsageToProfiler(block->data, static_cast<int64_t>(block->size), in_use, reserved,
                                    device_of(index));
   return block->data;
@@ -90,16 +137,17 @@ void empty_cache() {
   pending::wait();
   const Locked pool;
   for (Heap& heap : pool->heaps) heap.empty_cache();
-  for (Headroom& headroom : pool->headrooms) headroom.look_again();
+  for (AvailableMemory& available : pool->available_by_heap) available.look_again();
 }
 
 void reserve(c10::DeviceIndex device, size_t large_bytes, size_t small_bytes) {
-  or_out_of_memory(
-      device, large_bytes + small_bytes,
-      [&](Heap& heap, PagePolicy policy, Heap::HasRoom has_room) {
-        return (large_bytes == 0 || heap.reserve(large_bytes, /*small=*/false, policy, has_room)) &&
-               (small_bytes == 0 || heap.reserve(small_bytes, /*small=*/true, policy, has_room));
-      });
+  or_out_of_memory(device, large_bytes + small_bytes,
+                   [&](Heap& heap, PagePolicy policy, Heap::IsAvailable is_available) {
+                     return (large_bytes == 0 ||
+                             heap.reserve(large_bytes, /*small=*/false, policy, is_available)) &&
+                            (small_bytes == 0 ||
+                             heap.reserve(small_bytes, /*small=*/true, policy, is_available));
+                   });
 }
 
 void set_limit(c10::DeviceIndex device, size_t nbytes) {
@@ -117,11 +165,11 @@ std::optional<c10::DeviceIndex> heap_of(const void* address) {
   return std::nullopt;
 }
 
-bool with_segment(const void* address, c10::function_ref<void(Extent, Attachments&)> visit) {
+bool with_segment(const void* address, c10::function_ref<void(ByteRange, MappingSlots&)> visit) {
   const Locked pool;
   for (const Heap& heap : pool->heaps) {
     if (Segment* segment = heap.segment_at(address)) {
-      visit({segment->base, segment->base + segment->size}, segment->attachments);
+      visit({segment->base, segment->base + segment->size}, segment->mappings);
       return true;
     }
   }

@@ -1,13 +1,15 @@
 // The thread-safe front of the caching pool: a heap for each device, and one for pinned memory.
 #pragma once
 
+#include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/Device.h>
 #include <c10/util/FunctionRef.h>
 
 #include <optional>
+#include <vector>
 
-#include "base/extent.h"
-#include "pool/attachments.h"
+#include "base/byte_range.h"
+#include "pool/mapping_slots.h"
 
 namespace unimem::pool {
 
@@ -32,6 +34,20 @@ void set_limit(c10::DeviceIndex device, size_t nbytes);
 std::optional<c10::DeviceIndex> heap_of(const void* address);
 
 // Calls `visit`, with the lock held, on the segment that holds `address`. False if none does.
-bool with_segment(const void* address, c10::function_ref<void(Extent, Attachments&)> visit);
+bool with_segment(const void* address, c10::function_ref<void(ByteRange, MappingSlots&)> visit);
+
+// What the pool holds, as totals and block by block.
+
+c10::CachingDeviceAllocator::DeviceStats stats(c10::DeviceIndex device);
+void reset_peak_stats(c10::DeviceIndex device);
+void reset_accumulated_stats(c10::DeviceIndex device);
+
+struct SegmentSnapshot {
+  c10::DeviceIndex device;
+  uintptr_t address;
+  bool small;
+  std::vector<std::pair<size_t, size_t>> blocks;  // Each one's size, and the bytes requested of it.
+};
+std::vector<SegmentSnapshot> snapshot();
 
 }  // namespace unimem::pool

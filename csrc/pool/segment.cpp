@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "pool/poison.h"
-
 namespace unimem {
 
 Segment::Segment(Arena& arena, char* base, size_t size, PageKind kind)
@@ -15,7 +13,7 @@ Segment::Segment(Arena& arena, char* base, size_t size, PageKind kind)
       granules_(size / granule) {}
 
 Segment::~Segment() {
-  attachments = {};
+  mappings = {};
   unpoison(base, size);
   unmap_pages(base, size);
 }
@@ -41,7 +39,7 @@ void Segment::discard(const char* data, size_t nbytes) {
   const size_t begin = round_up(offset, granule) / granule;
   const size_t end = (offset + nbytes) / granule;
   // A GPU would go on using the old pages, and a hugetlb page might not come back.
-  if (begin >= end || !attachments.empty() || hugetlb) return;
+  if (begin >= end || !mappings.empty() || hugetlb) return;
   State* states = granules_.data();
   const size_t count = end - begin - std::count(states + begin, states + end, kUncommitted);
   if (count == 0) return;

@@ -1,21 +1,26 @@
-// One mapping, and the blocks that it is cut into.
+// A segment is one run of pages from the system. It is cut into blocks.
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 #include <list>
 #include <optional>
 #include <set>
 #include <vector>
 
-#include "pool/attachments.h"
+#include "pool/mapping_slots.h"
 #include "pool/pages.h"
+
+#ifdef UNIMEM_SANITIZE
+#include <sanitizer/asan_interface.h>
+#endif
 
 namespace unimem {
 
 class Arena;
 struct Block;
 
-// Owns a mapping and knows which of its granules have been handed out since they were last
+// Owns its pages, and knows which of its granules have been handed out since they were last
 // discarded. Those are the "committed" bytes, an upper bound on what is resident.
 class Segment {
  public:
@@ -40,7 +45,7 @@ class Segment {
   const bool hugetlb;
   bool kept = false;  // The program reserved it, so the cache's bounds leave it alone.
   Block* first = nullptr;
-  Attachments attachments;
+  MappingSlots mappings;
 
  private:
   enum State : uint8_t { kUncommitted, kCommitted, kResident };
@@ -66,5 +71,22 @@ struct Block {
 
   bool is_whole_segment() const { return !previous && !next; }
 };
+
+// Under AddressSanitizer, these make a use of a freed block show. torch's kernels are not
+// instrumented, so the start of the block is overwritten with NaNs too.
+#ifdef UNIMEM_SANITIZE
+inline void poison(void* data, size_t nbytes) {
+  ASAN_UNPOISON_MEMORY_REGION(data, nbytes);
+  std::memset(data, 0xFF, nbytes < (1 << 20) ? nbytes : 1 << 20);
+  ASAN_POISON_MEMORY_REGION(data, nbytes);
+}
+
+inline void unpoison(void* data, size_t nbytes) {
+  ASAN_UNPOISON_MEMORY_REGION(data, nbytes);
+}
+#else
+inline void poison(void*, size_t) {}
+inline void unpoison(void*, size_t) {}
+#endif
 
 }  // namespace unimem

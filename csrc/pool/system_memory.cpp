@@ -44,11 +44,11 @@ void apply_cgroups(const CgroupFiles& files, std::string group, SystemMemory& me
     const std::string folder = files.mount + group;
     const auto limit = read_number(folder + files.limit);
     if (limit && *limit < memory.total + memory.available) {
-      const size_t room =
+      const size_t usable =
           *limit + read_field(folder + "/memory.stat", files.reclaimable).value_or(0);
       const size_t usage = read_number(folder + files.usage).value_or(0);
       memory.total = std::min(memory.total, *limit);
-      memory.available = std::min({memory.available, room - std::min(room, usage), *limit});
+      memory.available = std::min({memory.available, usable - std::min(usable, usage), *limit});
     }
     if (group.find('/') == std::string::npos) return;
   }

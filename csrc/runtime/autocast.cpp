@@ -4,7 +4,7 @@
 
 #include <set>
 
-#include "bridge/values.h"
+#include "bridge/arguments.h"
 #include "engines/engine.h"
 #include "engines/queue.h"
 #include "engines/registry.h"

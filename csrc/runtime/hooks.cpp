@@ -8,7 +8,7 @@
 #include "pool/devices.h"
 #include "pool/pool.h"
 #include "runtime/runtime.h"
-#include "storage/reallocation.h"
+#include "storage/shared_bytes.h"
 
 namespace unimem {
 namespace {

@@ -1,6 +1,6 @@
 #include "storage/adopted.h"
 
-#include "base/extent.h"
+#include "base/byte_range.h"
 #include "base/locks.h"
 #include "pool/pool.h"
 
@@ -27,21 +27,22 @@ size_t adopted_bytes(c10::Device device) {
   std::unique_lock lock(mutex_for(Lock::Ownership));
   const std::vector<Weak> all = noted;
   lock.unlock();  // A strong reference to a storage can take the GIL.
-  std::vector<Extent> extents;
+  std::vector<ByteRange> ranges;
   for (const Weak& entry : all) {
     const auto storage = entry.lock();
     const std::lock_guard unchanged(mutex_for(Lock::Ownership));  // Another thread may resize it.
     if (!storage || storage->device() != device || pool::heap_of(storage->data())) continue;
     const auto* data = static_cast<const char*>(storage->data());
-    if (data) extents.push_back({data, data + storage->nbytes()});
+    if (data) ranges.push_back({data, data + storage->nbytes()});
   }
-  std::sort(extents.begin(), extents.end(), [](Extent a, Extent b) { return a.begin < b.begin; });
+  std::sort(ranges.begin(), ranges.end(),
+            [](ByteRange a, ByteRange b) { return a.begin < b.begin; });
   size_t total = 0;
   const char* counted_to = nullptr;
-  for (const Extent& extent : extents) {
-    if (extent.end <= counted_to) continue;
-    total += extent.end - std::max(extent.begin, counted_to);
-    counted_to = extent.end;
+  for (const ByteRange& range : ranges) {
+    if (range.end <= counted_to) continue;
+    total += range.end - std::max(range.begin, counted_to);
+    counted_to = range.end;
   }
   return total;
 }

@@ -3,14 +3,15 @@
 #include <c10/core/RefcountedDeleter.h>
 
 #include <array>
+#include <cstring>
 
 #include "base/compat.h"
 #include "base/contexts.h"
 #include "base/locks.h"
 #include "base/pending.h"
 #include "pool/allocators.h"
-#include "storage/deferred_copy.h"
-#include "storage/stand_in.h"
+#include "storage/copy_on_write.h"
+#include "storage/shared_memory.h"
 
 namespace unimem {
 namespace {
@@ -22,7 +23,7 @@ SharedBytes& bytes_of(Count& count) {
 }
 
 Count* find_count(const c10::DataPtr& data_ptr) {
-  const c10::DataPtr* behind = behind_stand_in(data_ptr);
+  const c10::DataPtr* behind = behind_file_proxy(data_ptr);
   auto* count = (behind ? *behind : data_ptr).cast_context<Count>(&c10::refcounted_deleter);
   return count && count->other_ctx.get_deleter() == &delete_shared_bytes ? count : nullptr;
 }
@@ -38,13 +39,13 @@ void note_owner(SharedBytes& bytes, const c10::Storage& storage) {
 Count& install_count(c10::StorageImpl& storage) {
   const c10::DataPtr& data_ptr = storage.data_ptr();
   // Everything that can throw comes before the storage is touched.
-  std::unique_ptr<StandIn> stand_in = make_stand_in(data_ptr);
+  std::unique_ptr<FileProxy> proxy = make_file_proxy(data_ptr);
   std::unique_ptr<SharedBytes> bytes(new SharedBytes{{nullptr, data_ptr.get_deleter()}});
   auto* count = new Count(bytes.get(), &delete_shared_bytes);
   bytes.release()->original.reset(data_ptr.get_context());
-  if (stand_in) {
-    stand_in->bytes = {data_ptr.get(), count, &c10::refcounted_deleter, data_ptr.device()};
-    replace_context(storage, stand_in.release()->as_context(), data_ptr.get_deleter());
+  if (proxy) {
+    proxy->bytes = {data_ptr.get(), count, &c10::refcounted_deleter, data_ptr.device()};
+    replace_context(storage, proxy.release()->as_context(), data_ptr.get_deleter());
   } else {
     replace_context(storage, count, &c10::refcounted_deleter);
   }
@@ -92,10 +93,11 @@ class AliasStorage final : public c10::StorageImpl {
   }
 };
 
-// A write through an alias would reach the other lazy clones, so the source parts from them first.
+// A write through an alias would reach the other copy-on-write holders, so the source parts from
+// them first.
 std::unique_lock<std::mutex> lock_for_sharing(const c10::Storage& source) {
   std::unique_lock lock(mutex_for(Lock::Ownership));
-  while (is_lazy(source)) {
+  while (is_cow(source)) {
     lock.unlock();
     materialize(source);
     lock.lock();
@@ -228,6 +230,28 @@ bool make_exclusive(const c10::Storage& storage) {
 void with_shared_bytes(const c10::Storage& storage, c10::function_ref<void(SharedBytes&)> visit) {
   const std::lock_guard lock(mutex_for(Lock::Ownership));
   if (Count* count = find_count(storage.data_ptr())) visit(bytes_of(*count));
+}
+
+void replace_bytes(const c10::Storage& storage, c10::DataPtr bytes, size_t nbytes,
+                   const void* expected) {
+  c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
+  std::unique_lock lock(mutex_for(Lock::Ownership));
+  if (impl.data() == expected) {
+    std::swap(impl._mutable_data_ptr_no_checks(), bytes);
+    impl.set_nbytes(nbytes);
+    compat::set_materializer(impl, nullptr);
+  }
+  lock.unlock();
+  if (bytes.get_deleter() == &c10::refcounted_deleter) drop_share(std::move(bytes));
+}
+
+void resize_storage(const c10::Storage& storage, size_t nbytes) {
+  TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+  c10::DataPtr bytes = allocate_to_fill(*allocator_for(storage.device()), nbytes);
+  if (const size_t kept = std::min(nbytes, storage.nbytes()); kept > 0 && storage.data()) {
+    std::memcpy(bytes.get(), storage.data(), kept);
+  }
+  replace_bytes(storage, std::move(bytes), nbytes, storage.data());
 }
 
 }  // namespace unimem

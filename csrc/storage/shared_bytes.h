@@ -15,8 +15,8 @@
 #include <array>
 #include <vector>
 
-#include "base/extent.h"
-#include "pool/attachments.h"
+#include "base/byte_range.h"
+#include "pool/mapping_slots.h"
 
 namespace unimem {
 
@@ -39,12 +39,12 @@ struct SharedBytes {
   };
 
   std::unique_ptr<void, c10::DeleterFnPtr> original;
-  Attachments attachments = {};  // After `original`, so that it dies first.
-  size_t mapped_bytes = 0;       // How many of them a GPU's queued kernels may be using.
+  MappingSlots mappings = {};  // After `original`, so that it dies first.
+  size_t mapped_bytes = 0;     // How many of them a GPU's queued kernels may be using.
   std::shared_ptr<Watchers> watchers = {};
   std::atomic<bool> follows_versions{false};  // Whether the watchers do.
   std::array<Owner, 4> storages = {};         // As many as there was room for.
-  bool in_a_file = false;                     // See is_lazy_in_a_file().
+  bool in_a_file = false;                     // See is_cow_in_a_file().
   bool exported = false;                      // A pointer to them has left torch,
   bool exported_from_device = false;  // and by way of a unimem tensor, so no CPU storage shows it.
 };
@@ -100,5 +100,15 @@ void ensure_record(const c10::Storage& storage);
 
 // Calls `visit` with the lock held, unless the bytes were never shared.
 void with_shared_bytes(const c10::Storage& storage, c10::function_ref<void(SharedBytes&)> visit);
+
+// Gives a storage other bytes. See Note [Storages own the bytes, not each other].
+
+// Lets go of the old ones, without first copying them should they be copy-on-write. If they are no
+// longer at `expected`, another thread was first, and it is `bytes` that go.
+void replace_bytes(const c10::Storage& storage, c10::DataPtr bytes, size_t nbytes,
+                   const void* expected);
+
+// Gives a unimem storage new bytes, which start with its old values.
+void resize_storage(const c10::Storage& storage, size_t nbytes);
 
 }  // namespace unimem

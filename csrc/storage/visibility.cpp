@@ -5,7 +5,7 @@
 #include "base/compat.h"
 #include "base/pending.h"
 #include "storage/shared_bytes.h"
-#include "storage/stand_in.h"
+#include "storage/shared_memory.h"
 
 namespace unimem {
 namespace {

@@ -92,7 +92,7 @@ struct Watchers {
     prune_at = 2 * results.size() + 4;
   }
 
-  Witness take_results(const c10::Storage& writer, Extent written) {
+  Witness take_results(const c10::Storage& writer, ByteRange written) {
     const auto begin = reinterpret_cast<uintptr_t>(written.begin);
     const auto end = reinterpret_cast<uintptr_t>(written.end);
     Witness found = Witness::None;
@@ -123,15 +123,15 @@ struct Watchers {
 
 void watch(const WatchedMove& move) {
   const bool to_host = move.result.device_type() == c10::kCPU, meant = flags::sharing_is_meant;
-  if (move.extent.size() == 0 || (meant && !to_host)) return;
+  if (move.range.size() == 0 || (meant && !to_host)) return;
   with_shared_bytes(move.result, [&](SharedBytes& bytes) {
     if (!bytes.watchers) bytes.watchers = std::make_shared<Watchers>();
     Watchers& all = *bytes.watchers;
     all.prune();
     all.results.emplace(
-        std::pair<int, uintptr_t>(std::bit_width(move.extent.size()),
-                                  reinterpret_cast<uintptr_t>(move.extent.begin)),
-        Watchers::Result{move.result.getWeakStorageImpl(), move.extent.end, move.repeats});
+        std::pair<int, uintptr_t>(std::bit_width(move.range.size()),
+                                  reinterpret_cast<uintptr_t>(move.range.begin)),
+        Watchers::Result{move.result.getWeakStorageImpl(), move.range.end, move.repeats});
     if (meant) return;
     if (!all.origin) {
       all.origin = move.source.getWeakStorageImpl();
@@ -143,7 +143,7 @@ void watch(const WatchedMove& move) {
   });
 }
 
-Witness witness_of_write(const c10::Storage& storage, Extent written,
+Witness witness_of_write(const c10::Storage& storage, ByteRange written,
                          const c10::StorageImpl* unreachable) {
   Witness found = Witness::None;
   if (written.size() == 0) return found;

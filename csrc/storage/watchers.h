@@ -7,7 +7,7 @@
 
 #include <c10/core/TensorImpl.h>
 
-#include "base/extent.h"
+#include "base/byte_range.h"
 
 namespace unimem {
 
@@ -23,7 +23,7 @@ enum class Witness {
 struct WatchedMove {
   const c10::Storage& source;
   const c10::Storage& result;
-  Extent extent;
+  ByteRange range;
   bool repeats;  // Several elements lie at one address.
   const c10::VariableVersion& version;
 };
@@ -33,7 +33,7 @@ void watch(const WatchedMove& move);
 
 // For a device write to `written`. Each witness is reported once. `unreachable` is a storage that
 // lives on, but that the program cannot look at.
-Witness witness_of_write(const c10::Storage& storage, Extent written,
+Witness witness_of_write(const c10::Storage& storage, ByteRange written,
                          const c10::StorageImpl* unreachable);
 
 // Says that `version` is about to move on by one, for another reason than a host write.

@@ -6,7 +6,7 @@
 
 #include "pool/devices.h"
 #include "storage/shared_bytes.h"
-#include "tensor/layouts.h"
+#include "tensor/parts.h"
 
 namespace unimem {
 

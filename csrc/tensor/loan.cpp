@@ -4,10 +4,10 @@
 #include "engines/native_results.h"
 #include "engines/queue.h"
 #include "pool/allocators.h"
-#include "storage/lazy_copy.h"
-#include "storage/reallocation.h"
+#include "storage/copy_on_write.h"
+#include "storage/shared_bytes.h"
 #include "storage/visibility.h"
-#include "tensor/extents.h"
+#include "tensor/parts.h"
 
 namespace unimem {
 namespace {
@@ -104,8 +104,9 @@ Loan::LentStorage& Loan::lend_storage(const c10::Storage& owner, size_t itemsize
 }
 
 Loan::LentStorage& Loan::lend_to_cpu(const c10::Storage& owner) {
-  // If the kernel writes although its schema does not say so, a lazy alias copies by itself.
-  c10::Storage alias = term_ == Term::Open ? c10::Storage() : lazy_copy_if_lazy(owner, c10::kCPU);
+  // If the kernel writes although its schema does not say so, a copy-on-write alias copies by
+  // itself.
+  c10::Storage alias = term_ == Term::Open ? c10::Storage() : another_cow_holder(owner, c10::kCPU);
   if (!alias && term_ == Term::TorchKernel && !is_shared(owner) && !owner.device().is_cpu()) {
     return borrow(owner, {const_cast<void*>(owner.data()), 0}, host_allocator(), owner.resizable());
   }
@@ -156,7 +157,7 @@ void Loan::finish(Outcome outcome) {
     // torch sets a new shape before it finds the bytes for it. An owner whose alias could not grow
     // keeps its old shape, and stays safe to use.
     if (outcome == Outcome::Threw && is_half_resized(lent.alias)) continue;
-    if (was_changed(lent)) become(lent.owner, rebuild_on(lent.alias, lent.owner.device()));
+    if (was_changed(lent)) become(lent.owner, take_back_alias(lent.alias, lent.owner.device()));
   }
 }
 
@@ -166,7 +167,7 @@ void Loan::keep_host_away() {
   if (!safe) const queue::Launch users_kernels(*engine_);
   for (const LentStorage& lent : storages_) {
     if (lent.stage || !safe) continue;
-    if (is_lazy(lent.owner)) queue::keep_lazy(lent.owner);
+    if (is_cow(lent.owner)) queue::keep_cow(lent.owner);
     safe = guard_from_host(lent.owner, lent.written || term_ == Term::OtherKernel);
   }
   if (!safe) queue::fence();
@@ -179,7 +180,7 @@ void Loan::settle_storage(LentStorage& lent) {
   c10::DataPtr grown = lent.alias.set_data_ptr({nullptr, device_});
   lent.alias.set_data_ptr_noswap({grown.get(), device_});
   if (engine_) {
-    replace_bytes(lent.owner, bring_home(*engine_, std::move(grown), nbytes, device), nbytes,
+    replace_bytes(lent.owner, take_back_bytes(*engine_, std::move(grown), nbytes, device), nbytes,
                   /*expected=*/lent.owner.data());
   } else {
     grown.unsafe_set_device(device);
@@ -202,17 +203,17 @@ at::Tensor Loan::take_back(at::Tensor result, c10::Device device) {
   if (!result.defined()) return result;
   if (const LentTensor* lent = tensors_.find(result.unsafeGetTensorImpl())) return lent->owner;
   if (device.is_cpu() || !has_plain_bytes(result) || result.device() != device_) return result;
-  if (!is_sole_holder(result)) return rebuild_on(result, device);
+  if (!is_sole_holder(result)) return take_back_alias(result, device);
   if (engine_) {
     c10::StorageImpl& storage = *result.storage().unsafeGetStorageImpl();
     storage.set_data_ptr_noswap(
-        bring_home(*engine_, std::move(storage.mutable_data_ptr()), storage.nbytes(), device));
+        take_back_bytes(*engine_, std::move(storage.mutable_data_ptr()), storage.nbytes(), device));
   }
   retag_in_place_unsafe(result, device);
   return result;
 }
 
-at::Tensor Loan::rebuild_on(const at::Tensor& native, c10::Device device) {
+at::Tensor Loan::take_back_alias(const at::Tensor& native, c10::Device device) {
   size_t offset = 0;
   at::Tensor result = alias_on(native, device, [&](const c10::Storage& bytes) {
     if (const LentStorage* lent = storages_.find(bytes.unsafeGetStorageImpl())) {
@@ -222,14 +223,48 @@ at::Tensor Loan::rebuild_on(const at::Tensor& native, c10::Device device) {
     if (tensors_.size() == 0 && spares_) {  // Operands were lent to be read, if at all.
       if (auto* owner = spares_->owner_of(bytes, first_spare_)) return another_reference(owner);
     }
-    c10::Storage owner = engine_          ? bring_home(*engine_, bytes, device)
-                         : is_lazy(bytes) ? lazy_copy(bytes, device)
-                                          : share_storage(bytes, device);
+    c10::Storage owner = engine_         ? take_back_bytes(*engine_, bytes, device)
+                         : is_cow(bytes) ? cow_copy(bytes, device)
+                                         : share_storage(bytes, device);
     // Recorded, so that results which view one buffer still do afterwards.
     return storages_.add({std::move(owner), bytes, bytes.data()}).owner;
   });
   shift_offset(result, -static_cast<int64_t>(offset));
   return result;
+}
+
+std::vector<at::Tensor> lend_all(Loan& loan, const std::vector<at::Tensor>& tensors,
+                                 const std::unordered_set<size_t>& returned) {
+  const Engine* engine = loan.engine();
+  for (const at::Tensor& tensor : tensors) {
+    TORCH_CHECK_TYPE(on_unimem(tensor), "lend() takes unimem tensors, and got one on ",
+                     tensor.device(), ". Move it with .to(\"unimem\"), which copies nothing.");
+    TORCH_CHECK_TYPE(is_dense(tensor) && has_plain_bytes(tensor),
+                     "lend() takes plain dense tensors. Lend the tensors inside this one.");
+    TORCH_CHECK_TYPE(!engine || engine->supports(tensor.scalar_type()), "The engine lacks ",
+                     tensor.scalar_type(), ". Convert the tensor, or pass engine=\"cpu\".");
+    // The kernel takes a raw pointer, and a write through it must not reach a copy-on-write twin.
+    materialize(tensor.storage());
+  }
+  std::vector<at::Tensor> aliases;
+  for (const at::Tensor& tensor : tensors) {
+    const bool tracked = engine || returned.contains(aliases.size());
+    aliases.push_back(tracked ? loan.lend(tensor, /*written=*/true)
+                              : shared_alias(tensor, c10::kCPU));
+  }
+  return aliases;
+}
+
+std::vector<at::Tensor> take_back_all(Loan& loan, const std::vector<at::Tensor>& results,
+                                      c10::Device device) {
+  std::vector<at::Tensor> taken;
+  ska::flat_hash_map<const void*, at::Tensor> seen;
+  for (const at::Tensor& result : results) {
+    at::Tensor& ours = seen[result.unsafeGetTensorImpl()];
+    if (!ours.defined()) ours = loan.take_back(result, device);
+    taken.push_back(ours);
+  }
+  return taken;
 }
 
 }  // namespace unimem

@@ -8,12 +8,66 @@
 #pragma once
 
 #include <ATen/core/IListRef.h>
+#include <ATen/core/Tensor.h>
+#include <c10/util/SmallVector.h>
+#include <c10/util/flat_hash_map.h>
 
-#include "tensor/loan_table.h"
+#include <unordered_set>
+
 #include "tensor/spare_aliases.h"
 #include "tensor/staging.h"
 
 namespace unimem {
+
+// Pairs of an owner and its alias, found by either one. Hashed once it is long, since one op can
+// bring thousands of operands.
+template <typename Entry>
+class LoanTable {
+ public:
+  Entry* find(const void* owner_or_alias) {
+    if (index_) {
+      const auto found = index_->find(owner_or_alias);
+      return found == index_->end() ? nullptr : &entries_[found->second];
+    }
+    for (Entry& entry : entries_) {
+      if (entry.owner_key() == owner_or_alias || entry.alias_key() == owner_or_alias) return &entry;
+    }
+    return nullptr;
+  }
+
+  Entry& add(Entry entry) {
+    entries_.push_back(std::move(entry));
+    if (entries_.size() > kLongestScan) {
+      if (!index_) index_.emplace();
+      for (; indexed_ < entries_.size(); ++indexed_) {
+        index_->emplace(entries_[indexed_].owner_key(), indexed_);
+        index_->emplace(entries_[indexed_].alias_key(), indexed_);
+      }
+    }
+    return entries_.back();
+  }
+
+  size_t size() const { return entries_.size(); }
+  Entry& operator[](size_t position) { return entries_[position]; }
+  auto begin() { return entries_.begin(); }
+  auto end() { return entries_.end(); }
+
+ private:
+  static constexpr size_t kLongestScan = 16;
+
+  c10::SmallVector<Entry, 4> entries_;
+  std::optional<ska::flat_hash_map<const void*, size_t>> index_;
+  size_t indexed_ = 0;
+};
+
+struct LentTensor {
+  at::Tensor owner;
+  at::Tensor alias;
+  bool written;
+
+  const void* owner_key() const { return owner.unsafeGetTensorImpl(); }
+  const void* alias_key() const { return alias.unsafeGetTensorImpl(); }
+};
 
 class Loan {
  public:
@@ -75,7 +129,7 @@ class Loan {
   void keep_host_away();
   void settle_storage(LentStorage& lent);
   bool was_changed(const LentTensor& lent);
-  at::Tensor rebuild_on(const at::Tensor& native, c10::Device device);
+  at::Tensor take_back_alias(const at::Tensor& native, c10::Device device);
 
   Engine* const engine_;
   const c10::Device device_;
@@ -85,5 +139,17 @@ class Loan {
   LoanTable<LentStorage> storages_;
   LoanTable<LentTensor> tensors_;
 };
+
+// An open loan's two ends, for lend() and for compiled graphs.
+
+// Aliases that may be written. `returned` has the positions of those that a result may view. On the
+// cpu engine the loan does not keep the others alive.
+std::vector<at::Tensor> lend_all(Loan& loan, const std::vector<at::Tensor>& tensors,
+                                 const std::unordered_set<size_t>& returned);
+
+// Native results as tensors on `device`. Those that are, or view, each other or an operand still do
+// afterwards. See Note [A retag looks unshared].
+std::vector<at::Tensor> take_back_all(Loan& loan, const std::vector<at::Tensor>& results,
+                                      c10::Device device);
 
 }  // namespace unimem

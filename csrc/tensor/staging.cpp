@@ -4,15 +4,15 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include "base/audit.h"
-#include "engines/addresses.h"
 #include "engines/engine.h"
+#include "engines/locate.h"
 #include "engines/native_results.h"
 #include "engines/queue.h"
 #include "pool/allocators.h"
 #include "pool/pages.h"
 #include "pool/pool.h"
-#include "storage/lazy_copy.h"
-#include "storage/reallocation.h"
+#include "storage/copy_on_write.h"
+#include "storage/shared_bytes.h"
 #include "storage/visibility.h"
 #include "tensor/alias.h"
 
@@ -53,7 +53,7 @@ void rehome(const c10::Storage& storage) {
   forget_file_pages(old.data(), nbytes);  // The file stays mapped while any weight is in it.
 }
 
-c10::Storage copy_home(Engine& engine, const c10::Storage& native, c10::Device device) {
+c10::Storage copy_back(Engine& engine, const c10::Storage& native, c10::Device device) {
   const size_t nbytes = native.nbytes();
   const c10::Storage home(c10::Storage::use_byte_size_t(), nbytes, allocator_for(device), true);
   audit::note_unstoppable_copy("result born in the engine's own memory", nbytes);
@@ -75,7 +75,7 @@ std::optional<NativeBytes> bring_within_reach(Engine& engine, const c10::Storage
                                               size_t itemsize) {
   take_over(storage);
   if (const auto found = locate(engine, storage, itemsize)) return found;
-  if (is_lazy(storage)) {
+  if (is_cow(storage)) {
     materialize(storage, kRehomed);
   } else if (is_held_alone(storage) && !pool::heap_of(storage.data()) &&
              engine.facts().maps_host_memory) {
@@ -121,24 +121,24 @@ c10::Allocator* refusing_allocator() {
   return allocator;
 }
 
-c10::DataPtr bring_home(Engine& engine, c10::DataPtr native, size_t nbytes, c10::Device device) {
+c10::DataPtr take_back_bytes(Engine& engine, c10::DataPtr native, size_t nbytes,
+                             c10::Device device) {
   if (!native.get() || nbytes == 0) return {nullptr, device};
   if (void* block = pool_address(native)) {
     native.release_context();
     return {block, block, &pool::free, device};
   }
   const c10::Storage holder(c10::Storage::use_byte_size_t(), nbytes, std::move(native));
-  return std::move(bring_home(engine, holder, device).mutable_data_ptr());
+  return std::move(take_back_bytes(engine, holder, device).mutable_data_ptr());
 }
 
-c10::Storage bring_home(Engine& engine, const c10::Storage& native, c10::Device device) {
+c10::Storage take_back_bytes(Engine& engine, const c10::Storage& native, c10::Device device) {
   if (!native.data() || native.nbytes() == 0) {
     return {c10::Storage::use_byte_size_t(), 0, allocator_for(device), /*resizable=*/true};
   }
   void* address = pool_address(native.data_ptr());
   if (!address) address = engine.host_address(native);
-  return address ? adopt_native(engine, native, address, device)
-                 : copy_home(engine, native, device);
+  return address ? wrap_native(engine, native, address, device) : copy_back(engine, native, device);
 }
 
 }  // namespace unimem

@@ -42,8 +42,9 @@ c10::Allocator* refusing_allocator();
 
 // Bytes that a kernel allocated, as bytes on `device`. They are copied only if they are neither the
 // pool's nor visible to the host.
-c10::DataPtr bring_home(Engine& engine, c10::DataPtr native, size_t nbytes, c10::Device device);
+c10::DataPtr take_back_bytes(Engine& engine, c10::DataPtr native, size_t nbytes,
+                             c10::Device device);
 // The same for a storage that has other holders.
-c10::Storage bring_home(Engine& engine, const c10::Storage& native, c10::Device device);
+c10::Storage take_back_bytes(Engine& engine, const c10::Storage& native, c10::Device device);
 
 }  // namespace unimem

@@ -1,6 +1,6 @@
 // The mappers and their driver bindings, without torch, for ctypes.
 #include "engines/cuda/mapper.h"
-#include "engines/metal/mapper.h"
+#include "engines/mps/mapper.h"
 #include "engines/regions.h"
 #include "engines/xpu/mapper.h"
 
@@ -28,7 +28,7 @@ Opened* open_driver(const std::string& kind, const std::string& library) {
     return open_with<XpuMapper>(drivers::LevelZero(drivers::torch_xpu_context(library), library));
   }
   const drivers::Metal metal(reinterpret_cast<void*>(1), library);
-  return new Opened{std::make_unique<MetalMapper>(metal), metal.has_unified_memory()};
+  return new Opened{std::make_unique<MpsMapper>(metal), metal.has_unified_memory()};
 }
 
 std::string error;
@@ -72,7 +72,7 @@ void harness_release(std::shared_ptr<Mapping>* mapping) {
 }
 
 size_t harness_metal_working_set(Opened* opened) {
-  return static_cast<MetalMapper&>(*opened->mapper).driver().working_set();
+  return static_cast<MpsMapper&>(*opened->mapper).driver().working_set();
 }
 
 bool harness_xpu_float64(Opened* opened) {
@@ -80,6 +80,6 @@ bool harness_xpu_float64(Opened* opened) {
 }
 
 void* harness_metal_contents(Opened* opened, void* buffer) {
-  return static_cast<MetalMapper&>(*opened->mapper).driver().shared_contents(buffer);
+  return static_cast<MpsMapper&>(*opened->mapper).driver().shared_contents(buffer);
 }
 }

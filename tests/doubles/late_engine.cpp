@@ -21,7 +21,7 @@
 namespace {
 
 using torch::jit::Stack;
-using unimem::Extent;
+using unimem::ByteRange;
 
 enum class Kind {
   Buffers,   // As Metal: handles with offsets, results that the host can see, no float64.
@@ -29,7 +29,7 @@ enum class Kind {
 };
 
 struct Twin {
-  Extent range;
+  ByteRange range;
   int file;
 };
 std::mutex twins_mutex;
@@ -53,7 +53,7 @@ class TwinMapper final : public unimem::Mapper {
 
   // Private memory cannot be mapped twice, so a segment is moved into a file first. Others' memory
   // cannot be moved, and keeps its address.
-  std::optional<Region> map(Extent range) override {
+  std::optional<Region> map(ByteRange range) override {
     if (kind_ == Kind::Refusing) return std::nullopt;
     void* first = const_cast<char*>(range.begin);
     const size_t size = range.size();
@@ -70,7 +70,7 @@ class TwinMapper final : public unimem::Mapper {
     return Region{second, true};
   }
 
-  void unmap(Extent range, void* second) override {
+  void unmap(ByteRange range, void* second) override {
     const std::lock_guard lock(twins_mutex);
     if (const auto twin = twins.extract(second)) {
       munmap(second, range.size());

@@ -13,7 +13,7 @@ HERE = Path(__file__).parent
 
 def environment(mode, machine):
     """Build the simulated GPU, and return the variables under which a process finds it."""
-    headers = [HERE / "machine.h", ROOT / "csrc/base/library.h", ROOT / "csrc/bridge/values.h"]
+    headers = [HERE / "machine.h", ROOT / "csrc/base/library.h", ROOT / "csrc/bridge/arguments.h"]
     packages = Path(sysconfig.get_path("purelib"))
     flags = ["-O2", f"-isystem{packages / 'nvidia/cu13/include'}", "-Wl,-soname,libcuda.so.1"]
     sources = [HERE / f"{name}.cpp" for name in ("machine", "cuda", "cudnn", "plain_calls")]

@@ -16,7 +16,7 @@
 #include <map>
 
 #include "base/library.h"
-#include "bridge/values.h"
+#include "bridge/arguments.h"
 #include "machine.h"
 
 namespace {

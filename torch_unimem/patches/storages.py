@@ -55,11 +55,11 @@ def _save_and_load_in_place() -> None:
 
     @functools.wraps(stock_address)
     def data_ptr(self: torch.UntypedStorage) -> Any:
-        return (_is_being_saved() and _C.lazy_address(self)) or stock_address(self)
+        return (_is_being_saved() and _C.cow_address(self)) or stock_address(self)
 
     @functools.wraps(stock_write)
     def write_file(self: torch.UntypedStorage, *args: Any) -> Any:
-        ours = self.device.type == "unimem" or _C.lazy_address(self)
+        ours = self.device.type == "unimem" or _C.cow_address(self)
         return stock_write(_C.storage_to_read(self) if ours else self, *args)
 
     @functools.wraps(stock_read)

@@ -15,7 +15,7 @@ class CudaMapper final : public Mapper {
 
   Rules rules() const override { return {.sees_all_memory = facts_.coherent}; }
 
-  std::optional<Region> map(Extent range) override {
+  std::optional<Region> map(ByteRange range) override {
     void* base = const_cast<char*>(range.begin);
     const bool ours = !driver_->is_covered(base, range.size());  // Pinned memory is mapped already.
     if (ours && !(facts_.can_register && driver_->register_range(base, range.size()))) {
@@ -26,7 +26,7 @@ class CudaMapper final : public Mapper {
     return std::nullopt;
   }
 
-  void unmap(Extent range, void*) override {
+  void unmap(ByteRange range, void*) override {
     driver_->unregister_range(const_cast<char*>(range.begin));
   }
 

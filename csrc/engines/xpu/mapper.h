@@ -16,12 +16,12 @@ class XpuMapper final : public Mapper {
 
   Rules rules() const override { return {.granule = base_page_size()}; }
 
-  std::optional<Region> map(Extent range) override {
+  std::optional<Region> map(ByteRange range) override {
     void* pages = const_cast<char*>(range.begin);
     return driver_.map(pages, range.size()) ? std::optional(Region{pages, true}) : std::nullopt;
   }
 
-  void unmap(Extent, void* pages) override { driver_.unmap(pages); }
+  void unmap(ByteRange, void* pages) override { driver_.unmap(pages); }
 
  private:
   const drivers::LevelZero driver_;

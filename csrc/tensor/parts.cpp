@@ -1,12 +1,35 @@
-#include "tensor/extents.h"
+#include "tensor/parts.h"
 
+#include <ATen/SparseCsrTensorImpl.h>
 #include <ATen/SparseTensorImpl.h>
-
-#include "tensor/layouts.h"
 
 namespace unimem {
 
-Extent extent_of(const at::Tensor& part) {
+bool has_plain_bytes(const at::Tensor& tensor) {
+  using c10::DispatchKey;
+  constexpr c10::DispatchKeySet wrappers(
+      {DispatchKey::Python, DispatchKey::Functionalize, DispatchKey::FuncTorchGradWrapper,
+       DispatchKey::FuncTorchBatched, DispatchKey::Batched, DispatchKey::BatchedNestedTensor,
+       DispatchKey::MkldnnCPU});
+  return !tensor.key_set().has_any(wrappers);
+}
+
+void for_each_part(const at::Tensor& tensor, c10::function_ref<void(const at::Tensor&)> visit) {
+  if (tensor.is_sparse()) {
+    const auto& coo = impl_as<at::SparseTensorImpl>(tensor);
+    visit(coo.indices());
+    visit(coo.values());
+  } else if (is_compressed(tensor)) {
+    const auto& csr = impl_as<at::SparseCsrTensorImpl>(tensor);
+    visit(csr.compressed_indices());
+    visit(csr.plain_indices());
+    visit(csr.values());
+  } else {
+    visit(tensor);
+  }
+}
+
+ByteRange byte_range_of(const at::Tensor& part) {
   const auto* base = static_cast<const char*>(part.storage().data());
   if (!base || part.numel() == 0) return {};
   const auto available = static_cast<int64_t>(part.storage().nbytes());
@@ -58,10 +81,9 @@ std::vector<ByteLayout> byte_layouts(const at::Tensor& tensor) {
                    "own to compare. Pass the plain tensors inside it.");
   std::vector<ByteLayout> layouts;
   for_each_part(tensor, [&](const at::Tensor& part) {
-    const Extent extent = extent_of(part);
-    if (extent.begin >= extent.end) return;
-    ByteLayout layout{
-        reinterpret_cast<uintptr_t>(extent.begin), 1, {extent.end - extent.begin}, {1}};
+    const ByteRange range = byte_range_of(part);
+    if (range.begin >= range.end) return;
+    ByteLayout layout{reinterpret_cast<uintptr_t>(range.begin), 1, {range.end - range.begin}, {1}};
     if (!part.is_nested() && !part.is_non_overlapping_and_dense()) {
       layout.itemsize = part.itemsize();
       layout.sizes = part.sizes().vec();

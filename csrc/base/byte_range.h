@@ -6,15 +6,15 @@
 namespace unimem {
 
 // A range of addresses.
-struct Extent {
+struct ByteRange {
   const char* begin = nullptr;
   const char* end = nullptr;
 
   size_t size() const { return end - begin; }
-  bool overlaps(const Extent& other) const {
+  bool overlaps(const ByteRange& other) const {
     return std::max(begin, other.begin) < std::min(end, other.end);
   }
-  bool contains(const Extent& other) const { return begin <= other.begin && other.end <= end; }
+  bool contains(const ByteRange& other) const { return begin <= other.begin && other.end <= end; }
 };
 
 }  // namespace unimem

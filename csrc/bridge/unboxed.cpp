@@ -28,11 +28,10 @@
 #include "base/audit.h"
 #include "base/library.h"
 #include "bridge/bridge.h"
-#include "bridge/host_autocast.h"
 #include "engines/queue.h"
 #include "move/shared_writes.h"
 #include "pool/allocators.h"
-#include "storage/deferred_copy.h"
+#include "storage/copy_on_write.h"
 #include "tensor/loan.h"
 
 namespace unimem {
@@ -49,7 +48,7 @@ struct ShortCut {
     if (operands++ == 0) device = impl.device();
     if ((impl.key_set() | harmless) != harmless || impl.device() != device) return false;
     if (follows_versions(impl.unsafe_storage())) warn_of_host_write(op, operand);
-    return !is_lazy(impl.unsafe_storage());
+    return !is_cow(impl.unsafe_storage());
   }
   bool allows(const at::ITensorListRef& list) {
     return std::all_of(list.begin(), list.end(), [&](const at::Tensor& operand) {
@@ -75,10 +74,10 @@ const auto& to_read(Loan&, const auto& other) {
 }
 
 template <typename Op, typename Signature = typename Op::schema>
-struct Hot;
+struct Unboxed;
 
 template <typename Op, typename... Parameters>
-struct Hot<Op, at::Tensor(Parameters...)> {
+struct Unboxed<Op, at::Tensor(Parameters...)> {
   static at::Tensor call(c10::DispatchKeySet keys, Parameters... arguments) {
     ShortCut cut{Op::name};
     if (!queue::chosen_engine() && (cut.allows(arguments) && ...) && cut.operands > 0 &&
@@ -106,19 +105,19 @@ struct Hot<Op, at::Tensor(Parameters...)> {
 };
 
 template <typename... Ops>
-void register_hot() {
-  (Hot<Ops>::add_to(kernels_for("aten", c10::DispatchKey::PrivateUse1)), ...);
+void register_unboxed() {
+  (Unboxed<Ops>::add_to(kernels_for("aten", c10::DispatchKey::PrivateUse1)), ...);
 }
 
 }  // namespace
 
-void register_hot_ops() {
+void register_unboxed_ops() {
   namespace ops = at::_ops;
-  register_hot<ops::add_Tensor, ops::sub_Tensor, ops::mul_Tensor, ops::div_Tensor, ops::neg,
-               ops::exp, ops::sqrt, ops::rsqrt, ops::pow_Tensor_Scalar, ops::relu, ops::gelu,
-               ops::silu, ops::tanh, ops::sigmoid, ops::sum_dim_IntList, ops::mean_dim, ops::argmax,
-               ops::_softmax, ops::_log_softmax, ops::mm, ops::bmm, ops::addmm, ops::cat,
-               ops::index_select>();
+  register_unboxed<ops::add_Tensor, ops::sub_Tensor, ops::mul_Tensor, ops::div_Tensor, ops::neg,
+                   ops::exp, ops::sqrt, ops::rsqrt, ops::pow_Tensor_Scalar, ops::relu, ops::gelu,
+                   ops::silu, ops::tanh, ops::sigmoid, ops::sum_dim_IntList, ops::mean_dim,
+                   ops::argmax, ops::_softmax, ops::_log_softmax, ops::mm, ops::bmm, ops::addmm,
+                   ops::cat, ops::index_select>();
 }
 
 }  // namespace unimem

@@ -8,9 +8,9 @@ namespace unimem {
 
 // Wraps whole pages as buffers. Metal orders kernels only within one buffer, but two buffers share
 // bytes only if those are foreign memory, where every op finishes before it returns.
-class MetalMapper final : public Mapper {
+class MpsMapper final : public Mapper {
  public:
-  explicit MetalMapper(drivers::Metal driver) : driver_(driver) {}
+  explicit MpsMapper(drivers::Metal driver) : driver_(driver) {}
 
   const drivers::Metal& driver() const { return driver_; }
 
@@ -19,12 +19,12 @@ class MetalMapper final : public Mapper {
         .granule = base_page_size(), .overlap = Overlap::Allowed, .handles_are_addresses = false};
   }
 
-  std::optional<Region> map(Extent range) override {
+  std::optional<Region> map(ByteRange range) override {
     void* buffer = driver_.wrap(const_cast<char*>(range.begin), range.size());
     return buffer ? std::optional(Region{buffer, true}) : std::nullopt;
   }
 
-  void unmap(Extent, void* buffer) override { driver_.release(buffer); }
+  void unmap(ByteRange, void* buffer) override { driver_.release(buffer); }
 
  private:
   const drivers::Metal driver_;

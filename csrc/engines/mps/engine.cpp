@@ -7,7 +7,7 @@
 
 #include <mutex>
 
-#include "engines/metal/mapper.h"
+#include "engines/mps/mapper.h"
 #include "engines/registry.h"
 #include "engines/torch_gpu.h"
 
@@ -22,15 +22,15 @@ void* torchs_metal_device() {
 #endif
 }
 
-EngineFacts metal_facts(const drivers::Metal& gpu) {
+EngineFacts mps_facts(const drivers::Metal& gpu) {
   return {gpu.has_unified_memory(), gpu.has_unified_memory(), true, "", gpu.working_set()};
 }
 
-class MetalEngine final : public TorchGpuEngine {
+class MpsEngine final : public TorchGpuEngine {
  public:
-  MetalEngine() : TorchGpuEngine({c10::kMPS, 0}), mapper_(drivers::Metal(torchs_metal_device())) {}
+  MpsEngine() : TorchGpuEngine({c10::kMPS, 0}), mapper_(drivers::Metal(torchs_metal_device())) {}
 
-  EngineFacts facts() const override { return metal_facts(mapper_.driver()); }
+  EngineFacts facts() const override { return mps_facts(mapper_.driver()); }
   Mapper& mapper() override { return mapper_; }
 
   bool supports(c10::ScalarType dtype) const override {
@@ -60,15 +60,15 @@ class MetalEngine final : public TorchGpuEngine {
   bool idle() override { return Engine::idle(); }  // An MPS stream cannot be queried.
 
  private:
-  MetalMapper mapper_;
+  MpsMapper mapper_;
   // torch's synchronize commits the command buffer outside the stream's serial queue.
   std::recursive_mutex mutex_;
 };
 
 }  // namespace
 
-extern const GpuKind kMetalKind{
-    c10::kMPS, [](c10::DeviceIndex) { return metal_facts(drivers::Metal(torchs_metal_device())); },
-    [](c10::DeviceIndex) -> Engine* { return new MetalEngine(); }};
+extern const GpuKind kMpsKind{
+    c10::kMPS, [](c10::DeviceIndex) { return mps_facts(drivers::Metal(torchs_metal_device())); },
+    [](c10::DeviceIndex) -> Engine* { return new MpsEngine(); }};
 
 }  // namespace unimem

@@ -1,4 +1,4 @@
-#include "engines/addresses.h"
+#include "engines/locate.h"
 
 #include <c10/core/Allocator.h>
 
@@ -7,13 +7,12 @@
 #include "engines/queue.h"
 #include "pool/allocators.h"
 #include "pool/pool.h"
-#include "storage/deferred_copy.h"
-#include "storage/lazy_records.h"
+#include "storage/copy_on_write.h"
 
 namespace unimem {
 namespace {
 
-using Visit = c10::function_ref<void(Extent, Attachments&)>;
+using Visit = c10::function_ref<void(ByteRange, MappingSlots&)>;
 
 Regions& regions_of(Engine& engine) {
   static auto& all = *new std::map<Engine*, Regions>();
@@ -30,7 +29,7 @@ void warn_if_past_working_set(Engine& engine, size_t mapped) {
                   "abort the GPU's work. Use a smaller model or dtype, or engine=\"cpu\".");
 }
 
-std::shared_ptr<Mapping> map_for(Engine& engine, Extent bytes) {
+std::shared_ptr<Mapping> map_for(Engine& engine, ByteRange bytes) {
   if (engine.mapper().rules().sees_all_memory) {
     return std::make_shared<Mapping>(bytes.begin, const_cast<char*>(bytes.begin), true);
   }
@@ -47,18 +46,18 @@ std::shared_ptr<Mapping> map_for(Engine& engine, Extent bytes) {
 // `with_owner` visits whatever owns the bytes at `address`, or returns false. The result is null
 // then, and otherwise lives as long as those bytes.
 const Mapping* mapping_of(Engine& engine, c10::function_ref<bool(Visit)> with_owner) {
-  Extent extent;
+  ByteRange range;
   const void* mapping = nullptr;
-  const bool owned = with_owner([&](Extent bytes, Attachments& attachments) {
-    extent = bytes;
-    mapping = attachments.find(&engine);
+  const bool owned = with_owner([&](ByteRange bytes, MappingSlots& mappings) {
+    range = bytes;
+    mapping = mappings.find(&engine);
     // From here on the pool leaves the segment's pages alone, as a mapping needs it to.
-    if (!mapping) attachments.add(nullptr, std::make_shared<bool>());
+    if (!mapping) mappings.add(nullptr, std::make_shared<bool>());
   });
   if (owned && !mapping) {
     // Registering is slow, so it happens with neither the pool nor the ownership locked.
-    const std::shared_ptr<void> fresh = map_for(engine, extent);
-    with_owner([&](Extent, Attachments& all) { mapping = all.add(&engine, fresh); });
+    const std::shared_ptr<void> fresh = map_for(engine, range);
+    with_owner([&](ByteRange, MappingSlots& all) { mapping = all.add(&engine, fresh); });
   }
   return static_cast<const Mapping*>(mapping);
 }
@@ -71,10 +70,10 @@ const Mapping* mapping_of_record(Engine& engine, const c10::Storage& storage) {
   const auto* data = static_cast<const char*>(storage.data());
   return mapping_of(engine, [&](Visit visit) {
     const auto visit_record = [&](SharedBytes& bytes) {
-      if (!bytes.attachments.find(&engine)) bytes.mapped_bytes = storage.nbytes();
-      visit({data, data + storage.nbytes()}, bytes.attachments);
+      if (!bytes.mappings.find(&engine)) bytes.mapped_bytes = storage.nbytes();
+      visit({data, data + storage.nbytes()}, bytes.mappings);
     };
-    if (is_lazy(storage)) return with_lazy_record(storage, visit_record);
+    if (is_cow(storage)) return with_cow_record(storage, visit_record);
     ensure_record(storage);
     with_shared_bytes(storage, visit_record);
     return true;
@@ -102,8 +101,8 @@ size_t mapped_bytes(Engine& engine) {
   return regions_of(engine).mapped_bytes();
 }
 
-c10::Storage adopt_native(Engine& engine, const c10::Storage& native, void* address,
-                          c10::Device device) {
+c10::Storage wrap_native(Engine& engine, const c10::Storage& native, void* address,
+                         c10::Device device) {
   const auto drop = [](void* storage) { delete static_cast<c10::Storage*>(storage); };
   c10::Storage adopted(c10::Storage::use_byte_size_t(), native.nbytes(),
                        c10::DataPtr(address, new c10::Storage(native), drop, device),
@@ -114,7 +113,7 @@ c10::Storage adopt_native(Engine& engine, const c10::Storage& native, void* addr
       std::make_shared<Mapping>(static_cast<const char*>(address), const_cast<void*>(native.data()),
                                 engine.mapper().rules().handles_are_addresses);
   ensure_record(adopted);
-  with_shared_bytes(adopted, [&](SharedBytes& bytes) { bytes.attachments.add(&engine, mapping); });
+  with_shared_bytes(adopted, [&](SharedBytes& bytes) { bytes.mappings.add(&engine, mapping); });
   return adopted;
 }
 

@@ -9,7 +9,7 @@
 
 namespace unimem {
 
-class Attachments {
+class MappingSlots {
  public:
   bool empty() const { return entries_.empty(); }
 

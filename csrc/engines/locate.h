@@ -20,7 +20,7 @@ size_t mapped_bytes(Engine& engine);
 
 // A storage on `device` that takes over one which a kernel allocated. The host must be able to see
 // that one at `address`.
-c10::Storage adopt_native(Engine& engine, const c10::Storage& native, void* address,
-                          c10::Device device);
+c10::Storage wrap_native(Engine& engine, const c10::Storage& native, void* address,
+                         c10::Device device);
 
 }  // namespace unimem

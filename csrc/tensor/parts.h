@@ -4,6 +4,10 @@
 #include <ATen/core/Tensor.h>
 #include <c10/util/FunctionRef.h>
 
+#include <vector>
+
+#include "base/byte_range.h"
+
 namespace unimem {
 
 inline bool on_unimem(const at::Tensor& tensor) {
@@ -29,5 +33,31 @@ Subclass& impl_as(const at::Tensor& tensor) {
 // Visits the tensors that hold `tensor`'s bytes: its indices and values if it is sparse, else
 // itself.
 void for_each_part(const at::Tensor& tensor, c10::function_ref<void(const at::Tensor&)> visit);
+
+// Where a tensor's bytes lie.
+
+// From the first byte of a part to its last, gaps included.
+ByteRange byte_range_of(const at::Tensor& part);
+
+// Whether a tensor's shape reaches beyond its storage, or its indices and values differ in number.
+bool is_half_resized(const at::Tensor& tensor);
+
+// Whether two elements of a part may lie at one address, as after expand() or unfold().
+bool repeats_elements(const at::Tensor& part);
+
+// The bytes that a copy of `tensor` would write.
+size_t payload_bytes(const at::Tensor& tensor);
+
+// A strided run of elements, in bytes.
+struct ByteLayout {
+  uintptr_t address;
+  size_t itemsize;
+  std::vector<int64_t> sizes;
+  std::vector<int64_t> strides;
+};
+
+// One entry for each non-empty part. Reading it copies nothing, unlike data_ptr() on a
+// copy-on-write tensor.
+std::vector<ByteLayout> byte_layouts(const at::Tensor& tensor);
 
 }  // namespace unimem

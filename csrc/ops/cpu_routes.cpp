@@ -10,9 +10,8 @@
 
 #include "base/audit.h"
 #include "base/flags.h"
-#include "bridge/host_autocast.h"
-#include "bridge/operands.h"
-#include "bridge/values.h"
+#include "bridge/arguments.h"
+#include "bridge/bridge.h"
 #include "engines/engine.h"
 #include "engines/queue.h"
 #include "move/retag.h"
@@ -123,7 +122,7 @@ at::Tensor flatten_indices(const at::Tensor& indices, at::IntArrayRef sizes) {
 
 }  // namespace
 
-void register_routes() {
+void register_cpu_routes() {
   at::native::flatten_indices_stub.set_privateuse1_dispatch_ptr(&flatten_indices);
   at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(&choose_attention);
 
