@@ -8,16 +8,17 @@ import ctypes
 import dataclasses
 import functools
 import os
+import sysconfig
 
-from native import DOUBLES, ROOT, library, torch_flags
+from native import DOUBLES, library, torch_flags
 
-from torch_unimem import _C, set_flags
+from torch_unimem import set_flags
 from torch_unimem.engines import gpus
 
 KINDS = ("buffers", "refusing")
-HEADERS = [ROOT / "csrc" / "engines" / name for name in ("engine.h", "mapper.h")]
-LIBRARY = ctypes.CDLL(library("late", [DOUBLES / "late_engine.cpp"], torch_flags(), HEADERS))
-LIBRARY.late_engine_open.restype = ctypes.c_void_p
+FLAGS = [*torch_flags(), f"-isystem{sysconfig.get_path('include')}"]
+LIBRARY = ctypes.PyDLL(library("late", [DOUBLES / "late_engine.cpp"], FLAGS))
+LIBRARY.late_engine_open.restype = ctypes.py_object
 
 
 opened = []  # The GPUs that this process has opened.
@@ -27,7 +28,7 @@ opened = []  # The GPUs that this process has opened.
 def late_engine(index):
     kind = KINDS.index(os.environ.get("LATE_ENGINE", "buffers"))
     discrete = str(index) in os.environ.get("LATE_ENGINE_DISCRETE", "")
-    return _C.engine_at_unsafe(LIBRARY.late_engine_open(kind, not discrete))
+    return LIBRARY.late_engine_open(kind, not discrete)
 
 
 name = os.environ.get("LATE_ENGINE_AS", "cuda")

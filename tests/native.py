@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import torch
 
 ROOT = Path(__file__).resolve().parent.parent
 DOUBLES = ROOT / "tests" / "doubles"
+INCLUDES = ROOT / "csrc", ROOT / "third_party"
 
 
 def torch_flags():
@@ -18,15 +20,26 @@ def torch_flags():
     return [f"-isystem{home / 'include'}", *libraries]
 
 
-def library(name, sources, flags=(), headers=()):
-    contents = [Path(path).read_text() for path in (*sources, *sorted(headers))]
+def with_includes(paths, found):
+    """Return the text of these files, and of every header of ours that they reach."""
+    for path in map(Path, paths):
+        if path not in found:
+            found[path] = path.read_text()
+            names = re.findall(r'^#include "(.+)"', found[path], re.M)
+            places = (folder / name for name in names for folder in (path.parent, *INCLUDES))
+            with_includes(filter(Path.exists, places), found)
+    return list(found.values())
+
+
+def library(name, sources, flags=()):
+    contents = with_includes(sources, {})
     key = hashlib.sha256(repr([contents, flags, torch.__version__]).encode()).hexdigest()[:12]
     path = ROOT / "build" / "tests" / f"{name}-{key}.so"
     path.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(path.with_suffix(".lock")):
         if not path.exists():
             compiler = [os.environ.get("CXX", "c++"), "-std=c++20", "-shared", "-fPIC", "-Wall"]
-            includes = [f"-I{ROOT / 'csrc'}", f"-I{ROOT / 'third_party'}"]
+            includes = [f"-I{folder}" for folder in INCLUDES]
             subprocess.run([*compiler, *includes, *sources, *flags, "-o", path], check=True)
     return path
 

@@ -19,7 +19,7 @@ WORK = ROOT / "build" / f"arm-{TORCH}"
 SYSTEM, SITE, PACKAGE = WORK / "system", WORK / "site", WORK / "package"
 QEMU, COMPILER = "qemu-aarch64-static", "aarch64-linux-gnu-g++"
 PAGES = (4096, 16384, 65536)
-CORE = "move pool pages transfer_modes deferred_copy"
+CORE = "move pool pages transfer_modes copy_on_write"
 # qemu drops madvise, and page faults are those of the host's 4 KiB pages.
 LEFT_OUT = "transparent_huge or policy_that_it_satisfies or faults_nothing"
 # torch's cpuinfo reads these, and qemu looks for a file in SYSTEM first. This is a Neoverse N1.
@@ -109,7 +109,7 @@ def passes(page: int) -> bool:
     write(script, f'#!/bin/sh\n{variables} exec {command} "$@"\n')
     script.chmod(0o755)
     run(script, "-c", f"import mmap; assert mmap.PAGESIZE == {page}")
-    tests = [ROOT / "tests" / f"test_{name}.py" for name in CORE.split()]
+    tests = [next(ROOT.glob(f"tests/*/test_{name}.py")) for name in CORE.split()]
     pytest = [script, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests]
     pytest += ["-k", f"not ({LEFT_OUT})", *sys.argv[1:]]
     done = subprocess.run(pytest, cwd=WORK, capture_output=True, text=True)

@@ -14,7 +14,7 @@ TESTS = ROOT / "tests"
 JOBS = str(min(8, os.cpu_count() or 1))
 DTYPES = ["--dtype", "float32,int64,bfloat16", "--most-samples", "4", "--jobs", JOBS]
 # These hold on any engine: they use no op whose result depends on the order of a sum.
-CONTRACT = [TESTS / f"test_{name}.py" for name in ("lifetime", "autograd")]
+CONTRACT = [TESTS / "storage" / "test_lifetime.py", TESTS / "move" / "test_autograd.py"]
 COUNTS = TESTS / "gpu" / "test_counts.py"
 Report = dict[str, Any]
 

@@ -14,7 +14,7 @@ ROOT = Path(__file__).resolve().parent.parent
 WORK = ROOT / "build" / "sanitize"
 COMPILER = os.environ.get("CXX", "c++")
 CORE = (
-    "move lifetime autograd bridge layouts transfer_modes deferred_copy serialization sources "
+    "move lifetime autograd bridge layouts transfer_modes copy_on_write serialization sources "
     "stress statistics"
 )
 USE_AFTER_FREE = """
@@ -73,7 +73,7 @@ def main() -> None:
     planted = subprocess.run([sys.executable, "-c", USE_AFTER_FREE], capture_output=True, **options)
     if b"use-after-poison" not in planted.stderr:
         sys.exit(f"A read of a freed block went unnoticed.\n{planted.stderr.decode()}")
-    tests = [ROOT / "tests" / f"test_{name}.py" for name in CORE.split()]
+    tests = [next(ROOT.glob(f"tests/*/test_{name}.py")) for name in CORE.split()]
     pytest = [sys.executable, "-m", "pytest", "--numprocesses", "auto", "--capture=sys", "-q"]
     sys.exit(subprocess.run([*pytest, *tests, *sys.argv[1:]], **options).returncode)
 

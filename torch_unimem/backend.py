@@ -2,7 +2,7 @@
 
 import torch
 
-from torch_unimem import _C, adapters, device, patches, serialization, settings
+from torch_unimem import _C, adapters, device, patches, serialization, settings, torch_internals
 from torch_unimem.engines.gpus import may_find_a_gpu
 
 _UNNAMED = "privateuseone"
@@ -10,7 +10,7 @@ _UNNAMED = "privateuseone"
 
 def register() -> None:
     """Register everything in one step: a named backend with a part missing breaks CPU code too."""
-    taken_by = torch._C._get_privateuse1_backend_name()
+    taken_by = torch_internals.backend_name()
     if taken_by == "unimem":  # The package is being reloaded.
         return
     if taken_by != _UNNAMED:
@@ -24,7 +24,7 @@ def register() -> None:
     _C.register_backend(may_find_a_gpu())
     _C.learn_storage_slices(torch.UntypedStorage(1, device="cpu")[:])
     torch.utils.rename_privateuse1_backend("unimem")
-    torch._register_device_module("unimem", device)
+    torch_internals.register_device_module("unimem", device)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     serialization.register()
     patches.apply()

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 
 from torch_unimem.device.selection import resolve
+from torch_unimem.engines.gpus import GPUS
+from torch_unimem.torch_internals import change_typed_storage
 
 _BEFORE_TORCHS_OWN = 19  # Its loader for this device, at 23, allocates and copies.
 
@@ -17,11 +19,11 @@ def move_storage(storage: torch.UntypedStorage, device: torch.device) -> torch.U
 
 def _restore(storage: Any, location: str) -> Any:
     # After redirect(), the other names are unimem's too.
-    named = location.partition(":")[0] in ("unimem", "cuda", "mps", "xpu")
+    named = location.partition(":")[0] in ("unimem", *GPUS)
     if not named or torch.device(location).type != "unimem":
         return None
     if isinstance(storage, torch.TypedStorage):
-        return storage._new_wrapped_storage(_restore(storage._untyped_storage, location))
+        return change_typed_storage(storage, lambda untyped: _restore(untyped, location))
     return move_storage(storage, resolve(location))
 
 

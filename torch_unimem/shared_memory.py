@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.multiprocessing import get_sharing_strategy
 
-from torch_unimem import _C
+from torch_unimem import _C, torch_internals
 from torch_unimem.device.selection import device_count
 from torch_unimem.locks import ProcessLock
 
@@ -17,7 +17,7 @@ _lock = ProcessLock()  # A queue pickles on a thread of its own.
 
 
 def _move(storage: torch.UntypedStorage) -> None:
-    _C.move_to_shared_memory(storage, torch.UntypedStorage._new_shared(storage.nbytes()))
+    _C.move_to_shared_memory(storage, torch_internals.new_shared_storage(storage.nbytes()))
 
 
 def share_memory_(storage: torch.UntypedStorage) -> torch.UntypedStorage:

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from torch_unimem import _C
 from torch_unimem.call_site import user_frame
+from torch_unimem.torch_internals import is_traceable_wrapper
 
 
 class SharedWriteWarning(UserWarning):
@@ -58,8 +58,8 @@ def _as_array(layout: _C.ByteLayout) -> Any:
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
-def _layouts(tensor: torch.Tensor) -> list[_C.ByteLayout]:
-    if is_traceable_wrapper_subclass(tensor):
+def _layouts(tensor: Any) -> list[_C.ByteLayout]:
+    if is_traceable_wrapper(tensor):
         inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
         return [found for t in inner if isinstance(t, torch.Tensor) for found in _layouts(t)]
     return _C.byte_layouts(tensor)

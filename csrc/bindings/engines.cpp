@@ -26,15 +26,13 @@ void bind_engines(py::module_& module) {
   py::class_<Engine, std::unique_ptr<Engine, py::nodelete>>(module, "Engine")
       .def_property_readonly("device", &Engine::device)
       .def_property_readonly("facts", &Engine::facts)
+      .def_property_readonly("has_own_routes", &Engine::has_own_routes)
       .def_property_readonly("lost", &queue::is_lost)
       .def("supports", &Engine::supports);
   module.def("survey_gpu",
              checked([](c10::Device gpu) { return gpu_kind(gpu.type()).survey(gpu.index()); }));
   module.def("open_gpu",
              checked([](c10::Device gpu) { return gpu_kind(gpu.type()).open(gpu.index()); }), kept);
-  module.def(
-      "engine_at_unsafe", [](uintptr_t address) { return reinterpret_cast<Engine*>(address); },
-      kept);
   module.def("set_active_engine", &queue::set_active_engine, without_gil());
   module.def("choose_engine_lazily", [](py::function chooser) {
     engine_chooser = chooser.release();

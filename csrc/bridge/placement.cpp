@@ -4,6 +4,7 @@
 
 #include "base/flags.h"
 #include "bridge/arguments.h"
+#include "engines/registry.h"
 #include "storage/shared_bytes.h"
 #include "tensor/parts.h"
 
@@ -112,7 +113,8 @@ void refuse_kernel_of_another_engine(const c10::OperatorHandle& op) {
       op.schema().name().starts_with("aten::")) {
     return;
   }
-  for (const DispatchKey gpu : {DispatchKey::CUDA, DispatchKey::MPS, DispatchKey::XPU}) {
+  for (const GpuKind* kind : gpu_kinds()) {
+    const DispatchKey gpu = c10::computeDispatchKey(at::kFloat, at::kStrided, kind->type);
     TORCH_CHECK_NOT_IMPLEMENTED(
         !op.hasKernelForDispatchKey(gpu), op.schema().name(), " has only a ", gpu,
         " kernel, and this call runs on unimem's cpu engine. It needs that GPU's engine, which "

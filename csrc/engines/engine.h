@@ -38,6 +38,10 @@ class Engine {
   virtual Mapper& mapper() = 0;
 
   virtual bool supports(c10::ScalarType) const { return true; }
+  // Whether torch's composites, such as attention, pick other kernels for its device than the
+  // CPU's.
+  virtual bool has_own_routes() const { return false; }
+
   // A storage at any other address is out of its kernels' reach.
   virtual size_t alignment() const { return 1; }
   // The allocator that its kernels take memory from.

@@ -7,7 +7,7 @@
 #include <deque>
 #include <vector>
 
-#include "base/compat.h"
+#include "base/torch_internals.h"
 
 namespace unimem {
 
@@ -62,7 +62,7 @@ class KeptBytes {
     added_bytes_ = 0;
     size_t total = freed_bytes_ + freed_.size() * kOverhead;
     for (const auto& [data, cow] : cow_) {
-      if (compat::is_last_cow_holder(cow.holder.data_ptr())) {
+      if (internals::is_last_cow_holder(cow.holder.data_ptr())) {
         total += cow.holder.nbytes() + kOverhead;
       }
     }

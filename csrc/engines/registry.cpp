@@ -7,11 +7,21 @@ namespace unimem {
 extern const GpuKind kCudaKind, kMpsKind, kXpuKind;
 constexpr const GpuKind* kGpuKinds[] = {&kCudaKind, &kMpsKind, &kXpuKind};
 
-const GpuKind& gpu_kind(c10::DeviceType type) {
+c10::ArrayRef<const GpuKind*> gpu_kinds() {
+  return kGpuKinds;
+}
+
+const GpuKind* find_gpu_kind(c10::DeviceType type) {
   for (const GpuKind* kind : kGpuKinds) {
-    if (kind->type == type) return *kind;
+    if (kind->type == type) return kind;
   }
-  TORCH_CHECK_VALUE(false, "There is no ", type, " engine.");
+  return nullptr;
+}
+
+const GpuKind& gpu_kind(c10::DeviceType type) {
+  const GpuKind* kind = find_gpu_kind(type);
+  TORCH_CHECK_VALUE(kind, "There is no ", type, " engine.");
+  return *kind;
 }
 
 std::vector<c10::DeviceType> built_gpus() {

@@ -16,6 +16,10 @@ struct GpuKind {
   Engine* (*open)(c10::DeviceIndex index);
 };
 
+c10::ArrayRef<const GpuKind*> gpu_kinds();
+
+// The first is null, and the second throws, if there is no such engine.
+const GpuKind* find_gpu_kind(c10::DeviceType type);
 const GpuKind& gpu_kind(c10::DeviceType type);
 
 // The kinds of GPU that this torch has kernels for. It starts no driver.

@@ -5,7 +5,7 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/StreamGuard.h>
 
-#include "base/compat.h"
+#include "base/torch_internals.h"
 
 namespace unimem {
 namespace {
@@ -40,7 +40,7 @@ void TorchGpuEngine::launch(const c10::OperatorHandle& op, c10::DispatchKeySet k
 }
 
 std::optional<c10::Event> TorchGpuEngine::record(bool timed) {
-  c10::Event event(device().type(), compat::event_flag<c10::EventFlag>(timed));
+  c10::Event event(device().type(), internals::event_flag<c10::EventFlag>(timed));
   event.record(stream_);
   return event;
 }

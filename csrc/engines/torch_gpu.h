@@ -12,6 +12,7 @@ class TorchGpuEngine : public Engine {
  public:
   c10::Device device() const override { return stream_.device(); }
   c10::Allocator* allocator() const override { return allocator_; }
+  bool has_own_routes() const override { return true; }
   void launch(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
               torch::jit::Stack* stack) override;
   void fence() override { guard_.synchronizeDevice(device().index()); }

@@ -1,10 +1,9 @@
 #include "move/in_backward.h"
 
-#include <ATen/SavedTensorHooks.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
 
-#include "base/compat.h"
+#include "base/torch_internals.h"
 #include "pool/devices.h"
 #include "storage/shared_bytes.h"
 #include "tensor/parts.h"
@@ -15,7 +14,7 @@ namespace {
 thread_local std::optional<c10::DeviceType> relabelled_type;
 
 bool is_sole_owner(const at::Tensor& tensor) {
-  if (tensor.use_count() > 1 || compat::has_python_object(tensor) || !is_dense(tensor))
+  if (tensor.use_count() > 1 || internals::has_python_object(tensor) || !is_dense(tensor))
     return false;
   // A view holds its base, which holds the storage too.
   const bool private_base = tensor.is_view() && tensor._base().use_count() == 1 &&
@@ -28,7 +27,7 @@ bool is_sole_owner(const at::Tensor& tensor) {
 // A checkpoint runs its forward again under saved-tensor hooks or, if reentrant, in its own node.
 bool is_recomputing() {
   if (!c10::GradMode::is_enabled()) return false;
-  if (!at::SavedTensorDefaultHooks::get_tls_state().stack.empty()) return true;
+  if (internals::has_saved_tensor_hooks()) return true;
   const auto node = torch::autograd::get_current_node();
   return node && node->name() == "CheckpointFunctionBackward";
 }

@@ -3,8 +3,8 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 
-#include "base/compat.h"
 #include "base/library.h"
+#include "base/torch_internals.h"
 #include "move/view_replay.h"
 #include "storage/shared_bytes.h"
 #include "storage/watchers.h"
@@ -34,11 +34,11 @@ void change_shape(const c10::OperatorHandle& op, Stack* stack) {
   }
   // Python and the stack hold it. Anything else may be a node that needs its old shape.
   const bool unsaved =
-      compat::has_python_object(operand) && operand.use_count() <= 2 + moved_views_of(operand);
+      internals::has_python_object(operand) && operand.use_count() <= 2 + moved_views_of(operand);
   const at::Tensor self = operand;
   c10::VariableVersion version = self.unsafeGetTensorImpl()->version_counter();
   const uint32_t before = version.current_version();
-  auto* view = torch::autograd::impl::get_view_autograd_meta(self);
+  auto* view = internals::view_meta_of(self);
   const bool moved = is_moved_view(self);
   if (view && (!view->has_bw_view() || (!moved && view->get_backward_view().has_view_fn()))) {
     // torch would go on replaying such a view in its old shape.
@@ -52,11 +52,11 @@ void change_shape(const c10::OperatorHandle& op, Stack* stack) {
   if (view) {
     if (!moved) torch::autograd::check_inplace(self, self.requires_grad());
     self.grad_fn();  // Brings it up to date.
-    view->is_view_ = false;
+    internals::is_view_of(*view) = false;
   }
   {
     const auto a_view_again = c10::make_scope_exit([&] {
-      if (view) view->is_view_ = true;
+      if (view) internals::is_view_of(*view) = true;
     });
     run();
   }

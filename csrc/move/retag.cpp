@@ -2,11 +2,8 @@
 
 #include <ATen/Context.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
-#include <torch/csrc/autograd/VariableTypeUtils.h>
-#include <torch/csrc/autograd/functions/utils.h>
-#include <torch/csrc/autograd/generated/Functions.h>
 
-#include "base/compat.h"
+#include "base/torch_internals.h"
 #include "engines/queue.h"
 #include "move/view_replay.h"
 #include "move/wrappers.h"
@@ -16,7 +13,6 @@
 namespace unimem {
 namespace {
 
-namespace autograd = torch::autograd;
 using c10::DispatchKey;
 
 constexpr uint64_t kForwardLevel = 0;  // Forward AD has only the one.
@@ -33,13 +29,6 @@ bool needs_gradient(const at::Tensor& source) {
 at::Tensor tangent_of(const at::Tensor& source) {
   if (!source.unsafeGetTensorImpl()->autograd_meta() || !autograd_is_on()) return {};
   return source._fw_grad(kForwardLevel);
-}
-
-void record_history(const at::Tensor& source, const at::Tensor& result) {
-  auto node = compat::make_node<autograd::generated::ToCopyBackward0>();
-  node->set_next_edges(autograd::collect_next_edges(source));
-  node->self_options = source.options();
-  autograd::set_history(result, node);
 }
 
 bool has_bytes_to_share(const at::Tensor& tensor) {
@@ -59,7 +48,7 @@ at::Tensor any_alias(const at::Tensor& source, c10::Device device) {
   if (!is_jagged(source)) return shared_alias(source, device);
   at::Tensor alias = move_jagged_parts(source, device);
   if (!alias.is_inference() && !source.is_inference()) {
-    autograd::impl::set_version_counter(alias, autograd::impl::version_counter(source));
+    internals::share_version_counter(source, alias);
   }
   return alias;
 }
@@ -98,7 +87,7 @@ at::Tensor retag(const at::Tensor& source, c10::Device device, bool non_blocking
   const at::Tensor tangent = tangent_of(source);
   // Anything else only shares the version counter, as after detach().
   if (backward || tangent.defined()) result = as_moved_view(source, result);
-  if (backward) record_history(source, result);
+  if (backward) internals::record_as_copy(source, result);
   if (tangent.defined()) {
     result._set_fw_grad(retag(tangent, device), kForwardLevel, /*is_inplace_op=*/false);
   }
@@ -111,7 +100,7 @@ at::Tensor retag_as_cow(const at::Tensor& source, c10::Device device) {
           ? move_jagged_parts(source, device)
           : alias_on(source, device, [&](const auto& bytes) { return cow_copy(bytes, device); });
   give_own_version(result);
-  if (needs_gradient(source)) record_history(source, result);
+  if (needs_gradient(source)) internals::record_as_copy(source, result);
   if (const at::Tensor tangent = tangent_of(source); tangent.defined()) {
     result._set_fw_grad(tangent.to(device), kForwardLevel, /*is_inplace_op=*/false);
   }

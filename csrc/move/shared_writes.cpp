@@ -1,6 +1,6 @@
 #include "move/shared_writes.h"
 
-#include "base/compat.h"
+#include "base/torch_internals.h"
 #include "move/view_replay.h"
 #include "tensor/parts.h"
 
@@ -15,8 +15,8 @@ const c10::StorageImpl* unreachable_source(const at::Tensor& tensor) {
   const at::TensorBase& base = tensor._base();
   const bool unreachable =
       base.has_storage() && base.storage().use_count() == 1 &&
-      !compat::is_reachable_from_python(base) &&
-      base.use_count() <= compat::has_python_object(base) + moved_views_of(base);
+      !internals::is_reachable_from_python(base) &&
+      base.use_count() <= internals::has_python_object(base) + moved_views_of(base);
   return unreachable ? base.storage().unsafeGetStorageImpl() : nullptr;
 }
 

@@ -26,6 +26,7 @@
 
 #include "base/library.h"
 #include "base/locks.h"
+#include "base/torch_internals.h"
 #include "move/in_backward.h"
 #include "move/retag.h"
 #include "tensor/parts.h"
@@ -36,6 +37,8 @@ namespace {
 namespace autograd = torch::autograd;
 using autograd::ViewFunc;
 using autograd::ViewInfo;
+using internals::base_of;
+using internals::replay_of;
 
 bool is_plain_strided(const at::Tensor& tensor) {
   return is_dense(tensor) && !tensor.is_nested() && has_plain_bytes(tensor);
@@ -83,7 +86,7 @@ class AtOffset final : public ViewFunc {
 };
 
 ViewInfo* view_info_of(const at::TensorBase& tensor) {
-  const auto* meta = autograd::impl::get_view_autograd_meta(tensor);
+  const auto* meta = internals::view_meta_of(tensor);
   if (!meta || !meta->has_bw_view() || !meta->get_backward_view().has_view_fn()) return nullptr;
   return &const_cast<ViewInfo&>(meta->get_backward_view());
 }
@@ -91,9 +94,9 @@ ViewInfo* view_info_of(const at::TensorBase& tensor) {
 void view_with_a_function(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   op.callBoxedForDispatchKey(c10::DispatchKey::Autograd, *stack);
   ViewInfo* info = view_info_of(stack->back().toTensor());
-  if (!info || !is_plain_strided(info->base_) || info->base_.storage_offset() == 0) return;
-  info->view_fn_ =
-      std::make_unique<AtOffset>(info->base_.storage_offset(), std::move(info->view_fn_));
+  if (!info || !is_plain_strided(base_of(*info)) || base_of(*info).storage_offset() == 0) return;
+  replay_of(*info) =
+      std::make_unique<AtOffset>(base_of(*info).storage_offset(), std::move(replay_of(*info)));
 }
 
 at::Tensor moved_again(const at::Tensor& tensor, c10::Device device) {
@@ -177,10 +180,11 @@ struct MovedView final : ViewFunc {
   }
 
   void become_the_replay_of(ViewInfo& info) const {
-    info.rev_view_fn_ = [of_base = of_base, home = info.base_.device()](const at::Tensor& view) {
+    internals::reverse_replay_of(info) = [of_base = of_base,
+                                          home = base_of(info).device()](const at::Tensor& view) {
       return moved_again(of_base.view_of(view), home);
     };
-    info.view_fn_ = std::make_unique<MovedView>(*this);
+    replay_of(info) = std::make_unique<MovedView>(*this);
   }
 
   std::shared_ptr<Family> family;
@@ -192,7 +196,7 @@ struct MovedView final : ViewFunc {
 
 MovedView* moved_view_of(const at::Tensor& tensor) {
   const ViewInfo* info = view_info_of(tensor);
-  return info ? dynamic_cast<MovedView*>(info->view_fn_.get()) : nullptr;
+  return info ? dynamic_cast<MovedView*>(replay_of(*info).get()) : nullptr;
 }
 
 void replay_like(const MovedView& parent, const at::Tensor& view) {
@@ -242,11 +246,11 @@ at::Tensor as_moved_view(const at::Tensor& source, const at::Tensor& alias) {
       source, alias, /*is_bw_differentiable=*/true, /*is_fw_differentiable=*/true,
       std::make_unique<RetagView>(alias.device()), RetagView(source.device()), creation);
   ViewInfo* info = view_info_of(view);
-  if (!strided || !info || !is_plain_strided(info->base_)) return view;
-  MovedView replay(info->base_, view);
+  if (!strided || !info || !is_plain_strided(base_of(*info))) return view;
+  MovedView replay(base_of(*info), view);
   const MovedView* parent = moved_view_of(source);
   if (parent ? parent->chain != nullptr : view_info_of(source) != nullptr) {
-    replay.chain = std::move(info->view_fn_);
+    replay.chain = std::move(replay_of(*info));
   }
   replay.become_the_replay_of(*info);
   return view;
@@ -259,7 +263,7 @@ bool is_moved_view(const at::Tensor& tensor) {
 bool is_result_of_a_move(const at::Tensor& tensor) {
   if (const MovedView* view = moved_view_of(tensor)) return view->is_result;
   const ViewInfo* info = view_info_of(tensor);
-  return info && dynamic_cast<const RetagView*>(info->view_fn_.get());
+  return info && dynamic_cast<const RetagView*>(replay_of(*info).get());
 }
 
 void replay_in_its_new_shape(const at::Tensor& view) {

@@ -10,6 +10,7 @@
 
 #include "base/audit.h"
 #include "base/flags.h"
+#include "base/torch_internals.h"
 #include "bridge/arguments.h"
 #include "bridge/bridge.h"
 #include "engines/engine.h"
@@ -20,11 +21,6 @@
 #include "ops/register.h"
 #include "pool/allocators.h"
 #include "tensor/alias.h"
-
-namespace at::native {
-// torch exports it, and ships no header for it.
-DECLARE_DISPATCH(Tensor (*)(const Tensor&, IntArrayRef), flatten_indices_stub)
-}  // namespace at::native
 
 namespace unimem {
 namespace {
@@ -63,7 +59,7 @@ int64_t choose_attention(const at::Tensor& query, const at::Tensor& key, const a
                          const std::optional<at::Tensor>& mask, double dropout_p, bool is_causal,
                          std::optional<double> scale, bool enable_gqa) {
   const Engine* engine = queue::active_engine();
-  if (engine && !engine->device().is_cpu() && at::globalContext().userEnabledMathSDP()) {
+  if (engine && engine->has_own_routes() && at::globalContext().userEnabledMathSDP()) {
     return static_cast<int64_t>(at::SDPBackend::math);
   }
   return at::native::_fused_sdp_choice_cpp(query, key, value, mask, dropout_p, is_causal, scale,
@@ -123,8 +119,8 @@ at::Tensor flatten_indices(const at::Tensor& indices, at::IntArrayRef sizes) {
 }  // namespace
 
 void register_cpu_routes() {
-  at::native::flatten_indices_stub.set_privateuse1_dispatch_ptr(&flatten_indices);
-  at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(&choose_attention);
+  internals::set_flatten_indices(&flatten_indices);
+  internals::set_attention_choice(&choose_attention);
 
   // Inference mode skips the autograd key, so each route is registered under both.
   for (auto key : {c10::DispatchKey::AutogradPrivateUse1, c10::DispatchKey::PrivateUse1}) {

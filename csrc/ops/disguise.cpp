@@ -4,6 +4,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "base/library.h"
+#include "base/torch_internals.h"
 #include "bridge/arguments.h"
 #include "ops/cudnn_rnn.h"
 #include "tensor/alias.h"
@@ -13,8 +14,7 @@ namespace {
 
 using torch::jit::Stack;
 
-// The one key above autograd that torch leaves free for a mode.
-constexpr c10::DispatchKey kCatching = c10::DispatchKey::TESTING_ONLY_GenericMode;
+constexpr c10::DispatchKey kCatching = internals::kFreeModeKey;
 
 struct Roles {
   c10::Device native, ours;

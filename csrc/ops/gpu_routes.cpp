@@ -25,7 +25,7 @@ auto& routed = *new std::set<std::string>();
 // The engine, if all of the call's tensors are plain ones that it can be given.
 Engine* engine_for(const c10::OperatorHandle& op, Arguments arguments) {
   Engine* engine = queue::active_engine();
-  if (!engine || engine->device().is_cpu() || is_being_traced()) return nullptr;
+  if (!engine || !engine->has_own_routes() || is_being_traced()) return nullptr;
   bool plain = true;
   for (size_t i = 0; i < arguments.size(); ++i) {
     visit_tensors(arguments[i], [&](const at::Tensor& operand) {

@@ -8,7 +8,7 @@
 #include <array>
 #include <utility>
 
-#include "base/compat.h"
+#include "base/torch_internals.h"
 #include "engines/marker.h"
 #include "engines/queue.h"
 #include "pool/devices.h"
@@ -76,7 +76,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   void synchronizeStream(const Stream&) const override { queue::fence(); }
 
   void record(void** event, const Stream&, c10::DeviceIndex, c10::EventFlag flag) const override {
-    delete static_cast<Marker*>(std::exchange(*event, new Marker(compat::wants_timing(flag))));
+    delete static_cast<Marker*>(std::exchange(*event, new Marker(internals::wants_timing(flag))));
   }
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
     delete static_cast<Marker*>(event);

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "base/flags.h"
-#include "base/imports.h"
+#include "base/torch_internals.h"
 
 namespace unimem::slot {
 namespace {
@@ -18,8 +18,7 @@ thread_local std::optional<bool> view;
 void take(bool beside_a_gpu) {
   has_rival = beside_a_gpu;
   const auto answer = +[] { return c10::is_privateuse1_backend_registered() && is_ours(); };
-  rebound = rebind_import("libtorch_cpu.", "_ZN3c1033is_privateuse1_backend_registeredEv",
-                          reinterpret_cast<void*>(answer));
+  rebound = internals::rebind_has_out_of_tree_device(answer);
 }
 
 bool is_ours() {

@@ -1,15 +1,13 @@
 #include "storage/copy_on_write.h"
 
 #include <c10/core/CPUAllocator.h>
-#include <c10/core/impl/COW.h>
 #include <c10/util/flat_hash_map.h>
 
 #include <cstring>
 
 #include "base/audit.h"
-#include "base/compat.h"
-#include "base/contexts.h"
 #include "base/locks.h"
+#include "base/torch_internals.h"
 #include "pool/allocators.h"
 #include "pool/pages.h"
 #include "pool/pool.h"
@@ -19,7 +17,7 @@
 namespace unimem {
 namespace {
 
-constexpr c10::DeleterFnPtr kCowDeleter = &c10::impl::cow::cow_deleter;
+constexpr c10::DeleterFnPtr kCowDeleter = &internals::cow_deleter;
 
 // It looks before it copies: the CPU's resize_ replaces the bytes and leaves the hook behind.
 void before_write(c10::StorageImpl* storage) {
@@ -31,18 +29,18 @@ void before_write(c10::StorageImpl* storage) {
 c10::DataPtr swap_in(c10::StorageImpl& storage, c10::DataPtr bytes) {
   const c10::DataPtr& old = storage.data_ptr();
   void *address = old.get(), *share = old.get_context();
-  replace_address(storage, bytes.get());
-  compat::set_materializer(storage, nullptr);
-  replace_context(storage, bytes.release_context(), bytes.get_deleter());
+  internals::replace_address(storage, bytes.get());
+  internals::set_materializer(storage, nullptr);
+  internals::replace_context(storage, bytes.release_context(), bytes.get_deleter());
   return {address, share, kCowDeleter, storage.device()};
 }
 
 bool take_over_locked(const c10::Storage& holder) {
   c10::StorageImpl& storage = *holder.unsafeGetStorageImpl();
-  if (deleter_of(storage) != kCowDeleter) return true;
-  if (!compat::is_last_cow_holder(storage.data_ptr()) || is_cow_in_a_file(holder)) return false;
-  compat::torchs_materializer(storage);
-  compat::set_materializer(storage, nullptr);
+  if (internals::deleter_of(storage) != kCowDeleter) return true;
+  if (!internals::is_last_cow_holder(storage.data_ptr()) || is_cow_in_a_file(holder)) return false;
+  internals::torchs_materializer(storage);
+  internals::set_materializer(storage, nullptr);
   return true;
 }
 
@@ -67,7 +65,7 @@ void add_cow_record_unsafe(const c10::Storage& storage) {
   const std::lock_guard lock(mutex_for(Lock::CowRecords));
   cow_records.emplace(bytes.get(), record.get());
   record.release()->original.reset(bytes.get());
-  replace_context(*storage.unsafeGetStorageImpl(), bytes.get(), &delete_cow_record);
+  internals::replace_context(*storage.unsafeGetStorageImpl(), bytes.get(), &delete_cow_record);
 }
 
 // The same for a slice of a mapped checkpoint. False for any other storage, and for a second slice
@@ -80,7 +78,7 @@ bool add_file_record_unsafe(const c10::Storage& storage) {
   const std::lock_guard lock(mutex_for(Lock::CowRecords));
   if (!cow_records.emplace(bytes.get(), record.get()).second) return false;
   record.release()->original.reset(bytes.get_context());
-  replace_context(*storage.unsafeGetStorageImpl(), bytes.get(), &delete_cow_record);
+  internals::replace_context(*storage.unsafeGetStorageImpl(), bytes.get(), &delete_cow_record);
   storage.unsafeGetStorageImpl()->set_allocator(host_allocator());
   return true;
 }
@@ -92,14 +90,14 @@ c10::Storage new_cow_holder_unsafe(const c10::Storage& storage) {
   const bool was_cow = is_cow(storage);
   // torch asserts that exactly the copy-on-write storages have a hook.
   if (!was_cow) {
-    compat::set_materializer(impl, nullptr);
-  } else if (compat::lacks_materializer(impl)) {
-    compat::set_materializer(impl, &before_write);
+    internals::set_materializer(impl, nullptr);
+  } else if (internals::lacks_materializer(impl)) {
+    internals::set_materializer(impl, &before_write);
   }
-  auto holder = c10::impl::cow::lazy_clone_storage(impl);
+  auto holder = internals::lazy_clone_storage(impl);
   if (!holder) return {};
-  if (!was_cow) compat::set_materializer(impl, &before_write);
-  compat::set_materializer(*holder, &before_write);
+  if (!was_cow) internals::set_materializer(impl, &before_write);
+  internals::set_materializer(*holder, &before_write);
   return c10::Storage(std::move(holder));
 }
 
@@ -113,7 +111,7 @@ c10::Storage holder_on(const c10::Storage& source, c10::Device device) {
               "Finish one move before starting the other.");
   copy.unsafeGetStorageImpl()->set_resizable(true);
   if (device == source.device()) return copy;  // Its allocator may be the pinned one.
-  copy.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().unsafe_set_device(device);
+  internals::pointer_of(*copy.unsafeGetStorageImpl()).unsafe_set_device(device);
   copy.unsafeGetStorageImpl()->set_allocator(allocator_for(device));
   return copy;
 }
@@ -121,7 +119,7 @@ c10::Storage holder_on(const c10::Storage& source, c10::Device device) {
 }  // namespace
 
 bool is_cow(const c10::Storage& storage) {
-  return deleter_of(*storage.unsafeGetStorageImpl()) == kCowDeleter;
+  return internals::deleter_of(*storage.unsafeGetStorageImpl()) == kCowDeleter;
 }
 
 bool take_over(const c10::Storage& storage) {
@@ -170,7 +168,7 @@ bool can_be_cow(const c10::Storage& storage) {
   }
   if (!make_exclusive(storage)) return false;
   const std::lock_guard lock(mutex_for(Lock::Ownership));
-  return is_cow(storage) || c10::impl::cow::has_simple_data_ptr(*storage.unsafeGetStorageImpl());
+  return is_cow(storage) || internals::has_simple_data_ptr(*storage.unsafeGetStorageImpl());
 }
 
 c10::Storage cow_copy(const c10::Storage& source, c10::Device device) {

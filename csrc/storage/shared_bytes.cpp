@@ -5,10 +5,9 @@
 #include <array>
 #include <cstring>
 
-#include "base/compat.h"
-#include "base/contexts.h"
 #include "base/locks.h"
 #include "base/pending.h"
+#include "base/torch_internals.h"
 #include "pool/allocators.h"
 #include "storage/copy_on_write.h"
 #include "storage/shared_memory.h"
@@ -45,9 +44,9 @@ Count& install_count(c10::StorageImpl& storage) {
   bytes.release()->original.reset(data_ptr.get_context());
   if (proxy) {
     proxy->bytes = {data_ptr.get(), count, &c10::refcounted_deleter, data_ptr.device()};
-    replace_context(storage, proxy.release()->as_context(), data_ptr.get_deleter());
+    internals::replace_context(storage, proxy.release()->as_context(), data_ptr.get_deleter());
   } else {
-    replace_context(storage, count, &c10::refcounted_deleter);
+    internals::replace_context(storage, count, &c10::refcounted_deleter);
   }
   return *count;
 }
@@ -86,7 +85,7 @@ class AliasStorage final : public c10::StorageImpl {
 
  private:
   void let_go() {
-    Context& context = context_of(*this);
+    internals::DeleterContext& context = internals::context_of(*this);
     if (context && context.get_deleter() == &c10::refcounted_deleter) {
       release(static_cast<Count*>(context.release()));
     }
@@ -154,7 +153,7 @@ c10::Storage share_storage(const c10::Storage& source, c10::Device device) {
 }
 
 bool is_shared(const c10::Storage& storage) {
-  return deleter_of(*storage.unsafeGetStorageImpl()) == &c10::refcounted_deleter;
+  return internals::deleter_of(*storage.unsafeGetStorageImpl()) == &c10::refcounted_deleter;
 }
 
 bool follows_versions(const c10::Storage& storage) {
@@ -214,13 +213,14 @@ bool make_exclusive(const c10::Storage& storage) {
   std::unique_lock lock(mutex_for(Lock::Ownership));
   Count* count = find_count(storage.data_ptr());
   if (!count) return true;
-  Context& original = bytes_of(*count).original;
+  internals::DeleterContext& original = bytes_of(*count).original;
   // Foreign and mapped memory has a context of its own, and keeps the count, which describes it.
   if (count->refcount > 1 || bytes_of(*count).exported || original.get() != storage.data()) {
     return false;
   }
-  replace_context(*storage.unsafeGetStorageImpl(), original.release(), original.get_deleter());
-  compat::set_materializer(*storage.unsafeGetStorageImpl(), nullptr);
+  internals::replace_context(*storage.unsafeGetStorageImpl(), original.release(),
+                             original.get_deleter());
+  internals::set_materializer(*storage.unsafeGetStorageImpl(), nullptr);
   bytes_of(*count).mapped_bytes = 0;
   lock.unlock();
   retire(count);
@@ -237,9 +237,9 @@ void replace_bytes(const c10::Storage& storage, c10::DataPtr bytes, size_t nbyte
   c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
   std::unique_lock lock(mutex_for(Lock::Ownership));
   if (impl.data() == expected) {
-    std::swap(impl._mutable_data_ptr_no_checks(), bytes);
+    std::swap(internals::pointer_of(impl), bytes);
     impl.set_nbytes(nbytes);
-    compat::set_materializer(impl, nullptr);
+    internals::set_materializer(impl, nullptr);
   }
   lock.unlock();
   if (bytes.get_deleter() == &c10::refcounted_deleter) drop_share(std::move(bytes));

@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "base/byte_range.h"
+#include "base/torch_internals.h"
 #include "pool/mapping_slots.h"
 
 namespace unimem {
@@ -34,7 +35,7 @@ struct SharedBytes {
     Promise promise = Promise::None;
 
     c10::StorageImpl* get() const {
-      return storage && !storage->expired() ? storage->_unsafe_get_target() : nullptr;
+      return storage && !storage->expired() ? internals::target_of(*storage) : nullptr;
     }
   };
 

@@ -2,8 +2,8 @@
 
 #include <ATen/MapAllocator.h>
 
-#include "base/compat.h"
 #include "base/pending.h"
+#include "base/torch_internals.h"
 #include "storage/shared_bytes.h"
 #include "storage/shared_memory.h"
 
@@ -38,9 +38,9 @@ bool is_foreign(const c10::Storage& storage, const SharedBytes& bytes) {
 
 bool wait_at_next_write(c10::StorageImpl* storage) {
   // Tensor.numpy() clears the flag.
-  if (!compat::kHasMaterializers || !storage->resizable()) return false;
-  if (compat::lacks_materializer(*storage)) {
-    compat::set_materializer(*storage, [](c10::StorageImpl*) { pending::wait(); });
+  if (!internals::kHasMaterializers || !storage->resizable()) return false;
+  if (internals::lacks_materializer(*storage)) {
+    internals::set_materializer(*storage, [](c10::StorageImpl*) { pending::wait(); });
   }
   return true;
 }

@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "base/flags.h"
+#include "base/torch_internals.h"
 #include "storage/shared_bytes.h"
 #include "storage/visibility.h"
 
@@ -50,7 +51,7 @@ struct Watchers {
 
   // A storage that was reallocated has stopped sharing.
   static bool shows(const Weak& storage, const void* data) {
-    return !storage.expired() && storage._unsafe_get_target()->data() == data;
+    return !storage.expired() && internals::target_of(storage)->data() == data;
   }
 
   std::shared_ptr<Counter> find(const c10::VariableVersion& version) const {
@@ -101,7 +102,7 @@ struct Watchers {
       entry = results.lower_bound({width, begin - std::min(begin, uintptr_t{1} << width)});
       while (entry != results.end() && entry->first < std::pair(width, end)) {
         const Result& result = entry->second;
-        const c10::StorageImpl* storage = result.storage._unsafe_get_target();
+        const c10::StorageImpl* storage = internals::target_of(result.storage);
         const bool own = storage == writer.unsafeGetStorageImpl();
         const bool live = shows(result.storage, writer.data());
         if (live && (result.end <= written.begin || (own && !result.repeats))) {
@@ -151,7 +152,7 @@ Witness witness_of_write(const c10::Storage& storage, ByteRange written,
     if (!bytes.watchers) return;
     Watchers& all = *bytes.watchers;
     found = all.take_results(storage, written);
-    const c10::StorageImpl* origin = all.origin ? all.origin->_unsafe_get_target() : nullptr;
+    const c10::StorageImpl* origin = all.origin ? internals::target_of(*all.origin) : nullptr;
     if (!origin || origin == storage.unsafeGetStorageImpl()) return;
     all.origin_is_unreachable |= origin == unreachable;
     const bool shown = !all.origin_is_unreachable && Watchers::shows(*all.origin, storage.data());

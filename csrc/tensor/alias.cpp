@@ -5,6 +5,7 @@
 #include <ATen/SparseTensorImpl.h>
 #include <ATen/quantized/QTensorImpl.h>
 
+#include "base/torch_internals.h"
 #include "pool/allocators.h"
 
 namespace unimem {
@@ -14,15 +15,7 @@ using c10::DispatchKey;
 using c10::DispatchKeySet;
 using Impl = c10::intrusive_ptr<c10::TensorImpl>;
 
-// Reaches the protected parts of TensorImpl that torch's own shallow copies use.
-struct Internals : c10::TensorImpl {
-  using c10::TensorImpl::copy_generic_tensor_metadata;
-
-  static void set_tag(c10::TensorImpl& impl, c10::Device device, DispatchKeySet keys) {
-    impl.*(&Internals::device_opt_) = device;
-    impl.*(&Internals::key_set_) = keys;
-  }
-};
+using internals::TensorFields;
 
 c10::BackendComponent backend_of(c10::DeviceType type) {
   if (type == kUnimem) return c10::BackendComponent::PrivateUse1Bit;
@@ -35,7 +28,7 @@ Impl dense_alias(const at::Tensor& source, StorageMap storage_for) {
   // Without autograd keys the constructor allocates no version counter.
   auto impl = c10::make_intrusive<c10::TensorImpl>(
       c10::TensorImpl::VIEW, storage_for(source.storage()), DispatchKeySet(), source.dtype());
-  Internals::copy_generic_tensor_metadata(source.unsafeGetTensorImpl(), impl.get());
+  TensorFields::copy_generic_tensor_metadata(source.unsafeGetTensorImpl(), impl.get());
   return impl;
 }
 
@@ -43,7 +36,7 @@ Impl quantized_alias(const at::Tensor& source, DispatchKeySet keys, StorageMap s
   auto impl =
       c10::make_intrusive<at::QTensorImpl>(storage_for(source.storage()), keys, source.dtype(),
                                            impl_as<at::QTensorImpl>(source).quantizer());
-  Internals::copy_generic_tensor_metadata(source.unsafeGetTensorImpl(), impl.get());
+  TensorFields::copy_generic_tensor_metadata(source.unsafeGetTensorImpl(), impl.get());
   return impl;
 }
 
@@ -58,7 +51,7 @@ Impl coo_alias(const at::Tensor& source, c10::Device device, DispatchKeySet keys
                StorageMap storage_for) {
   const auto& coo = impl_as<at::SparseTensorImpl>(source);
   auto impl = c10::make_intrusive<at::SparseTensorImpl>(keys, source.dtype());
-  Internals::set_tag(*impl, device, keys);
+  TensorFields::set_tag(*impl, device, keys);
   impl->raw_resize_(coo.sparse_dim(), coo.dense_dim(), source.sizes());
   impl->set_indices_and_values_unsafe(alias_on(coo.indices(), device, storage_for),
                                       alias_on(coo.values(), device, storage_for));
@@ -71,7 +64,7 @@ Impl compressed_alias(const at::Tensor& source, c10::Device device, DispatchKeyS
   const auto& csr = impl_as<at::SparseCsrTensorImpl>(source);
   auto impl =
       c10::make_intrusive<at::SparseCsrTensorImpl>(keys, device, source.layout(), source.dtype());
-  Internals::set_tag(*impl, device, keys);
+  TensorFields::set_tag(*impl, device, keys);
   impl->set_member_tensors(alias_on(csr.compressed_indices(), device, storage_for),
                            alias_on(csr.plain_indices(), device, storage_for),
                            alias_on(csr.values(), device, storage_for), source.sizes());
@@ -105,7 +98,7 @@ at::Tensor alias_on(const at::Tensor& source, c10::Device device, StorageMap sto
   const DispatchKeySet keys = keys_on(source.key_set() - c10::python_ks, device.type());
   Impl impl = is_dense(source) ? dense_alias(source, storage_for)
                                : structured_alias(source, device, keys, storage_for);
-  Internals::set_tag(*impl, device, keys);
+  TensorFields::set_tag(*impl, device, keys);
   if (!source.is_inference()) {
     impl->set_version_counter(source.unsafeGetTensorImpl()->version_counter());
   }
@@ -132,23 +125,24 @@ void become(const at::Tensor& tensor, const at::Tensor& model) {
 
 void reshape_as_alias_of(const at::Tensor& alias, const at::Tensor& model, c10::Device device) {
   c10::TensorImpl& impl = *alias.unsafeGetTensorImpl();
-  Internals::copy_generic_tensor_metadata(model.unsafeGetTensorImpl(), &impl);
-  Internals::set_tag(impl, device, keys_on(model.key_set() - c10::python_ks, device.type()));
+  TensorFields::copy_generic_tensor_metadata(model.unsafeGetTensorImpl(), &impl);
+  TensorFields::set_tag(impl, device, keys_on(model.key_set() - c10::python_ks, device.type()));
   impl.set_version_counter(model.is_inference() ? c10::VariableVersion::DISABLED
                                                 : model.unsafeGetTensorImpl()->version_counter());
 }
 
 void reshape_as_bare_cpu_tensor(const at::Tensor& alias, const at::Tensor& model) {
-  Internals::copy_generic_tensor_metadata(model.unsafeGetTensorImpl(), alias.unsafeGetTensorImpl());
-  Internals::set_tag(*alias.unsafeGetTensorImpl(), c10::kCPU, DispatchKeySet(DispatchKey::CPU));
+  TensorFields::copy_generic_tensor_metadata(model.unsafeGetTensorImpl(),
+                                             alias.unsafeGetTensorImpl());
+  TensorFields::set_tag(*alias.unsafeGetTensorImpl(), c10::kCPU, DispatchKeySet(DispatchKey::CPU));
 }
 
 void retag_in_place_unsafe(const at::Tensor& tensor, c10::Device device) {
   c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
-  storage._mutable_data_ptr_no_checks().unsafe_set_device(device);
+  internals::pointer_of(storage).unsafe_set_device(device);
   storage.set_allocator(allocator_for(device));
-  Internals::set_tag(*tensor.unsafeGetTensorImpl(), device,
-                     keys_on(tensor.key_set(), device.type()));
+  TensorFields::set_tag(*tensor.unsafeGetTensorImpl(), device,
+                        keys_on(tensor.key_set(), device.type()));
 }
 
 }  // namespace unimem

@@ -7,6 +7,7 @@
 #include <c10/core/InferenceMode.h>
 #include <c10/util/ScopeExit.h>
 #include <pthread.h>
+#include <pybind11/pybind11.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -256,7 +257,9 @@ class LateEngine final : public unimem::Engine {
 
 }  // namespace
 
-extern "C" unimem::Engine* late_engine_open(Kind kind, bool unified) {
+// pybind11 knows the type from the extension, which takes any Engine.
+extern "C" PyObject* late_engine_open(Kind kind, bool unified) {
   [[maybe_unused]] static const int once = pthread_atfork(nullptr, nullptr, unshare_in_child);
-  return new LateEngine(kind, unified);
+  unimem::Engine* engine = new LateEngine(kind, unified);
+  return pybind11::cast(engine, pybind11::return_value_policy::reference).release().ptr();
 }

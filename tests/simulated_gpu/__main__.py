@@ -4,7 +4,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from native import ROOT, library, torch_flags
+from native import library, torch_flags
 
 from simulated_gpu import MACHINES, MODES
 
@@ -13,11 +13,10 @@ HERE = Path(__file__).parent
 
 def environment(mode, machine):
     """Build the simulated GPU, and return the variables under which a process finds it."""
-    headers = [HERE / "machine.h", ROOT / "csrc/base/library.h", ROOT / "csrc/bridge/arguments.h"]
     packages = Path(sysconfig.get_path("purelib"))
     flags = ["-O2", f"-isystem{packages / 'nvidia/cu13/include'}", "-Wl,-soname,libcuda.so.1"]
     sources = [HERE / f"{name}.cpp" for name in ("machine", "cuda", "cudnn", "plain_calls")]
-    driver = library("simulated-gpu", sources, flags, headers[:1])
+    driver = library("simulated-gpu", sources, flags)
     home = driver.parent / f"simulated-{machine}"
     (about := home / "simulated_gpu-0.dist-info").mkdir(parents=True, exist_ok=True)
     if not (about / "METADATA").exists():
@@ -38,7 +37,7 @@ def environment(mode, machine):
     if mode == "counting":
         return found | {"TORCH_UNIMEM_SELF_CHECK": "0"}
     flags = ["-O1", "-DAT_PER_OPERATOR_HEADERS", *torch_flags()]
-    kernels = library("simulated-kernels", [HERE / "kernels.cpp"], flags, headers)
+    kernels = library("simulated-kernels", [HERE / "kernels.cpp"], flags)
     return found | {"SIMULATED_GPU_KERNELS": kernels}
 
 

@@ -7,6 +7,7 @@ import torch
 from torch_unimem import _C
 from torch_unimem.adapters import rebind
 from torch_unimem.device.selection import resolve
+from torch_unimem.engines.gpus import GPUS
 
 
 def _open_on_unimem(module: Any) -> None:
@@ -22,7 +23,7 @@ def _open_on_unimem(module: Any) -> None:
             cls, filename: Any, framework: str, device: Any = "cpu", **options: Any
         ) -> Any:
             named = isinstance(device, torch.device | str) and str(device).partition(":")[0]
-            if named in ("unimem", "cuda", "mps", "xpu") and torch.device(device).type == "unimem":
+            if named in ("unimem", *GPUS) and torch.device(device).type == "unimem":
                 _C.note_use()
                 device = resolve(device).index
             return stock(filename, framework, device, **options)

@@ -9,6 +9,7 @@ from typing import Any
 import psutil
 
 from torch_unimem.bench.processes import measuring_process, row
+from torch_unimem.engines.gpus import GPUS
 from torch_unimem.errors import CommandError
 from torch_unimem.info.links import gpu_links
 from torch_unimem.reports import progress_bar
@@ -22,7 +23,7 @@ ADD_BYTES = 2**28
 SHARES_OF_MEMORY = 3
 # To keep the default run short, larger sizes go only to the device, along the main paths.
 LARGEST_FOR_ALL = 2**30
-MAIN_PATHS = ("unimem", "host copy", "mps", "cuda", "xpu")
+MAIN_PATHS = ("unimem", "host copy", *GPUS)
 
 
 def sizes_that_fit(wanted: list[int], available: int) -> tuple[list[int], list[str]]:
@@ -100,9 +101,7 @@ def _row(move: dict[str, Any], links: dict[str, float]) -> Sequence[str]:
         added += f" + {format_bytes(move['added_device_bytes'])} GPU"
     # A path that copies nothing in the move carries its bytes during the use.
     gpu = move["path"].split()[0]
-    rate = move["bytes"] / (
-        move["seconds"]["median"] if gpu in ("mps", "cuda", "xpu") else with_use
-    )
+    rate = move["bytes"] / (move["seconds"]["median"] if gpu in GPUS else with_use)
     return (
         format_bytes(move["bytes"]),
         move["path"],

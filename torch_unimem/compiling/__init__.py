@@ -9,12 +9,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._inductor import config
-from torch._inductor.virtualized import V
 
 from torch_unimem.compiling.call import LentGraph
 from torch_unimem.compiling.retarget import retarget, tensors_in
 from torch_unimem.engines import choice
+from torch_unimem.torch_internals import (
+    inductor_config,
+    inductor_state,
+    storage_id,
+    tracing_context,
+)
 
 NO_CUDA_GRAPHS = (
     "CUDA graphs need memory of their own, and unimem's results are born in its pool. The function "
@@ -24,7 +28,7 @@ NO_CUDA_GRAPHS = (
 
 def _mutated_afterwards(inputs: Sequence[Any], is_backward: bool) -> set[int]:
     """Return the inputs that AOTAutograd writes once the graph has run."""
-    context = torch._guards.TracingContext.try_get()
+    context = tracing_context()
     found = context.fw_metadata.input_info if context and context.fw_metadata else []
     if is_backward or len(found) != len(inputs):
         return set()
@@ -35,7 +39,7 @@ def _viewed_by_outputs(graph: torch.fx.Graph, outputs: Sequence[Any]) -> set[int
     """Return the inputs that the graph may hand back, whole or as views."""
 
     def storage(value: Any) -> int | None:
-        return value.untyped_storage()._cdata if isinstance(value, torch.Tensor) else None
+        return storage_id(value.untyped_storage()) if isinstance(value, torch.Tensor) else None
 
     viewed = set(map(storage, outputs))
     inputs = [node.meta.get("val") for node in graph.find_nodes(op="placeholder")]
@@ -52,7 +56,7 @@ def compile_graph(
     ours = [tensor for tensor in tensors_in(graph, inputs) if tensor.device.type == "unimem"]
     if not ours:
         return stock(graph, inputs, **options)
-    if V.aot_compilation:
+    if inductor_state.aot_compilation:
         raise RuntimeError(
             "AOTInductor cannot compile for unimem. Export the model on the CPU, and pass "
             ".cpu() tensors, which copies nothing."
@@ -68,7 +72,7 @@ def compile_graph(
         options["cudagraphs"].value = False
     native_inputs = retarget(graph, inputs, engine.device if engine else torch.device("cpu"))
     # On Intel's GPUs, Inductor's own launcher refuses host memory. Triton's takes it.
-    with config.patch({"use_static_cuda_launcher": False} if name == "xpu" else {}):
+    with inductor_config.patch({"use_static_cuda_launcher": False} if name == "xpu" else {}):
         compiled = stock(graph, native_inputs, **options)
     mutated = set(getattr(compiled, "mutated_input_idxs", ()))
     mutated |= _mutated_afterwards(inputs, options.get("is_backward", False))

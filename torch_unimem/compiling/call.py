@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._inductor.output_code import OutputCode
 
 from torch_unimem import _C
 from torch_unimem.engines import choice
 from torch_unimem.sharing import shares_memory
+from torch_unimem.torch_internals import OutputCode
 
 
 def _is_ours(value: Any) -> bool:
@@ -31,7 +31,7 @@ def _refuse_shared_bytes(written: torch.Tensor, inputs: Sequence[Any]) -> None:
             )
 
 
-class LentGraph(OutputCode):
+class LentGraph(OutputCode):  # type: ignore[misc]
     """A compiled graph with the loan around it. Inductor caches only the graph inside."""
 
     _fx_graph_cache_key = None

@@ -5,14 +5,17 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import (
-    FakeTensor,
-    in_kernel_invocation_manager,
-    unset_fake_temporarily,
-)
 from torch.fx import GraphModule
 from torch.fx.node import map_aggregate
-from torch.utils._pytree import tree_leaves, tree_map
+
+from torch_unimem.torch_internals import (
+    FakeTensor,
+    copy_sign_bits,
+    tree_leaves,
+    tree_map,
+    with_meta_kernels,
+    without_fake_mode,
+)
 
 
 def _graphs(root: GraphModule) -> list[GraphModule]:
@@ -31,14 +34,13 @@ def _on(device: torch.device, value: Any) -> Any:
     if not isinstance(value, torch.Tensor) or value.device.type != "unimem":
         return value
     if not isinstance(value, FakeTensor):
-        with unset_fake_temporarily():
+        with without_fake_mode():
             return value.to(device)
     # The storage stays the same, because Inductor tells aliases by it.
-    with in_kernel_invocation_manager(value.fake_mode):
+    with with_meta_kernels(value.fake_mode):
         meta = torch.empty(0, dtype=value.dtype, device="meta")
         meta.set_(value.untyped_storage(), value.storage_offset(), value.shape, value.stride())
-    torch._C._set_conj(meta, value.is_conj())
-    torch._C._set_neg(meta, value.is_neg())
+    copy_sign_bits(value, meta)
     return FakeTensor(value.fake_mode, meta, device)
 
 

@@ -111,9 +111,8 @@ def all_cases() -> dict[str, Case]:
     _do_without_expecttest()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        from torch.testing._internal import common_methods_invocations as ops
-        from torch.testing._internal.common_modules import module_db
-        from torch.testing._internal.common_optimizers import optim_db
+        from torch_unimem.torch_internals import module_db, optim_db
+        from torch_unimem.torch_internals import op_databases as ops
 
     cases: list[Case] = []
     for op in ops.op_db:

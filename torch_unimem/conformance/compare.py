@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from torch_unimem.conformance.replica import sparse_parts
+from torch_unimem.torch_internals import storage_id
 
 # A GPU sums in another order, and its convolutions may use TF32.
 GPU_TOLERANCES = {
@@ -128,5 +129,7 @@ def aliasing(result: Any, inputs: list[torch.Tensor]) -> list[int | None]:
     positions: dict[int, int] = {}
     for position, tensor in enumerate(inputs):
         if is_dense(tensor):
-            positions.setdefault(tensor.untyped_storage()._cdata, position)
-    return [positions.get(t.untyped_storage()._cdata) for t in tensors_in(result) if is_dense(t)]
+            positions.setdefault(storage_id(tensor.untyped_storage()), position)
+    return [
+        positions.get(storage_id(t.untyped_storage())) for t in tensors_in(result) if is_dense(t)
+    ]

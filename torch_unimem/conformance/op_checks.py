@@ -7,12 +7,18 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from torch_unimem.conformance.compare import is_dense, tensors_in
 from torch_unimem.conformance.gradients import gradients
 from torch_unimem.conformance.replica import Replica
 from torch_unimem.conformance.trial import Trial
+from torch_unimem.torch_internals import (
+    NO_SPARSE_SAMPLES,
+    has_unspecified_output,
+    negative_view,
+    set_deterministic,
+    tree_map_only,
+)
 
 Trials = Iterator[Trial]
 SPARSE_LAYOUTS = ("coo", "csr", "csc", "bsr", "bsc")
@@ -23,13 +29,12 @@ def _defined_contents(op: Any) -> Iterator[None]:
     """Have torch fill what `empty` and its kin return, so that their results can be compared."""
     before = torch.are_deterministic_algorithms_enabled()
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-    marked = getattr(op, "has_nondeterministic_output", False)  # torch 2.11 has no such mark.
-    fill = marked or "empty" in op.name or "resize" in op.name
-    torch._C._set_deterministic_algorithms(before or fill, warn_only=warn_only or fill)
+    fill = has_unspecified_output(op) or "empty" in op.name or "resize" in op.name
+    set_deterministic(before or fill, warn_only=warn_only or fill)
     try:
         yield
     finally:
-        torch._C._set_deterministic_algorithms(before, warn_only=warn_only)
+        set_deterministic(before, warn_only=warn_only)
 
 
 def _place(op: Any, sample: Any, replica: Replica) -> tuple[list[Any], dict[str, Any]]:
@@ -111,7 +116,7 @@ def conj_view(op: Any, dtype: torch.dtype) -> Trials:
 
 def neg_view(op: Any, dtype: torch.dtype) -> Trials:
     """An input whose negation is pending."""
-    return _lazily(lambda tensor: torch._neg_view(torch._neg_view(tensor).clone()), op, dtype)
+    return _lazily(lambda tensor: negative_view(negative_view(tensor).clone()), op, dtype)
 
 
 def errors(op: Any, dtype: None) -> Trials:
@@ -182,7 +187,7 @@ def sparse(op: Any, dtype: torch.dtype) -> Trials:
     """Sparse inputs, in each layout that the op supports."""
     for layout in sparse_layouts(op):
         name = str(layout).removeprefix("torch.")
-        if getattr(op, f"sample_inputs_{name}_func").__name__ != "_sample_inputs_unspecified":
+        if getattr(op, f"sample_inputs_{name}_func").__name__ != NO_SPARSE_SAMPLES:
             samples = list(getattr(op, f"sample_inputs_{name}")("cpu", dtype))
         else:
             samples = _made_sparse(op, dtype, layout)

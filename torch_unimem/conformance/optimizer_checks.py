@@ -8,6 +8,7 @@ import torch
 
 from torch_unimem.conformance.replica import Replica
 from torch_unimem.conformance.trial import Trial
+from torch_unimem.torch_internals import tree_map_only
 
 STEPS = 4
 
@@ -37,7 +38,7 @@ def _run(info: Any, options: dict[str, Any], dtype: torch.dtype, replica: Replic
 
     losses = [optimizer.step(closure) for _ in range(STEPS)]
     # Step counters live on the CPU or on the device, as the implementation chooses.
-    state = torch.utils._pytree.tree_map_only(
+    state = tree_map_only(
         torch.Tensor,
         lambda tensor: tensor.item() if tensor.dim() == 0 else tensor,
         optimizer.state_dict()["state"],

@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+from torch_unimem.torch_internals import copy_sign_bits, sparse_indices, sparse_values, storage_id
+
 
 def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     """Return a sparse tensor's index tensors, then its values."""
     tensor = tensor.detach()
     if tensor.layout == torch.sparse_coo:
-        return [tensor._indices(), tensor._values()]
+        return [sparse_indices(tensor), sparse_values(tensor)]
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
         return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
     return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
@@ -65,12 +67,14 @@ class Replica:
 
     def _dense(self, tensor: torch.Tensor) -> torch.Tensor:
         storage = tensor.untyped_storage()
-        if storage._cdata not in self._storages:
+        if storage_id(storage) not in self._storages:
             fresh = torch.empty(0, dtype=torch.uint8).set_(storage).clone()
-            self._storages[storage._cdata] = fresh.to(self.device).untyped_storage()
+            self._storages[storage_id(storage)] = fresh.to(self.device).untyped_storage()
         copy = torch.empty(0, dtype=tensor.dtype, device=self.device).set_(
-            self._storages[storage._cdata], tensor.storage_offset(), tensor.shape, tensor.stride()
+            self._storages[storage_id(storage)],
+            tensor.storage_offset(),
+            tensor.shape,
+            tensor.stride(),
         )
-        torch._C._set_conj(copy, tensor.is_conj())
-        torch._C._set_neg(copy, tensor.is_neg())
+        copy_sign_bits(tensor, copy)
         return copy

@@ -11,6 +11,7 @@ from unittest import mock
 
 import torch
 
+from torch_unimem import torch_internals
 from torch_unimem.auditing import audit
 from torch_unimem.conformance.catalog import Case
 from torch_unimem.conformance.trial import SEED, Verdict, judge
@@ -42,11 +43,11 @@ class CaseResult:
 @contextlib.contextmanager
 def _without_stack_traces() -> Iterator[None]:
     """The databases walk the stack to seed GPUs and to find their test, which is half of a run."""
-    from torch.testing._internal import common_utils
-
     with (
         mock.patch.object(torch, "manual_seed", torch.default_generator.manual_seed),
-        mock.patch.object(common_utils, "extract_test_fn", return_value=None, create=True),
+        mock.patch.object(
+            torch_internals.test_utilities, "extract_test_fn", return_value=None, create=True
+        ),
     ):
         yield
 
@@ -65,13 +66,11 @@ def _counting_launches(result: CaseResult) -> Iterator[None]:
 
 def run_case(case: Case, most_samples: int | None = None) -> CaseResult:
     """Judge every sample of a case, or a seeded choice of `most_samples` of them."""
-    from torch.testing._internal.common_utils import set_rng_seed
-
     result, engine = CaseResult(case.name), choice.resolve()
     try:
         with _counting_launches(result), warnings.catch_warnings(), _without_stack_traces():
             warnings.simplefilter("ignore")
-            set_rng_seed(SEED)
+            torch_internals.test_utilities.set_rng_seed(SEED)
             trials = list(enumerate(case.trials()))
             if most_samples is not None and len(trials) > most_samples:
                 trials = random.Random(case.name).sample(trials, most_samples)

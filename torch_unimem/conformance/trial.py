@@ -86,9 +86,9 @@ def _describe(error: Exception | None) -> str:
 
 
 def _stock_gpu() -> str | None:
-    """Return the device whose kernels the engine runs, unless those are the CPU's."""
+    """Return the device whose kernels the engine runs, if those differ from the CPU's."""
     engine = choice.open_engine(choice.resolve())
-    return str(engine.device) if engine and engine.device.type != "cpu" else None
+    return str(engine.device) if engine and engine.has_own_routes else None
 
 
 def _mismatch(trial: Trial, actual: _Outcome, expected: _Outcome) -> str | None:

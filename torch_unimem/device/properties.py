@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from torch_unimem import torch_internals
 from torch_unimem.device.selection import DeviceLike, resolve
 from torch_unimem.engines import choice
 from torch_unimem.engines.gpus import GPUS
@@ -42,7 +43,7 @@ def can_device_access_peer(device: DeviceLike, peer_device: DeviceLike) -> bool:
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:
     """Return whether bfloat16 works, or works in hardware if emulation does not count."""
-    return including_emulation or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return including_emulation or bool(torch_internals.has_bf16_kernels())
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:

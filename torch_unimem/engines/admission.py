@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from torch_unimem import _C
+from torch_unimem import _C, torch_internals
 from torch_unimem.engines.gpus import GPUS, Obstacle
 from torch_unimem.engines.verdicts import Facts, survey, verdict_on
 
@@ -13,8 +13,12 @@ _UNCHECKED = "To use the engine all the same, set TORCH_UNIMEM_SELF_CHECK=0"
 
 def gpu_index(name: str, gpus: list[Facts], device_index: int = -1) -> int:
     """Return the GPU for this process, which works on the unimem device `device_index`."""
-    if name == "cuda" and torch.cuda.is_initialized() and (named := torch._C._cuda_getDevice()):
-        return named
+    if (
+        name == "cuda"
+        and torch.cuda.is_initialized()
+        and (named := torch_internals.current_cuda_index())
+    ):
+        return int(named)
     rank = os.environ.get("LOCAL_RANK", "")
     turn = _C.resolve_index(device_index) or (int(rank) if rank.isdecimal() else 0)
     fit = [index for index, gpu in enumerate(gpus) if gpu.unified] or range(len(gpus))

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 
 import torch
 
-from torch_unimem import _C
+from torch_unimem import _C, torch_internals
 
-# Before these, several of torch's MPS kernels lose an output that has a storage offset.
-OLDEST_MPS_TORCH = "2.16"
+# Before this, several of torch's MPS kernels lose an output that has a storage offset.
 OLDEST_MACOS = 15
 
 
@@ -56,8 +55,9 @@ def _mps_fault() -> Obstacle | None:
     if macos and int(macos.partition(".")[0]) < OLDEST_MACOS:
         remedy = f"Update to macOS {OLDEST_MACOS} or later"
         return Obstacle("versions", f"on macOS {macos}, {lost}", remedy)
-    if torch.__version__ < OLDEST_MPS_TORCH:
-        remedy = f"Install torch {OLDEST_MPS_TORCH} or later, and build torch_unimem again"
+    if not torch_internals.has_sound_mps_kernels():
+        oldest = torch_internals.OLDEST_MPS_TORCH
+        remedy = f"Install torch {oldest} or later, and build torch_unimem again"
         return Obstacle("versions", f"in torch {torch.__version__}, {lost}", remedy)
     return None
 
@@ -98,7 +98,7 @@ GPUS = {
     ),
     "xpu": Gpu(
         "XPU",
-        torch.xpu._is_compiled,
+        torch_internals.is_built_with_xpu,
         lambda: min(1, torch.xpu.device_count()),  # Intel's driver maps memory for the first only.
         *_gpu("xpu"),
         torch.xpu.get_device_name,
@@ -114,6 +114,6 @@ def may_find_a_gpu() -> bool:
             ctypes.CDLL("libcuda.so.1")
         except OSError:
             return False
-    return bool(torch.version.cuda or torch.version.hip or torch.xpu._is_compiled()) or (
+    return bool(torch.version.cuda or torch.version.hip or torch_internals.is_built_with_xpu()) or (
         torch.backends.mps.is_built()
     )

@@ -15,8 +15,8 @@ import torch
 
 from torch_unimem import _C, adapters
 from torch_unimem.engines.gpus import may_find_a_gpu
+from torch_unimem.torch_internals import replace_accelerator_calls
 
-_QUESTIONS = ("_accelerator_getAccelerator", "_get_accelerator")
 # FSDP is what first moves a model, to the accelerator unless it is given a mesh.
 _LIKE_THE_PROGRAM = ("torch.distributed.fsdp.", "torch.testing.")
 
@@ -54,7 +54,4 @@ def _by_caller(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 def apply() -> None:
     """Wrap what `torch.accelerator` calls. Without a GPU, the rest has only unimem to act on."""
-    for name, stock in list(vars(torch._C).items()):
-        acts = name.startswith("_accelerator_") and not isinstance(stock, type)
-        if name in _QUESTIONS or (acts and may_find_a_gpu()):
-            setattr(torch._C, name, _by_caller(stock))
+    replace_accelerator_calls(_by_caller, only_questions=not may_find_a_gpu())

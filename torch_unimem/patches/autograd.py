@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from torch_unimem import _C
+from torch_unimem.torch_internals import no_torch_function, replace
 
 
 class _Engine:
@@ -38,7 +39,7 @@ def _refresh_a_view_before_its_hook() -> None:
 
     @functools.wraps(stock)
     def register_hook(self: torch.Tensor, hook: Any) -> Any:
-        with torch._C.DisableTorchFunction():
+        with no_torch_function():
             _ = self.grad_fn
         return stock(self, hook)
 
@@ -47,6 +48,5 @@ def _refresh_a_view_before_its_hook() -> None:
 
 def apply() -> None:
     """Apply these."""
-    variable: Any = torch.autograd.Variable
-    variable._execution_engine = _Engine(variable._execution_engine)
+    replace("autograd_engine", _Engine)
     _refresh_a_view_before_its_hook()

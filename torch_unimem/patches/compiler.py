@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from torch_unimem import _C
-from torch_unimem.after_import import after_import
+from torch_unimem.torch_internals import replace
 
 
 def _give_the_profiler_device_times() -> None:
@@ -24,9 +24,8 @@ def _give_the_profiler_device_times() -> None:
     profile.__init__ = init
 
 
-def _compile_for_the_engine(module: Any) -> None:
+def _compile_for_the_engine(stock: Any) -> Any:
     """Inductor generates code by the device's name. Show it the engine's device instead."""
-    stock = module._compile_fx_inner
 
     @functools.wraps(stock)
     def compile_inner(graph: torch.fx.GraphModule, inputs: Any, **options: Any) -> Any:
@@ -34,24 +33,23 @@ def _compile_for_the_engine(module: Any) -> None:
 
         return compiling.compile_graph(stock, graph, inputs, options)
 
-    module._compile_fx_inner = compile_inner
+    return compile_inner
 
 
-def _let_export_decompose_routed_ops(module: Any) -> None:
+def _let_export_decompose_routed_ops(stock: Any) -> Any:
     """Tracers keep a composite whole if the device has a kernel for it. Ours only picks a route."""
-    stock = module.autograd_would_have_decomposed
 
     @functools.wraps(stock)
     def would_decompose(op: Any, arguments: Any) -> Any:
         ours = (isinstance(a, torch.Tensor) and a.device.type == "unimem" for a in arguments)
         return (_C.has_gpu_route(op.name()) and any(ours)) or stock(op, arguments)
 
-    module.autograd_would_have_decomposed = would_decompose
+    return would_decompose
 
 
 def apply() -> None:
     """Apply these."""
     _give_the_profiler_device_times()
-    for tracer in ("torch._subclasses.functional_tensor", "torch.fx.experimental.proxy_tensor"):
-        after_import(tracer, _let_export_decompose_routed_ops)
-    after_import("torch._inductor.compile_fx", _compile_for_the_engine)
+    replace("functional_decomposes", _let_export_decompose_routed_ops)
+    replace("proxy_decomposes", _let_export_decompose_routed_ops)
+    replace("compile_inner", _compile_for_the_engine)

@@ -1,14 +1,13 @@
 """The parts of torch that decide by a device's name."""
 
 import functools
-import sys
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
-from torch_unimem import _C
+from torch_unimem import _C, torch_internals
 from torch_unimem.after_import import after_import
+from torch_unimem.torch_internals import tree_map_only
 
 
 def _give_optimizers_the_engines_default() -> None:
@@ -17,14 +16,11 @@ def _give_optimizers_the_engines_default() -> None:
     torch picks foreach for any out-of-tree device, which is slower on CPU kernels. It also refuses
     the CPU state of an optimizer that took steps before its model was moved, so that follows.
     """
-    module: Any = vars(sys.modules["torch.optim.optimizer"])
-    stock_devices = module["_get_foreach_kernels_supported_devices"]
-    stock_group = torch.optim.Optimizer._group_tensors_by_device_and_dtype
 
-    def devices() -> list[str]:
-        return [name for name in stock_devices() if name != "unimem" or _C.chosen_engine()]
+    def devices(stock: Any) -> Any:
+        return lambda: [name for name in stock() if name != "unimem" or _C.chosen_engine()]
 
-    def group(lists: Any, with_indices: bool = False) -> Any:
+    def group(stock_group: Any, lists: Any, with_indices: bool = False) -> Any:
         try:
             return stock_group(lists, with_indices)
         except RuntimeError:
@@ -34,16 +30,14 @@ def _give_optimizers_the_engines_default() -> None:
                         state.data = state.to(param.device)
             return stock_group(lists, with_indices)
 
-    module["_get_foreach_kernels_supported_devices"] = devices
-    torch.optim.Optimizer._group_tensors_by_device_and_dtype = staticmethod(group)  # type: ignore[assignment]
+    torch_internals.replace("foreach_devices", devices)
+    torch_internals.replace(
+        "group_by_device", lambda stock: staticmethod(lambda *a, **k: group(stock, *a, **k))
+    )
 
 
-def _give_linear_cross_entropy_the_cpus_defaults() -> None:
+def _give_linear_cross_entropy_the_cpus_defaults(stock: Any) -> Any:
     """Its chunked form picks an accumulation dtype by the device's name, coarsely for ours."""
-    options = getattr(torch.nn, "LinearCrossEntropyOptions", None)  # New in torch 2.13.
-    stock = getattr(options, "_adjust", None)
-    if options is None or stock is None:
-        return
 
     def as_cpu(value: Any) -> Any:
         ours = isinstance(value, torch.device) and value.type == "unimem"
@@ -53,13 +47,12 @@ def _give_linear_cross_entropy_the_cpus_defaults() -> None:
     def adjust(*args: Any, **kwargs: Any) -> Any:
         return stock(*map(as_cpu, args), **{name: as_cpu(v) for name, v in kwargs.items()})
 
-    options._adjust = adjust
+    return adjust
 
 
-def _average_models_as_on_the_cpu(module: Any) -> None:
+def _average_models_as_on_the_cpu(stock: Any) -> Any:
     """Its foreach form cannot average integer buffers."""
-    stock = module._get_foreach_kernels_supported_devices
-    module._get_foreach_kernels_supported_devices = lambda: [d for d in stock() if d != "unimem"]
+    return lambda: [d for d in stock() if d != "unimem"]
 
 
 def _keep_data_parallel_to_one_device(module: Any) -> None:
@@ -67,7 +60,7 @@ def _keep_data_parallel_to_one_device(module: Any) -> None:
 
     All unimem devices use the same processors, so such a module is not replicated either.
     """
-    stock_type, cls = module._get_available_device_type, module.DataParallel
+    cls = module.DataParallel
     stock_init, stock_forward = cls.__init__, cls.forward
 
     def device_of(wrapped: Any) -> torch.device | None:
@@ -88,36 +81,33 @@ def _keep_data_parallel_to_one_device(module: Any) -> None:
         inputs, kwargs = tree_map_only(torch.Tensor, lambda t: t.to(device), (inputs, kwargs))
         return self.module(*inputs, **kwargs)
 
-    module._get_available_device_type = lambda: None if stock_type() == "unimem" else stock_type()
+    torch_internals.replace(
+        "data_parallel_device", lambda stock: lambda: None if stock() == "unimem" else stock()
+    )
     cls.__init__, cls.forward = init, forward
 
 
-def _allow_flex_attention(module: Any) -> None:
+def _allow_flex_attention(stock: Any) -> Any:
     """It refuses a device that it does not know, though its eager form runs on any."""
-    stock = module._validate_device
 
     @functools.wraps(stock)
     def validate_device(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
         if query.device.type != "unimem":
             stock(query, key, value)
 
-    module._validate_device = validate_device
+    return validate_device
 
 
-def _move_masked_tensors_in_place(module: Any) -> None:
+def _move_masked_tensors_in_place(_: Any) -> None:
     """A MaskedTensor clones the parts that it is made of, also those that were just moved."""
-    table, op = module._MASKEDTENSOR_DISPATCH_TABLE, torch.ops.aten._to_copy
+    table, op = torch_internals.masked_ops, torch.ops.aten._to_copy
     stock = table[op]
 
     def to_copy(source: Any, **options: Any) -> Any:
         target = options.get("device") or source.device
         if target == source.device or "unimem" not in (source.device.type, target.type):
             return stock(source, **options)
-        data = op(source._masked_data, **options)
-        mask = op(source._masked_mask, **options | {"dtype": torch.bool})
-        moved = module.MaskedTensor.__new__(module.MaskedTensor, data, mask)
-        moved._masked_data, moved._masked_mask = data, mask
-        return moved
+        return torch_internals.masked_to_copy(source, options)
 
     table[op] = to_copy
 
@@ -125,8 +115,11 @@ def _move_masked_tensors_in_place(module: Any) -> None:
 def apply() -> None:
     """Apply these."""
     _give_optimizers_the_engines_default()
-    _give_linear_cross_entropy_the_cpus_defaults()
-    after_import("torch.optim.swa_utils", _average_models_as_on_the_cpu)
+    if "cross_entropy_defaults" in torch_internals.PLACES:
+        torch_internals.replace(
+            "cross_entropy_defaults", _give_linear_cross_entropy_the_cpus_defaults
+        )
+    torch_internals.replace("averaging_devices", _average_models_as_on_the_cpu)
     after_import("torch.nn.parallel.data_parallel", _keep_data_parallel_to_one_device)
-    after_import("torch.nn.attention.flex_attention", _allow_flex_attention)
-    after_import("torch.masked.maskedtensor._ops_refs", _move_masked_tensors_in_place)
+    torch_internals.replace("attention_devices", _allow_flex_attention)
+    torch_internals.when_loaded("masked_ops", _move_masked_tensors_in_place)

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 from torch_unimem.after_import import after_import
+from torch_unimem.torch_internals import replace
 
 
 def _give_gloo_the_device(module: Any) -> None:
@@ -24,13 +25,12 @@ def _give_gloo_the_device(module: Any) -> None:
     module.BackendConfig.__init__ = init
 
 
-def _let_dtensor_draw_as_on_the_cpu(module: Any) -> None:
+def _let_dtensor_draw_as_on_the_cpu(stock: Any) -> Any:
     """DTensor takes any device's random state for a Philox seed and offset. Ours is the CPU's."""
-    stock = module.is_rng_supported_mesh
-    module.is_rng_supported_mesh = lambda mesh: mesh.device_type != "unimem" and stock(mesh)
+    return lambda mesh: mesh.device_type != "unimem" and stock(mesh)
 
 
 def apply() -> None:
     """Apply these."""
     after_import("torch.distributed.distributed_c10d", _give_gloo_the_device)
-    after_import("torch.distributed.tensor._random", _let_dtensor_draw_as_on_the_cpu)
+    replace("dtensor_uses_philox", _let_dtensor_draw_as_on_the_cpu)

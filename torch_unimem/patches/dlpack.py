@@ -8,6 +8,8 @@ from torch.utils.dlpack import DLDeviceType
 
 from torch_unimem import _C
 from torch_unimem.settings import get_flags
+from torch_unimem.torch_internals import dispatch_keys
+from torch_unimem.torch_internals import to_dlpack as stock_to_dlpack
 
 
 def _name_the_dlpack_device() -> None:
@@ -33,7 +35,7 @@ def _let_dlpack_say_whether_to_copy() -> None:
     ours = {DLDeviceType.kDLCPU: "cpu", DLDeviceType.kDLExtDev: "unimem"}
 
     def note_export(tensor: torch.Tensor, options: dict[str, Any]) -> None:
-        plain = not torch._C._dispatch_keys(tensor).has(torch.DispatchKey.Python)
+        plain = not dispatch_keys(tensor).has(torch.DispatchKey.Python)
         if plain and tensor.device.type in ours.values() and not options.get("copy"):
             _C.note_export(tensor.untyped_storage())
 
@@ -51,7 +53,7 @@ def _let_dlpack_say_whether_to_copy() -> None:
 
     @functools.wraps(torch.to_dlpack)
     def to_dlpack(data: torch.Tensor, **options: Any) -> Any:
-        capsule = torch._C._to_dlpack(data, **options)
+        capsule = stock_to_dlpack(data, **options)
         note_export(data, options)
         return capsule
 

@@ -9,12 +9,13 @@ import torch
 from torch_unimem import _C
 from torch_unimem.engines.lending import lend
 from torch_unimem.settings import get_flags
+from torch_unimem.torch_internals import no_torch_function
 
 
 def _is_welcome(value: Any) -> bool:
     if not isinstance(value, torch.Tensor):
         return False
-    with torch._C.DisableTorchFunction():
+    with no_torch_function():
         return value.is_unimem and not get_flags()["strict_devices"]  # type: ignore[attr-defined]
 
 

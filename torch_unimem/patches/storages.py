@@ -10,6 +10,7 @@ import torch
 from torch_unimem import _C, mapped_files, shared_memory
 from torch_unimem.device.selection import resolve
 from torch_unimem.serialization import move_storage
+from torch_unimem.torch_internals import TYPED_STORAGE_ADDRESS, replace
 
 _CPU = torch.device("cpu")
 _SAVERS = ("torch.serialization", "torch.package.package_exporter")
@@ -17,7 +18,7 @@ _SAVERS = ("torch.serialization", "torch.package.package_exporter")
 
 def _is_being_saved() -> bool:
     caller = sys._getframe(2)
-    if caller.f_code.co_name == "_data_ptr" and caller.f_back:  # TypedStorage's.
+    if caller.f_code.co_name == TYPED_STORAGE_ADDRESS and caller.f_back:
         caller = caller.f_back
     return caller.f_globals.get("__name__") in _SAVERS
 
@@ -50,38 +51,44 @@ def _move_storages_as_tensors() -> None:
 def _save_and_load_in_place() -> None:
     """Saving takes each storage's address as if to write it. The legacy format adds a buffer."""
     storage: Any = torch.UntypedStorage
-    stock_address, stock_write = storage.data_ptr, storage._write_file
-    stock_read = storage._set_from_file
+    stock_address = storage.data_ptr
 
     @functools.wraps(stock_address)
     def data_ptr(self: torch.UntypedStorage) -> Any:
         return (_is_being_saved() and _C.cow_address(self)) or stock_address(self)
 
-    @functools.wraps(stock_write)
+    storage.data_ptr = data_ptr
+    replace("write_storage", _write_in_place)
+    replace("read_storage", _read_in_place)
+
+
+def _write_in_place(stock: Any) -> Any:
+    @functools.wraps(stock)
     def write_file(self: torch.UntypedStorage, *args: Any) -> Any:
         ours = self.device.type == "unimem" or _C.cow_address(self)
-        return stock_write(_C.storage_to_read(self) if ours else self, *args)
+        return stock(_C.storage_to_read(self) if ours else self, *args)
 
-    @functools.wraps(stock_read)
+    return write_file
+
+
+def _read_in_place(stock: Any) -> Any:
+    @functools.wraps(stock)
     def set_from_file(self: torch.UntypedStorage, *args: Any) -> Any:
-        stock_read(_C.share_storage(self, _CPU) if self.device.type == "unimem" else self, *args)
+        stock(_C.share_storage(self, _CPU) if self.device.type == "unimem" else self, *args)
         return self
 
-    storage.data_ptr, storage._write_file = data_ptr, write_file
-    storage._set_from_file = set_from_file
+    return set_from_file
 
 
-def _spare_mapped_checkpoints() -> None:
+def _spare_mapped_checkpoints(stock: Any) -> Any:
     """torch.save opens its file from C++, where mapped_files.py does not hear of it."""
-    writer: Any = torch.serialization._open_zipfile_writer_file
-    stock = writer.__init__
 
     @functools.wraps(stock)
     def init(self: Any, name: str) -> None:
         mapped_files.spare(name)
         stock(self, name)
 
-    writer.__init__ = init
+    return init
 
 
 def _wait_before_swapping_bytes() -> None:
@@ -113,20 +120,22 @@ def _share_storages_between_processes() -> None:
     storage.is_shared = for_ours(storage.is_shared, _C.in_shared_memory)
     reduce = torch.multiprocessing.reductions.reduce_storage
     ForkingPickler.register(storage, for_ours(reduce, shared_memory.reduce))
-    stock_new = storage._new_shared.__func__
+    replace("new_shared_storage", _allocate_shared_memory)
 
+
+def _allocate_shared_memory(stock: Any) -> Any:
     def new_shared(cls: type, size: int, *, device: Any = "cpu") -> Any:
         if torch.device(device).type == "unimem":
-            return _C.share_storage(stock_new(cls, size), torch.device(device))
-        return stock_new(cls, size, device=device)
+            return _C.share_storage(stock.__func__(cls, size), torch.device(device))
+        return stock.__func__(cls, size, device=device)
 
-    storage._new_shared = classmethod(new_shared)
+    return classmethod(new_shared)
 
 
 def apply() -> None:
     """Apply these."""
     _move_storages_as_tensors()
     _save_and_load_in_place()
-    _spare_mapped_checkpoints()
+    replace("open_zip_file", _spare_mapped_checkpoints)
     _wait_before_swapping_bytes()
     _share_storages_between_processes()

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from torch_unimem import adapters
+from torch_unimem import adapters, torch_internals
 from torch_unimem import device as unimem
 from torch_unimem.call_site import is_installed
 from torch_unimem.device.properties import DeviceProperties
@@ -76,7 +76,13 @@ _DEVICE |= {
     "reset_max_memory_cached": unimem.reset_peak_memory_stats,
 }
 del _DEVICE["amp"]  # torch.cuda's own passes "cuda" on, and has more in it.
-for _name in ("CUDAGraph", "graph", "make_graphed_callables", "cudart", "_compile_kernel"):
+for _name in (
+    "CUDAGraph",
+    "graph",
+    "make_graphed_callables",
+    "cudart",
+    torch_internals.CUDA_KERNEL_COMPILER,
+):
     _DEVICE[_name] = _as_class(_name, refusal(f"torch.cuda.{_name}"))
 _AVAILABLE = {"is_available": unimem.is_available, "is_built": unimem.is_available}
 _ABSENT = {"is_available": lambda: False, "device_count": lambda: 0}
@@ -88,7 +94,10 @@ _QUERIES = ("is_", "get_device_", "device_count")
 def _choose(name: str, caller: FrameType, ours: Any, stock: Any, to_libraries: bool) -> Any:
     """Libraries with an adapter find no GPU, and choose unimem. Others may find "cuda"."""
     module = caller.f_globals.get("__name__", "")
-    if module.startswith("torch._dynamo.variables.") and caller.f_code.co_name != "<module>":
+    if (
+        module.startswith(torch_internals.COMPILER_EVALUATORS)
+        and caller.f_code.co_name != "<module>"
+    ):
         return ours if name.startswith(_QUERIES) else stock  # It evaluates the program's call.
     if (package := module.partition(".")[0]) in _TRUTHFUL:
         return stock
@@ -103,8 +112,7 @@ def _function(name: str, ours: Any, stock: Any, to_libraries: bool) -> Any:
     def either(*args: Any, **kwargs: Any) -> Any:
         return _choose(name, sys._getframe(1), ours, stock, to_libraries)(*args, **kwargs)
 
-    # What torch.compiler.assume_constant_result does, without its slow import.
-    vars(either)["_dynamo_marked_constant"] = name.startswith(_QUERIES)
+    vars(either)[torch_internals.CONSTANT_TO_THE_COMPILER] = name.startswith(_QUERIES)
     return either
 
 

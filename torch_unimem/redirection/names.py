@@ -8,17 +8,16 @@ from typing import Any
 
 import torch
 
-from torch_unimem import _C
+from torch_unimem import _C, torch_internals
 from torch_unimem.after_import import after_import
 from torch_unimem.call_site import is_installed
+from torch_unimem.engines.gpus import GPUS
 
-GPUS = ("cuda", "mps", "xpu")
 # This code drives the real GPU, for our engines among others.
 _DRIVERS = (
     *(f"torch.{gpu}." for gpu in GPUS),
     "torch.backends.",
-    "torch._dynamo.device_interface.",
-    "torch._inductor.",
+    *torch_internals.COMPILER_DRIVERS,
     "torch_unimem.engines.",
     "triton.",
 )
@@ -55,13 +54,17 @@ def _move(
 
 def _is_on(gpu: str) -> property:
     """Libraries ask this before they call a raw kernel, so only the program is told yes."""
-    stock = getattr(torch._C.TensorBase, f"is_{gpu}")
+    stock = getattr(torch_internals.TensorBase, f"is_{gpu}")
 
     def is_on(self: torch.Tensor) -> bool:
         ours = self.device.type == "unimem" and not is_installed(sys._getframe(1))
         return ours or stock.__get__(self)
 
     return property(is_on)
+
+
+def _cast_for_custom_fwd(stock: Any) -> Any:
+    return lambda value, device_type, dtype: stock(value, _ours(device_type), dtype)
 
 
 def _distributed(module: Any) -> None:
@@ -93,9 +96,7 @@ def apply() -> None:
     autocast: Any = torch.amp.autocast
     scaler: Any = torch.amp.GradScaler
     autocast.__init__ = _rename_first(autocast.__init__, "device_type")
-    mode: Any = torch.amp.autocast_mode
-    cast = mode._cast  # For custom_fwd.
-    mode._cast = lambda value, device_type, dtype: cast(value, _ours(device_type), dtype)
+    torch_internals.replace("autocast_cast", _cast_for_custom_fwd)
     scaler.__init__ = _rename_first(scaler.__init__, "device", "cuda")
     after_import("torch.distributed.distributed_c10d", _distributed)
     after_import("torch.distributed.device_mesh", _meshes)

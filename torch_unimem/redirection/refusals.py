@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from torch_unimem import torch_internals
 from torch_unimem.after_import import after_import
 
 
@@ -22,17 +23,16 @@ def refusal(what: str) -> Callable[..., NoReturn]:
     return refuse
 
 
-def _extensions(module: Any) -> None:
+def _extensions(stock: Any) -> Any:
     """Beside a real GPU they build, and work through the dispatcher or on lent tensors."""
-    stock = module._jit_compile
 
     @functools.wraps(stock)
     def compile_and_load(name: str, sources: Any, *args: Any, **kwargs: Any) -> Any:
-        if any(map(module._is_cuda_file, sources)) and not torch.cuda.is_available():
+        if any(map(torch_internals.is_cuda_source, sources)) and not torch.cuda.is_available():
             refusal(f"The CUDA extension {name!r}")()
         return stock(name, sources, *args, **kwargs)
 
-    module._jit_compile = compile_and_load
+    return compile_and_load
 
 
 def _triton(module: Any) -> None:
@@ -50,5 +50,5 @@ def _triton(module: Any) -> None:
 
 def apply() -> None:
     """Put the messages in place."""
-    after_import("torch.utils.cpp_extension", _extensions)
+    torch_internals.replace("build_extension", _extensions)
     after_import("triton.runtime.jit", _triton)

@@ -54,6 +54,13 @@ def _read(path: str) -> Any:
     return load_file(path)
 
 
+def _tensors_in(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, dict | list | tuple):
+        parts = value.values() if isinstance(value, dict) else value
+        return [tensor for part in parts for tensor in _tensors_in(part)]
+    return [value] if isinstance(value, torch.Tensor) else []
+
+
 def _peak() -> int:
     """Linux hands ru_maxrss down from the parent, and starts VmHWM afresh."""
     if sys.platform != "linux":
@@ -86,9 +93,7 @@ def first_token(path: str, device: str, tiny: bool | None) -> dict[str, Any]:
             model.load_state_dict(_read(path), assign=True)
             result = model.to(device).generate(prompt, 1).argmax()
         else:
-            leaves = torch.utils._pytree.tree_leaves(_read(path))
-            moved = [t.to(device) for t in leaves if isinstance(t, torch.Tensor) and t.numel()]
-            del leaves
+            moved = [tensor.to(device) for tensor in _tensors_in(_read(path)) if tensor.numel()]
             result = torch.stack([tensor.max().float() for tensor in moved]).argmax()
     found = {"token": result.item(), "peak_host_bytes": _peak() - resident, "peak_device_bytes": 0}
     if device not in ("cpu", "unimem"):

@@ -26,9 +26,8 @@ POINTER = ctypes.c_void_p
 def harness():
     core = ["engines/regions.cpp", "base/locks.cpp", "pool/pages.cpp"]
     sources = [DOUBLES / "harness.cpp", *sorted(ROOT.glob("third_party/*.cpp"))]
-    headers = [*ROOT.glob("third_party/*.h"), *ROOT.glob("csrc/engines/**/*.h")]
     sources += [ROOT / "csrc" / name for name in core]
-    loaded = ctypes.CDLL(library("harness", sources, ["-ldl"], headers))
+    loaded = ctypes.CDLL(library("harness", sources, ["-ldl"]))
     for name in ("open", "acquire", "metal_contents", "metal_working_set"):
         getattr(loaded, f"harness_{name}").restype = POINTER
     loaded.harness_error.restype = ctypes.c_char_p
@@ -42,7 +41,7 @@ class Driver:
         packages = Path(sysconfig.get_path("purelib"))
         flags = [f"-isystem{next(packages.glob('nvidia/*/include/cuda.h')).parent}"]
         flags += ["-fno-gnu-unique", "-Wl,-Bsymbolic"]
-        built = library(kind, [DOUBLES / f"{kind}.cpp"], flags, [DOUBLES / "double.h"])
+        built = library(kind, [DOUBLES / f"{kind}.cpp"], flags)
         path = shutil.copy(built, folder)  # A copy loads afresh.
         self.double = ctypes.CDLL(path)
         self.double.double_broken_rules.restype = ctypes.c_char_p

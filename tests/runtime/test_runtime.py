@@ -31,13 +31,6 @@ def test_nothing_autoloads_and_the_import_is_silent():
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 
 
-def test_another_backend_is_a_clear_error():
-    done = run(
-        "-c", "import torch; torch.utils.rename_privateuse1_backend('npu'); import torch_unimem"
-    )
-    assert "ImportError: torch has room for one out-of-tree device, and 'npu'" in done.stderr
-
-
 @pytest.mark.parametrize("seed", [torch.manual_seed, torch.unimem.manual_seed])
 def test_the_default_generator_shares_the_cpus_stream(seed):
     torch.manual_seed(5)

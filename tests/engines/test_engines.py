@@ -68,9 +68,9 @@ def conformance_on_late_engine(*arguments, **environment):
 def test_ordering_lifetimes_and_autograd_hold_on_a_late_engine(kind):
     files = [
         "gpu/test_ordering.py",
-        "on_late_engine/staging.py",
-        "test_lifetime.py",
-        "test_autograd.py",
+        "engines/staging_on_late_engine.py",
+        "storage/test_lifetime.py",
+        "move/test_autograd.py",
     ]
     files = files[:2] if kind == "refusing" else files
     # No GPU's tensor can be retagged, as this engine's can. The simulated GPU runs that test.

@@ -191,7 +191,7 @@ def test_threads_make_the_first_move_of_one_source_together():
 
 
 @pytest.mark.filterwarnings("ignore:.*(overrid|Overrid)")
-def test_an_operand_that_a_hot_ops_kernel_keeps_or_returns_stays_valid():
+def test_an_operand_that_an_unboxed_ops_kernel_keeps_or_returns_stays_valid():
     kept = []
     with torch.unimem.flags(engine="cpu"), torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("silu", lambda x: kept.append(x) or x[1:], "CPU")

@@ -1,0 +1,68 @@
+#include "base/torch_internals.h"
+
+#include <ATen/SavedTensorHooks.h>
+#include <ATen/native/transformers/attention.h>
+#include <torch/csrc/autograd/functions/utils.h>
+#include <torch/csrc/autograd/generated/Functions.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include "base/imports.h"
+
+namespace at::native {
+// torch exports it, and ships no header for it.
+DECLARE_DISPATCH(Tensor (*)(const Tensor&, IntArrayRef), flatten_indices_stub)
+}  // namespace at::native
+
+namespace unimem::internals {
+
+torch::autograd::DifferentiableViewMeta* view_meta_of(const at::TensorBase& tensor) {
+  return torch::autograd::impl::get_view_autograd_meta(tensor);
+}
+
+void record_as_copy(const at::Tensor& source, const at::Tensor& result) {
+  using Node = torch::autograd::generated::ToCopyBackward0;
+#if UNIMEM_TORCH_AT_LEAST(2, 13)
+  const auto node = c10::make_intrusive<Node>();
+#else
+  const std::shared_ptr<Node> node(new Node(), torch::autograd::deleteNode);
+#endif
+  node->set_next_edges(torch::autograd::collect_next_edges(source));
+  node->self_options = source.options();
+  torch::autograd::set_history(result, node);
+}
+
+void share_version_counter(const at::Tensor& source, const at::Tensor& alias) {
+  torch::autograd::impl::set_version_counter(alias, torch::autograd::impl::version_counter(source));
+}
+
+bool has_saved_tensor_hooks() {
+  return !at::SavedTensorDefaultHooks::get_tls_state().stack.empty();
+}
+
+void set_flatten_indices(at::Tensor (*kernel)(const at::Tensor&, c10::IntArrayRef)) {
+  at::native::flatten_indices_stub.set_privateuse1_dispatch_ptr(kernel);
+}
+
+void set_attention_choice(at::native::fused_sdp_choice_fn choose) {
+  at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(choose);
+}
+
+bool rebind_has_out_of_tree_device(bool (*answer)()) {
+  return rebind_import("libtorch_cpu.", "_ZN3c1033is_privateuse1_backend_registeredEv",
+                       reinterpret_cast<void*>(answer));
+}
+
+bool rebind_device_parser(c10::Device* (*construct)(c10::Device*, const std::string&)) {
+#ifdef __APPLE__
+  const char* constructor =
+      "_ZN3c106DeviceC1ERKNSt3__112basic_stringIcNS1_11char_traitsIcEENS1_9allocatorIcEEEE";
+#else
+  const char* constructor =
+      "_ZN3c106DeviceC1ERKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE";
+#endif
+  void* replacement = reinterpret_cast<void*>(construct);
+  rebind_import("libtorch_cpu.", constructor, replacement);  // For TorchScript.
+  return rebind_import("libtorch_python.", constructor, replacement);
+}
+
+}  // namespace unimem::internals

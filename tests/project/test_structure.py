@@ -1,0 +1,109 @@
+"""The layout that docs/architecture.md describes, and the types that the package ships."""
+
+import ast
+import re
+
+import torch
+from helpers import ROOT, run
+
+from torch_unimem import _C, torch_internals
+
+CSRC = ROOT / "csrc"
+LAYERS = ["base", "pool", "storage", "engines", "tensor", "move", "bridge", "ops"]
+LAYERS += ["runtime", "bindings"]
+
+
+def includes(folder):
+    for path in sorted([*folder.rglob("*.cpp"), *folder.rglob("*.h")]):
+        for name in re.findall(r'^#include ["<](.+)[">]', path.read_text(), re.M):
+            yield path, name
+
+
+def test_includes_point_one_way():
+    upward = [
+        (path.name, name)
+        for level, layer in enumerate(LAYERS)
+        for path, name in includes(CSRC / layer)
+        if name.partition("/")[0] in LAYERS[level + 1 :]
+    ]
+    assert {path.name for path in CSRC.iterdir() if path.is_dir()} == set(LAYERS)
+    assert upward == []
+
+
+def test_only_engines_know_the_drivers_and_only_bindings_know_python():
+    def folders_that_include(wanted):
+        return {path.relative_to(CSRC).parts[0] for path, name in includes(CSRC) if wanted(name)}
+
+    assert folders_that_include(lambda name: (ROOT / "third_party" / name).exists()) == {"engines"}
+    assert folders_that_include(lambda name: "pybind" in name) == {"bindings"}
+
+
+def test_the_drivers_know_neither_torch_nor_the_backend():
+    names = {name for _, name in includes(ROOT / "third_party")}
+    assert "dlfcn.h" in names
+    assert [name for name in names if "/" in name] == []
+
+
+def test_the_stub_names_what_the_extension_has():
+    stub = ast.parse((ROOT / "torch_unimem" / "_C.pyi").read_text())
+    declared = {n.name for n in stub.body if isinstance(n, ast.ClassDef | ast.FunctionDef)}
+    assert declared == {name for name in vars(_C) if not name.startswith("_")}
+
+
+def test_each_note_that_is_cited_is_written_once():
+    files = [*CSRC.rglob("*.cpp"), *CSRC.rglob("*.h"), *ROOT.glob("torch_unimem/**/*.py")]
+    text = "\n".join(path.read_text() for path in [*files, *ROOT.glob("docs/*.md")])
+    written = re.findall(r"^ *// Note \[(.+)\]$", text, re.M)
+    cited = {" ".join(t.replace("//", "").split()) for t in re.findall(r"Note \[(\w[^]]+)\]", text)}
+    assert sorted(written) == sorted(cited)
+
+
+def test_no_two_test_files_have_one_name_and_each_is_in_a_folder():
+    names = [path.name for path in ROOT.glob("tests/*/test_*.py")]
+    assert len(set(names)) == len(names) == len([*ROOT.glob("tests/**/test_*.py")])
+
+
+def test_one_header_has_torchs_private_names_and_versions():
+    private = (
+        r"TORCH_VERSION|TORCH_AT_LEAST|_no_checks|_unsafe_get_target|impl::cow|autograd::impl|"
+        r"pyobj_slot|generated::|TESTING_ONLY|DECLARE_DISPATCH|_stub\.|\"_ZN|view_fn_\b|is_view_\b"
+    )
+    files = {path.stem for path in CSRC.rglob("*.*") if re.search(private, path.read_text())}
+    assert files == {"torch_internals"}
+
+
+def private_names_in(tree):
+    """Yield those of attributes, imports and module paths in text. An op's name is public."""
+    prose = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute):
+            if not re.search(r"^(self|report|sys)$|aten$", ast.unparse(node.value)):
+                yield from re.findall(r"^_[A-Za-z]\w*", node.attr)
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            yield from re.findall(r"\btorch\b.*[. ]_\w+", ast.unparse(node))
+        elif isinstance(node, ast.Constant) and node not in prose:
+            yield from re.findall(r"^torch\b[\w.]*\._\w+", str(node.value))
+        elif isinstance(node, ast.Compare):
+            yield from re.findall(r"torch\.__version__", ast.unparse(node))
+
+
+def test_one_module_has_torchs_private_names_and_versions():
+    package = ROOT / "torch_unimem"
+    of_other_libraries = {*package.glob("adapters/*.py"), package / "lightning.py"}
+    found = {
+        path.name: names
+        for path in {*package.rglob("*.py")} - of_other_libraries
+        if (names := [*private_names_in(ast.parse(path.read_text()))])
+    }
+    assert "_cdata" in found.pop("torch_internals.py")
+    assert found == {}
+
+
+def test_this_torch_has_each_of_those_names():
+    names = (
+        torch_internals.PLACES.keys() - {"current_cuda_index"}
+        if not torch.version.cuda
+        else torch_internals.PLACES
+    )
+    done = run("-c", f"from torch_unimem.torch_internals import {', '.join(names)}")
+    assert done.returncode == 0, done.stderr

@@ -1,0 +1,150 @@
+"""Every name that torch keeps private, and every difference between its versions.
+
+A new release of torch is a change here, and in csrc/base/torch_internals.h. Each key of `PLACES`
+can be imported from this module, which loads that part of torch only then.
+"""
+
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch_unimem.after_import import after_import
+
+_TESTING = "torch.testing._internal"
+PLACES = {
+    # Devices.
+    "backend_name": "torch._C:_get_privateuse1_backend_name",
+    "current_cuda_index": "torch._C:_cuda_getDevice",
+    "has_bf16_kernels": "torch:ops.mkldnn._is_mkldnn_bf16_supported",
+    "is_built_with_xpu": "torch.xpu:_is_compiled",
+    "register_device_module": "torch:_register_device_module",
+    # Tensors and storages.
+    "TensorBase": "torch._C:TensorBase",
+    "dispatch_keys": "torch._C:_dispatch_keys",
+    "is_traceable_wrapper": "torch.utils._python_dispatch:is_traceable_wrapper_subclass",
+    "masked_ops": "torch.masked.maskedtensor._ops_refs:_MASKEDTENSOR_DISPATCH_TABLE",
+    "negative_view": "torch:_neg_view",
+    "new_shared_storage": "torch:UntypedStorage._new_shared",
+    "no_torch_function": "torch._C:DisableTorchFunction",
+    "open_zip_file": "torch.serialization:_open_zipfile_writer_file.__init__",
+    "read_storage": "torch:UntypedStorage._set_from_file",
+    "sparse_indices": "torch:Tensor._indices",
+    "sparse_values": "torch:Tensor._values",
+    "to_dlpack": "torch._C:_to_dlpack",
+    "tree_leaves": "torch.utils._pytree:tree_leaves",
+    "tree_map": "torch.utils._pytree:tree_map",
+    "tree_map_only": "torch.utils._pytree:tree_map_only",
+    "write_storage": "torch:UntypedStorage._write_file",
+    # What decides by a device's name.
+    "attention_devices": "torch.nn.attention.flex_attention:_validate_device",
+    "autocast_cast": "torch.amp.autocast_mode:_cast",
+    "autograd_engine": "torch.autograd:Variable._execution_engine",
+    "averaging_devices": "torch.optim.swa_utils:_get_foreach_kernels_supported_devices",
+    "build_extension": "torch.utils.cpp_extension:_jit_compile",
+    "data_parallel_device": "torch.nn.parallel.data_parallel:_get_available_device_type",
+    "dtensor_uses_philox": "torch.distributed.tensor._random:is_rng_supported_mesh",
+    "foreach_devices": "torch.optim.optimizer:_get_foreach_kernels_supported_devices",
+    "group_by_device": "torch.optim.optimizer:Optimizer._group_tensors_by_device_and_dtype",
+    "is_cuda_source": "torch.utils.cpp_extension:_is_cuda_file",
+    # The compiler.
+    "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
+    "OutputCode": "torch._inductor.output_code:OutputCode",
+    "compile_inner": "torch._inductor.compile_fx:_compile_fx_inner",
+    "functional_decomposes": "torch._subclasses.functional_tensor:autograd_would_have_decomposed",
+    "inductor_config": "torch._inductor.config:",
+    "inductor_state": "torch._inductor.virtualized:V",
+    "proxy_decomposes": "torch.fx.experimental.proxy_tensor:autograd_would_have_decomposed",
+    "tracing_context": "torch._guards:TracingContext.try_get",
+    "with_meta_kernels": "torch._subclasses.fake_tensor:in_kernel_invocation_manager",
+    "without_fake_mode": "torch._subclasses.fake_tensor:unset_fake_temporarily",
+    # The conformance databases.
+    "module_db": f"{_TESTING}.common_modules:module_db",
+    "op_databases": f"{_TESTING}.common_methods_invocations:",
+    "optim_db": f"{_TESTING}.common_optimizers:optim_db",
+    "set_deterministic": "torch._C:_set_deterministic_algorithms",
+    "test_utilities": f"{_TESTING}.common_utils:",
+}
+if hasattr(torch.nn, "LinearCrossEntropyOptions"):  # New in torch 2.13.
+    PLACES["cross_entropy_defaults"] = "torch.nn:LinearCrossEntropyOptions._adjust"
+
+# Before this, several of torch's MPS kernels lose an output that has a storage offset.
+OLDEST_MPS_TORCH = "2.16"
+
+# Code that is known by its name, on the stack.
+COMPILER_DRIVERS = ("torch._dynamo.device_interface.", "torch._inductor.")
+COMPILER_EVALUATORS = "torch._dynamo.variables."
+TYPED_STORAGE_ADDRESS = "_data_ptr"
+NO_SPARSE_SAMPLES = "_sample_inputs_unspecified"
+
+# What torch.compiler.assume_constant_result sets, without its slow import.
+CONSTANT_TO_THE_COMPILER = "_dynamo_marked_constant"
+CUDA_KERNEL_COMPILER = "_compile_kernel"
+
+
+def __getattr__(name: str) -> Any:
+    if name not in PLACES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return pkgutil.resolve_name(PLACES[name])
+
+
+def when_loaded(name: str, call: Callable[[Any], None]) -> None:
+    """Call `call` with the module that has a key of `PLACES`, once something has imported it."""
+    after_import(PLACES[name].partition(":")[0], call)
+
+
+def replace(name: str, wrap: Callable[[Any], Any]) -> None:
+    """Put what `wrap` makes of a key of `PLACES` in its place, once that has been imported."""
+    module, _, path = PLACES[name].partition(":")
+    holder, _, attribute = path.rpartition(".")
+
+    def swap(loaded: Any) -> None:
+        owner = pkgutil.resolve_name(f"{module}:{holder}") if holder else loaded
+        setattr(owner, attribute, wrap(getattr(owner, attribute)))
+
+    when_loaded(name, swap)
+
+
+def replace_accelerator_calls(wrap: Callable[[Any], Any], only_questions: bool) -> None:
+    """Wrap the functions that say which the accelerator is, and perhaps those that act on it."""
+    for name, stock in list(vars(torch._C).items()):
+        acts = name.startswith("_accelerator_") and not isinstance(stock, type)
+        asks = name in ("_accelerator_getAccelerator", "_get_accelerator")
+        if asks or (acts and not only_questions):
+            setattr(torch._C, name, wrap(stock))
+
+
+def has_sound_mps_kernels() -> bool:
+    """Return whether this torch is OLDEST_MPS_TORCH or later."""
+    return torch.__version__ >= OLDEST_MPS_TORCH
+
+
+def has_unspecified_output(op: Any) -> bool:
+    """Return whether an OpInfo is marked so. torch 2.11 has no such mark."""
+    return getattr(op, "has_nondeterministic_output", False)
+
+
+def storage_id(storage: Any) -> int:
+    """Return a number that all Python objects of one storage have in common."""
+    return int(storage._cdata)
+
+
+def change_typed_storage(storage: Any, change: Callable[[Any], Any]) -> Any:
+    """Return a TypedStorage around what `change` makes of the untyped one, with no warning."""
+    return storage._new_wrapped_storage(change(storage._untyped_storage))
+
+
+def copy_sign_bits(source: torch.Tensor, target: torch.Tensor) -> None:
+    """Make `target` a conjugate or negative view exactly if `source` is one."""
+    torch._C._set_conj(target, source.is_conj())
+    torch._C._set_neg(target, source.is_neg())
+
+
+def masked_to_copy(source: Any, options: dict[str, Any]) -> Any:
+    """Return a MaskedTensor around `_to_copy` of the parts. Its constructor would clone them."""
+    data = torch.ops.aten._to_copy(source._masked_data, **options)
+    mask = torch.ops.aten._to_copy(source._masked_mask, **options | {"dtype": torch.bool})
+    moved = torch.masked.MaskedTensor.__new__(torch.masked.MaskedTensor, data, mask)
+    moved._masked_data, moved._masked_mask = data, mask
+    return moved
