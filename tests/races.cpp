@@ -71,7 +71,7 @@ void play(int thread) {
     block[0] = block[size - 1] = static_cast<char>(thread);
     if (random() % 16 == 0) pool::empty_cache();
     if (random() % 16 == 0) pool::snapshot();
-    if (random() % 16 == 0) adopted_bytes(kDevice);
+    if (random() % 16 == 0) adopted_ranges(kDevice);
     TORCH_CHECK(block[0] == thread && block[size - 1] == thread);
     pool::free(block);
     write_cow(thread);

@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from torch_unimem import _C
 from torch_unimem.call_site import user_frame
 from torch_unimem.locks import ProcessLock
+from torch_unimem.op_trace import OpRecord, OpTable, placement_of
 from torch_unimem.units import format_bytes
+
+_MOST_OPS_SHOWN = 25
 
 
 @dataclass
@@ -24,8 +27,9 @@ class CopyRecord:
 class AuditReport:
     """What `audit` has seen so far. Printing it gives a table by reason and call site."""
 
-    def __init__(self, forbid_copies: bool) -> None:
-        self._forbid_copies = forbid_copies
+    def __init__(self, forbid_copies: bool, trace: bool = False) -> None:
+        self._forbid_copies, self._trace = forbid_copies, trace
+        self._ops: dict[tuple[str, ...], OpRecord] = {}
         self._records: dict[tuple[str, str], CopyRecord] = {}
         self._fallbacks: Counter[tuple[str, str]] = Counter()
         self._at_start = _C.audit_counts()
@@ -73,6 +77,12 @@ class AuditReport:
             return sorted(self._records.values(), key=lambda record: -record.copied_bytes)
 
     @property
+    def ops(self) -> OpTable:
+        """Each op by call site and placement, costliest first. It is empty without `trace`."""
+        with _lock:
+            return OpTable(sorted(self._ops.values(), key=lambda record: -record.seconds))
+
+    @property
     def copies(self) -> int:
         """The number of copies to or from the device."""
         return sum(record.copies for record in self.records)
@@ -99,6 +109,8 @@ class AuditReport:
             ops = f"{self.launches} ops on the GPU engine, {on_cpu} on the cpu engine"
             lines.append(f"{ops}, {self.waits} waits")
             lines += [f"{count:>8}  {op}: {reason}" for (op, reason), count in fallbacks.items()]
+        if ops := self.ops:
+            lines.append(ops.table(_MOST_OPS_SHOWN))
         return "\n".join(lines)
 
     def __repr__(self) -> str:
@@ -134,28 +146,44 @@ def _on_fallback(op: str, reason: str) -> None:
             report._fallbacks[op, reason] += 1
 
 
-_C.set_audit_listeners(_on_copy, _on_fallback)
+def _on_op(activity: _C.Activity) -> None:
+    if not (placement := placement_of(activity)):
+        return
+    frame, _ = user_frame(past_libraries=True)
+    key = activity.name, *placement, f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    with _lock:
+        for report in _open_reports:
+            if report._trace:
+                report._ops.setdefault(key, OpRecord(*key)).add(activity)
+
+
+def _listen() -> None:
+    _C.set_auditing(bool(_open_reports), any(report._trace for report in _open_reports))
+
+
+_C.set_audit_listeners(_on_copy, _on_fallback, _on_op)
 
 
 @contextlib.contextmanager
-def audit(forbid_copies: bool = False) -> Iterator[AuditReport]:
+def audit(forbid_copies: bool = False, trace: bool = False) -> Iterator[AuditReport]:
     """Count the retags and the copies to or from the device, in every thread.
 
     With `forbid_copies`, a copy is a RuntimeError before it is made. The copy at the first write
     to copy-on-write bytes cannot be stopped, so its error comes when the block ends.
+    With `trace`, the report's `ops` says where each op ran and what it cost.
     """
-    report = AuditReport(forbid_copies)
+    report = AuditReport(forbid_copies, trace)
     with _lock:
         _C.flush_audit()
         _open_reports.append(report)
-        _C.set_auditing(True)
+        _listen()
     try:
         yield report
     finally:
         with _lock:
             _C.flush_audit()
             _open_reports.remove(report)
-            _C.set_auditing(bool(_open_reports))
+            _listen()
             report._at_end = _C.audit_counts()
     if forbid_copies and (records := report.records):
         raise _forbidden(records[0].reason, records[0].copied_bytes, records[0].call_site)

@@ -18,7 +18,8 @@ from torch_unimem.errors import CommandError
 from torch_unimem.info import command as info
 from torch_unimem.redirection import command as run
 from torch_unimem.reports import check_writable
-from torch_unimem.tables import as_markdown, print_blocks, printable
+from torch_unimem.tables import as_markdown, print_blocks
+from torch_unimem.units import printable
 
 _COMMANDS: dict[str, Any] = {"info": info, "bench": bench, "conformance": conformance}
 

@@ -8,6 +8,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table as RichTable
 
+from torch_unimem.units import printable
+
 
 @dataclass
 class Table:
@@ -20,11 +22,6 @@ class Table:
 
 
 Block = Table | str
-
-
-def printable(text: str) -> str:
-    """Return one line in which control characters, which may come from a file, are spelled out."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def _lines(text: str) -> str:

@@ -51,6 +51,7 @@ PLACES = {
     # The compiler.
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
     "OutputCode": "torch._inductor.output_code:OutputCode",
+    "compile_outer": "torch._inductor.compile_fx:compile_fx",
     "compile_inner": "torch._inductor.compile_fx:_compile_fx_inner",
     "functional_decomposes": "torch._subclasses.functional_tensor:autograd_would_have_decomposed",
     "inductor_config": "torch._inductor.config:",

@@ -1,4 +1,4 @@
-"""Quantities as people read them."""
+"""Quantities and text as people read them."""
 
 import re
 
@@ -38,3 +38,8 @@ def format_spread(seconds: dict[str, float]) -> str:
     """Return the distance between the quartiles as a share of the median, if there is one."""
     spread = (seconds["q3"] - seconds["q1"]) / seconds["median"]
     return f"{spread:.0%}" if seconds["rounds"] > 1 else "-"
+
+
+def printable(text: str) -> str:
+    """Return one line in which control characters, which may come from a file, are spelled out."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

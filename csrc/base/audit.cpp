@@ -1,28 +1,87 @@
 #include "base/audit.h"
 
 #include <atomic>
+#include <memory>
 #include <utility>
 #include <vector>
 
 #include "base/locks.h"
 
 namespace unimem::audit {
+
+struct Span::State {
+  Activity own, with_inner;
+  State* outer;
+  Quiet quiet;
+  int exceptions = std::uncaught_exceptions();
+};
+
 namespace {
 
 std::atomic<const Listener*> listener{nullptr};
+std::atomic<void (*)(const Activity&)> profiler{nullptr};
 std::atomic<uint64_t> retags{0}, retagged_bytes{0}, launches{0}, waits{0}, cpu_ops{0};
 thread_local std::string_view copy_reason;
+thread_local Span::State* innermost = nullptr;
 auto& unflushed = *new std::vector<size_t>();  // Guarded by Lock::Audit.
 
-void notify(std::string_view reason, size_t nbytes, bool stoppable) {
+void update_wants() {
+  const std::lock_guard lock(mutex_for(Lock::Audit));
   const Listener* current = listener;
-  if (current && nbytes > 0) current->on_copy(reason, nbytes, stoppable);
+  spans_are_wanted = profiler || (current && current->on_op);
+}
+
+void add_to_spans(c10::function_ref<void(Activity&)> add) {
+  if (!spans_are_wanted.load(std::memory_order_relaxed) || !innermost) return;
+  add(innermost->own);
+  for (Span::State* span = innermost; span; span = span->outer) add(span->with_inner);
+}
+
+bool is_observed() {
+  return listener.load(std::memory_order_relaxed) ||
+         spans_are_wanted.load(std::memory_order_relaxed);
+}
+
+void count(std::atomic<uint64_t>& total, uint64_t Counts::* field, uint64_t amount = 1) {
+  total += amount;
+  add_to_spans([&](Activity& activity) { activity.counts.*field += amount; });
+}
+
+void notify(std::string_view reason, size_t nbytes, bool stoppable) {
+  if (nbytes == 0) return;
+  if (const Listener* current = listener) current->on_copy(reason, nbytes, stoppable);
+  add_to_spans([&](Activity& activity) {
+    activity.copied_bytes += nbytes;
+    activity.why_copied = reason;
+  });
 }
 
 }  // namespace
 
 void set_listener(const Listener* replacement) {
   listener = replacement;
+  update_wants();
+}
+
+void set_profiler(void (*record)(const Activity&)) {
+  profiler = record;
+  update_wants();
+}
+
+void Span::open(std::string_view name, Quiet quiet) {
+  innermost = state_ = new State{{name}, {name}, innermost, quiet};
+}
+
+void Span::close() {
+  const std::unique_ptr<State> state(state_);
+  innermost = state->outer;
+  state->own.end = state->with_inner.end = Activity::Clock::now();
+  if (const auto record = profiler.load()) record(state->own);
+  const Listener* current = listener;
+  const bool unwinding = std::uncaught_exceptions() > state->exceptions;
+  if (current && current->on_op && !innermost && state->quiet == Quiet::No && !unwinding) {
+    current->on_op(state->with_inner);
+  }
 }
 
 Counts counts() {
@@ -30,25 +89,30 @@ Counts counts() {
 }
 
 void note_retag(c10::function_ref<size_t()> nbytes) {
-  if (!listener.load(std::memory_order_relaxed)) return;
-  ++retags;
-  retagged_bytes += nbytes();
+  if (!is_observed()) return;
+  count(retags, &Counts::retags);
+  count(retagged_bytes, &Counts::retagged_bytes, nbytes());
 }
 
 void note_cpu_op() {
-  if (listener.load(std::memory_order_relaxed)) ++cpu_ops;
+  if (is_observed()) count(cpu_ops, &Counts::cpu_ops);
 }
 
 void note_wait() {
-  if (listener.load(std::memory_order_relaxed)) ++waits;
+  if (is_observed()) count(waits, &Counts::waits);
 }
 
 void note_launch() {
-  if (listener.load(std::memory_order_relaxed)) ++launches;
+  if (is_observed()) count(launches, &Counts::launches);
+}
+
+void note_kernels(bool on_a_gpu) {
+  add_to_spans([&](Activity& span) { ++(on_a_gpu ? span.counts.launches : span.counts.cpu_ops); });
 }
 
 void note_fallback(std::string_view op, std::string_view reason) {
   if (const Listener* current = listener) current->on_fallback(op, reason);
+  add_to_spans([&](Activity& activity) { activity.why_on_the_cpu = reason; });
 }
 
 void note_copy(std::string_view reason, size_t nbytes) {

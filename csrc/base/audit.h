@@ -1,35 +1,85 @@
-// Tells a listener about every retag, copy and fallback, while an audit is open.
+// Tells an open audit, and a running profiler, about every op, retag, copy and wait.
 #pragma once
 
 #include <c10/util/FunctionRef.h>
 
+#include <atomic>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <string>
 #include <string_view>
 
 namespace unimem::audit {
 
 constexpr std::string_view kCopyOnWrite = "first write to copy-on-write bytes";
 
+struct Counts {
+  uint64_t retags, retagged_bytes, launches, waits, cpu_ops;
+};
+
+// What happened while one Span lived.
+struct Activity {
+  using Clock = std::chrono::system_clock;  // The profiler's.
+
+  std::string_view name;
+  Clock::time_point start = Clock::now(), end = {};
+  Counts counts = {};
+  size_t copied_bytes = 0;
+  std::string why_copied = {}, why_on_the_cpu = {};
+};
+
 struct Listener {
   // Called before the copy. If `stoppable`, it may throw to forbid it.
   void (*on_copy)(std::string_view reason, size_t nbytes, bool stoppable);
   void (*on_fallback)(std::string_view op, std::string_view reason);
+  // For each outermost Span, with those inside it added in. It may be null.
+  void (*on_op)(const Activity& activity);
 };
 
 // Null ends the listening.
 void set_listener(const Listener* listener);
 
-// Of what happened while anyone was listening.
-struct Counts {
-  uint64_t retags, retagged_bytes, launches, waits, cpu_ops;
+// `record` is given each Span without those inside it, and must not call Python. Null ends that.
+void set_profiler(void (*record)(const Activity& activity));
+
+inline std::atomic<bool> spans_are_wanted{false};
+
+// One thing that the device does: an op, a move, a copy or a wait. What this thread notes while it
+// lives is put down to it. `name` must outlive it.
+class Span {
+ public:
+  // For a place where Python must not run. An audit hears of it only as a part of another.
+  enum class Quiet : bool { No, Yes };
+
+  explicit Span(std::string_view name, Quiet quiet = Quiet::No) {
+    if (spans_are_wanted.load(std::memory_order_relaxed)) open(name, quiet);
+  }
+  Span(const Span&) = delete;
+  Span& operator=(const Span&) = delete;
+  ~Span() noexcept(false) {
+    if (state_) close();
+  }
+
+  struct State;
+
+ private:
+  void open(std::string_view name, Quiet quiet);
+  void close();
+
+  State* state_ = nullptr;
 };
+
+// Of what happened while anyone was listening.
 Counts counts();
 
 void note_retag(c10::function_ref<size_t()> nbytes);
 void note_cpu_op();
 void note_launch();
 void note_wait();
+
+// For the innermost Span alone: it is no op, but runs kernels of that kind.
+void note_kernels(bool on_a_gpu);
 
 // Call these with no lock held: the listener takes the GIL.
 void note_copy(std::string_view reason, size_t nbytes);

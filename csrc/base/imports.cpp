@@ -81,4 +81,18 @@ bool rebind_import(std::string_view library, const char* symbol, void* replaceme
   return !slots.empty();
 }
 
+uint64_t libraries_loaded() {
+#ifdef __APPLE__
+  return _dyld_image_count();
+#else
+  uint64_t count = 0;
+  const auto read = [](dl_phdr_info* image, size_t, void* count) {
+    *static_cast<uint64_t*>(count) = image->dlpi_adds;
+    return 1;
+  };
+  dl_iterate_phdr(read, &count);
+  return count;
+#endif
+}
+
 }  // namespace unimem

@@ -6,6 +6,7 @@
 // the loader's table of imports is the one place where every caller can be reached.
 #pragma once
 
+#include <cstdint>
 #include <string_view>
 
 namespace unimem {
@@ -13,5 +14,8 @@ namespace unimem {
 // `library` is part of a loaded library's file name, and `symbol` a mangled name. False if that
 // library does not import it.
 bool rebind_import(std::string_view library, const char* symbol, void* replacement);
+
+// Grows whenever the process loads a library.
+uint64_t libraries_loaded();
 
 }  // namespace unimem

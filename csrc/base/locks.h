@@ -6,7 +6,7 @@
 namespace unimem {
 
 // In locking order: a thread that holds one may only take a later one.
-enum class Lock { Ownership, Pool, Engine, Queue, CowRecords, Families, Audit, Count };
+enum class Lock { Ownership, Pool, Engine, Queue, CowRecords, Families, History, Audit, Count };
 
 std::mutex& mutex_for(Lock lock);
 

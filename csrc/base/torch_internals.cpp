@@ -1,6 +1,7 @@
 #include "base/torch_internals.h"
 
 #include <ATen/SavedTensorHooks.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/native/transformers/attention.h>
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/autograd/generated/Functions.h>
@@ -45,6 +46,11 @@ void set_flatten_indices(at::Tensor (*kernel)(const at::Tensor&, c10::IntArrayRe
 
 void set_attention_choice(at::native::fused_sdp_choice_fn choose) {
   at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(choose);
+}
+
+bool has_kernel_from_elsewhere(const c10::OperatorHandle& op, const char* ours) {
+  return op.hasKernelForDispatchKey(c10::DispatchKey::PrivateUse1) &&
+         op.dumpState().find(c10::str("\nPrivateUse1: registered at ", ours)) == std::string::npos;
 }
 
 bool rebind_has_out_of_tree_device(bool (*answer)()) {

@@ -19,6 +19,10 @@ class Tensor;
 class TensorBase;
 }  // namespace at
 
+namespace c10 {
+class OperatorHandle;
+}
+
 namespace torch::autograd {
 struct DifferentiableViewMeta;
 }
@@ -186,6 +190,20 @@ void set_attention_choice(int64_t (*choose)(const at::Tensor&, const at::Tensor&
 // stands for c10::Device's constructor, which on Apple's ABI returns the object.
 bool rebind_has_out_of_tree_device(bool (*answer)());
 bool rebind_device_parser(c10::Device* (*construct)(c10::Device* place, const std::string& text));
+
+// Kineto's ResourceInfo, which has a constructor before torch 2.13.
+template <typename Info>
+Info lane_row(int64_t lane, int64_t row, const char* name) {
+  if constexpr (std::is_aggregate_v<Info>) {
+    return Info{.id = row, .sortIndex = row, .deviceId = lane, .name = name};
+  } else {
+    return Info(lane, row, row, name);
+  }
+}
+
+// Whether the op's kernel for the device is in force, and was registered from another file than
+// `ours`.
+bool has_kernel_from_elsewhere(const c10::OperatorHandle& op, const char* ours);
 
 // The value 1 asks for timing in every version, whether as a name of its own or as a bit.
 template <typename EventFlag>

@@ -21,6 +21,7 @@ auto checked(Function&& function) {
   return torch::wrap_pybind_function(std::forward<Function>(function));
 }
 
+void bind_audit(py::module_& module);
 void bind_memory(py::module_& module);
 void bind_sharing(py::module_& module);
 void bind_engines(py::module_& module);

@@ -1,9 +1,11 @@
+#include "base/audit.h"
 #include "bindings/bindings.h"
 #include "engines/engine.h"
 #include "engines/native_results.h"
 #include "engines/queue.h"
 #include "engines/registry.h"
 #include "ops/gpu_routes.h"
+#include "ops/overrides.h"
 #include "pool/allocators.h"
 #include "tensor/loan.h"
 
@@ -41,16 +43,25 @@ void bind_engines(py::module_& module) {
   module.def("active_engine", checked([] { return queue::active_engine(); }), kept);
   module.def("chosen_engine", &queue::chosen_engine, kept);
   module.def("has_gpu_route", &has_gpu_route);
+  module.def("overridden_ops", &overridden_ops);
+  module.def("note_registration", &note_registration);
   py::class_<Loan>(module, "Loan")
       .def(py::init([](Engine* engine) {
+        const audit::Span span("start of a loan");
         const py::gil_scoped_release while_waiting;
         return new Loan(engine, Loan::Term::Open);
       }))
       .def("lend", checked(lend_all))
       .def("take_back", checked(take_back_all))
-      .def("finish", [](Loan& loan) { loan.finish(Loan::Outcome::Returned); }, without_gil());
+      .def("finish", [](Loan& loan) {
+        const audit::Span span("end of a loan");
+        const py::gil_scoped_release while_waiting;
+        loan.finish(Loan::Outcome::Returned);
+      });
   module.def("call_with_results_on", [](const Loan& loan, c10::Device device,
                                         const py::function& call, const py::object& argument) {
+    const audit::Span span("compiled graph");
+    audit::note_kernels(/*on_a_gpu=*/loan.engine());
     std::optional<ResultScope> on_cpu;
     if (!loan.engine()) on_cpu.emplace(device);
     const NativeResults on_gpu(loan.engine(), device);

@@ -41,6 +41,7 @@ void bind_runtime(py::module_& module) {
                register_ops();
                register_autocast();
                register_profiler();
+               register_profiler_lane();
              }));
   module.def("note_use", &flags::note_use);
   module.def("is_in_use", [] { return flags::in_use.load(); });
@@ -72,6 +73,7 @@ PYBIND11_MODULE(_C, module) {
   // torch_unimem/build_check.py finds this text in the file, before loading it.
   module.doc() = "Built for torch==" UNIMEM_BUILT_FOR ";";
   unimem::bind_flags(module);
+  unimem::bind_audit(module);
   unimem::bind_memory(module);
   unimem::bind_sharing(module);
   unimem::bind_engines(module);

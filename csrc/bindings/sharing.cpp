@@ -1,4 +1,3 @@
-#include "base/audit.h"
 #include "bindings/bindings.h"
 #include "move/move.h"
 #include "move/shared_writes.h"
@@ -11,10 +10,7 @@
 namespace unimem {
 namespace {
 
-py::handle copy_listener, fallback_listener, shared_write_listener, mapped_file_listener;
-
-constexpr audit::Listener kAuditListener{&call_python<copy_listener>,
-                                         &call_python<fallback_listener>};
+py::handle shared_write_listener, mapped_file_listener;
 
 }  // namespace
 
@@ -24,12 +20,6 @@ void bind_sharing(py::module_& module) {
       .def_readonly("itemsize", &ByteLayout::itemsize)
       .def_readonly("sizes", &ByteLayout::sizes)
       .def_readonly("strides", &ByteLayout::strides);
-  py::class_<audit::Counts>(module, "Counts")
-      .def_readonly("retags", &audit::Counts::retags)
-      .def_readonly("retagged_bytes", &audit::Counts::retagged_bytes)
-      .def_readonly("launches", &audit::Counts::launches)
-      .def_readonly("waits", &audit::Counts::waits)
-      .def_readonly("cpu_ops", &audit::Counts::cpu_ops);
   py::enum_<Witness>(module, "Witness")
       .value("cpu_result", Witness::CpuResult)
       .value("other_tensor", Witness::OtherTensor)
@@ -72,13 +62,6 @@ void bind_sharing(py::module_& module) {
   module.def("in_shared_memory", &in_shared_memory);
   module.def("can_be_sent", &can_be_sent);
   module.def("byte_layouts", checked(byte_layouts));
-  module.def("set_audit_listeners", [](py::function on_copy, py::function on_fallback) {
-    copy_listener = on_copy.release();
-    fallback_listener = on_fallback.release();
-  });
-  module.def("set_auditing", [](bool on) { audit::set_listener(on ? &kAuditListener : nullptr); });
-  module.def("flush_audit", &audit::flush);
-  module.def("audit_counts", &audit::counts);
   module.def("set_shared_write_listener", [](py::function call) {
     shared_write_listener = call.release();
     set_shared_write_handler(&call_python<shared_write_listener>);

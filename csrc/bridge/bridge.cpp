@@ -131,6 +131,7 @@ void bridge(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stac
       keys.highestPriorityTypeId() == c10::DispatchKey::PrivateUse1) {
     return op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd, *stack);
   }
+  const audit::Span span(schema.name());
   const Placement placement = place(schema, arguments);
   if (flags::strict_devices)
     refuse_other_generators_and_storages(schema, arguments, placement.device);
@@ -147,11 +148,13 @@ void bridge(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stac
 }
 
 void bridge_to_host(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  const audit::Span span(op.schema().name());
   run_on_cpu(op, keys, stack, c10::kCPU);
 }
 
 void bridge_copy(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   const Arguments arguments = arguments_of(op, *stack);
+  const audit::Span span(op.schema().name());
   const at::Tensor& self = arguments[0].toTensor();
   const c10::Device device = place(op.schema(), arguments).device;
   const std::string_view reason = audit::CopyReason::current();

@@ -84,6 +84,7 @@ struct Unboxed<Op, at::Tensor(Parameters...)> {
         !queue::active_engine(cut.device.index())) {
       Loan loan(/*engine=*/nullptr, Loan::Term::TorchKernel);
       if (loan.has_spares(cut.operands)) {
+        const audit::Span span(Op::name);
         queue::fence();
         audit::note_cpu_op();
         const ResultScope results(cut.device);

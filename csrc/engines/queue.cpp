@@ -189,6 +189,7 @@ uint64_t position() {
 }
 
 void wait_until(Engine& engine, uint64_t position, c10::function_ref<void()> wait) {
+  const audit::Span span("wait", audit::Span::Quiet::Yes);
   audit::note_wait();
   has_reached(engine, position, [&] { return wait(), true; });
 }

@@ -106,6 +106,7 @@ at::Tensor move(const at::Tensor& self, Request request, const Stock& stock) {
     request.device = c10::kCPU;  // "cpu:0" is the same place.
   }
 
+  const audit::Span span("aten::to");
   const Transfer transfer = flags::transfer;
   if (on_unimem(self)) warn_of_host_write("aten::to", self);
   const std::string file = self.is_cpu() ? file_behind(self) : "";

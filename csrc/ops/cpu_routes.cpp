@@ -17,7 +17,9 @@
 #include "engines/queue.h"
 #include "move/retag.h"
 #include "move/shared_writes.h"
+#include "ops/disguise.h"
 #include "ops/gpu_routes.h"
+#include "ops/overrides.h"
 #include "ops/register.h"
 #include "pool/allocators.h"
 #include "tensor/alias.h"
@@ -40,6 +42,11 @@ at::Tensor share_with(const at::Tensor& tensor, c10::Device device) {
 
 // Other devices get native_dropout, which rounds differently.
 at::Tensor dropout(const at::Tensor& input, double p, bool train) {
+  static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("aten::dropout", "");
+  if (is_overridden(op)) {
+    torch::jit::Stack stack{input, p, train};
+    return try_override(op, &stack), stack[0].toTensor();
+  }
   if (!train || !(p > 0 && p < 1) || input.sym_numel() == 0 ||
       (queue::active_engine() && flags::random == Random::Engine)) {
     return at::native::dropout(input, p, train);
@@ -73,6 +80,42 @@ bool can_run_cells(const Engine& engine, const at::Tensor& input) {
   return engine.supports(input.scalar_type()) && cell.hasKernelForDispatchKey(engine.key());
 }
 
+// What an RNN comes down to on a device with no kernels for it, forward and backward.
+constexpr std::string_view kStepsOfAnRnn[] = {"aten::linear",
+                                              "aten::matmul",
+                                              "aten::addmm",
+                                              "aten::mm",
+                                              "aten::add",
+                                              "aten::add_",
+                                              "aten::sub",
+                                              "aten::mul",
+                                              "aten::mul_",
+                                              "aten::sigmoid",
+                                              "aten::sigmoid_",
+                                              "aten::tanh",
+                                              "aten::tanh_",
+                                              "aten::relu",
+                                              "aten::cat",
+                                              "aten::stack",
+                                              "aten::dropout",
+                                              "aten::sum",
+                                              "aten::sigmoid_backward",
+                                              "aten::tanh_backward",
+                                              "aten::threshold_backward"};
+
+// False, with nothing done, unless the user has a kernel for the RNN or for a step of it.
+bool try_rnn_with_overrides(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  if (try_override(op, stack)) return true;
+  const std::string& name = op.schema().name();
+  if ((name.starts_with("aten::lstm") && is_any_overridden({"aten::_thnn_fused_lstm_cell"})) ||
+      (name.starts_with("aten::gru") && is_any_overridden({"aten::_thnn_fused_gru_cell"}))) {
+    return op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack), true;
+  }
+  if (is_being_traced() || !is_any_overridden(kStepsOfAnRnn)) return false;
+  run_in_disguise(c10::kMeta, op, stack);
+  return true;
+}
+
 // On the cpu engine, runs a whole composite on differentiable CPU views of its operands.
 void run_rnn(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const size_t base = stack->size() - op.schema().arguments().size();
@@ -86,14 +129,17 @@ void run_rnn(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     });
   }
   if (flags::strict_devices) check_mixed_devices(op.schema(), arguments, *device);
+  if (try_rnn_with_overrides(op, stack)) return;
   const Engine* engine = queue::active_engine(device->index());
   if (engine && !torch::jit::tracer::isTracing()) {
     if (try_gpu_route(op, stack)) return;
     if (can_run_cells(*engine, (*stack)[base].toTensor())) {
       return op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
     }
-    audit::note_fallback(op.schema().name(), "the engine has no cell for this call");
   }
+  const audit::Span span(op.schema().name());
+  if (engine) audit::note_fallback(op.schema().name(), "the engine has no cell for this call");
+  audit::note_kernels(/*on_a_gpu=*/false);
   for (size_t i = base; i < stack->size(); ++i) {
     change_tensors((*stack)[i], [&](at::Tensor operand) {
       return operand.is_privateuseone() ? share_with(operand, c10::kCPU) : operand;

@@ -7,6 +7,7 @@
 #include "base/torch_internals.h"
 #include "bridge/arguments.h"
 #include "ops/cudnn_rnn.h"
+#include "ops/overrides.h"
 #include "tensor/alias.h"
 
 namespace unimem {
@@ -56,6 +57,14 @@ void change_values(Stack& stack, size_t base, at::Tensor (*change)(const at::Ten
   for (size_t i = base; i < stack.size(); ++i) change_tensors(stack[i], change);
 }
 
+// An RNN's in-place ops are on its own temporaries. So a user's `sigmoid` can serve for `sigmoid_`.
+c10::OperatorHandle or_users_functional_form(const c10::OperatorHandle& op) {
+  c10::OperatorName name = op.operator_name();
+  name.name.pop_back();
+  const auto functional = c10::Dispatcher::singleton().findSchema(name);
+  return functional && is_overridden(*functional) && !is_overridden(op) ? *functional : op;
+}
+
 void catch_inner_op(const c10::OperatorHandle& op, Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
   const size_t base = stack->size() - schema.arguments().size();
@@ -84,16 +93,16 @@ void catch_inner_op(const c10::OperatorHandle& op, Stack* stack) {
     }
   }
   if (name == "aten::_cudnn_rnn") prepare_cudnn_rnn(schema, stack->data() + base);
-  op.callBoxed(stack);
+  (in_place && roles->native.is_meta() ? or_users_functional_form(op) : op).callBoxed(stack);
   change_values(*stack, base, disguised);
   if (in_place && !self.is_cpu()) become(self, (*stack)[base].toTensor());
 }
 
 }  // namespace
 
-void run_in_disguise(Engine& engine, const c10::OperatorHandle& op, Stack* stack) {
+void run_in_disguise(c10::Device native, const c10::OperatorHandle& op, Stack* stack) {
   const size_t base = stack->size() - op.schema().arguments().size();
-  const Roles cast{engine.device(), (*stack)[base].toTensor().device()};
+  const Roles cast{native, (*stack)[base].toTensor().device()};
   const auto restore =
       c10::make_scope_exit([outer = std::exchange(roles, &cast)] { roles = outer; });
   const c10::DeviceGuard current(cast.native);  // cuDNN's dropout state is the current device's.

@@ -8,12 +8,11 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
-#include "engines/engine.h"
-
 namespace unimem {
 
-// Runs an op's composite kernel in that way. Its unimem operands are plain and dense.
-void run_in_disguise(Engine& engine, const c10::OperatorHandle& op, torch::jit::Stack* stack);
+// Runs an op's composite kernel in that way, with the tag of `native`. Its unimem operands are
+// plain and dense.
+void run_in_disguise(c10::Device native, const c10::OperatorHandle& op, torch::jit::Stack* stack);
 
 void register_disguises();
 

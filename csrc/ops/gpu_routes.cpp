@@ -9,10 +9,12 @@
 #include "bridge/arguments.h"
 #include "bridge/bridge.h"
 #include "bridge/placement.h"
+#include "engines/engine.h"
 #include "engines/queue.h"
 #include "engines/registry.h"
 #include "move/retag.h"
 #include "ops/disguise.h"
+#include "ops/overrides.h"
 
 namespace unimem {
 namespace {
@@ -53,13 +55,14 @@ bool has_own_route(const Engine& engine, const c10::OperatorHandle& op, Argument
 }
 
 void run_composite_for_gpu(const c10::OperatorHandle& op, Stack* stack) {
-  if (try_gpu_route(op, stack)) return;
+  if (try_override(op, stack) || try_gpu_route(op, stack)) return;
   op.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, *stack);
 }
 
 template <bool kAboveAutograd>
 void gpu_kernel_or_composite(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                              Stack* stack) {
+  if (kAboveAutograd && try_override(op, stack)) return;
   const Engine* engine = engine_for(op, torch::jit::last(*stack, op.schema().arguments().size()));
   if (!engine || !op.hasKernelForDispatchKey(engine->key())) {
     op.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, *stack);
@@ -76,7 +79,7 @@ bool try_gpu_route(const c10::OperatorHandle& op, Stack* stack) {
   const Arguments arguments = torch::jit::last(*stack, op.schema().arguments().size());
   Engine* engine = engine_for(op, arguments);
   if (!engine || !has_own_route(*engine, op, arguments)) return false;
-  run_in_disguise(*engine, op, stack);
+  run_in_disguise(engine->device(), op, stack);
   return true;
 }
 
@@ -97,7 +100,6 @@ bool has_gpu_route(const std::string& op) {
 void register_gpu_routes() {
   const std::vector<c10::DeviceType> gpus = built_gpus();
   if (gpus.empty()) return;
-  register_disguises();
   std::vector<const char*> names{"scaled_dot_product_attention",
                                  "_batch_norm_impl_index",
                                  "group_norm",

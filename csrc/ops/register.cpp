@@ -7,7 +7,9 @@
 #include "move/move.h"
 #include "move/view_replay.h"
 #include "move/wrappers.h"
+#include "ops/disguise.h"
 #include "ops/gpu_routes.h"
+#include "ops/overrides.h"
 #include "tensor/alias.h"
 
 namespace unimem {
@@ -29,6 +31,17 @@ torch::CppFunction boxed() {
   return torch::CppFunction::makeFromBoxedFunction<Kernel>();
 }
 
+// torch's composites reach the two ops that it has for an out-of-tree device's convolutions.
+void convolution(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                 torch::jit::Stack* stack) {
+  const bool backward = op.schema().name().ends_with("backward");
+  if (!is_any_overridden({backward ? "aten::convolution_backward_overrideable"
+                                   : "aten::convolution_overrideable"})) {
+    return bridge(op, keys, stack);
+  }
+  op.callBoxedForDispatchKey(DispatchKey::CompositeExplicitAutograd, *stack);
+}
+
 void register_special_bridges() {
   for (const auto& [host, device] : kLayouts) {
     kernels_for("aten", device).impl("copy_", boxed<&bridge_copy>());
@@ -44,10 +57,12 @@ void register_special_bridges() {
   // Composites that run below autograd and choose their kernel by the device, or call a CPU kernel
   // without going through the dispatcher.
   for (const char* name :
-       {"convolution", "_convolution", "convolution_backward", "conj_physical_", "mode.values",
-        "mkldnn_convolution", "_nnpack_spatial_convolution", "_grid_sampler_2d_cpu_fallback",
-        "_grid_sampler_2d_cpu_fallback_backward"}) {
+       {"conj_physical_", "mode.values", "mkldnn_convolution", "_nnpack_spatial_convolution",
+        "_grid_sampler_2d_cpu_fallback", "_grid_sampler_2d_cpu_fallback_backward"}) {
     kernels_for("aten", DispatchKey::PrivateUse1).impl(name, boxed<&bridge>());
+  }
+  for (const char* name : {"convolution", "_convolution", "convolution_backward"}) {
+    kernels_for("aten", DispatchKey::PrivateUse1).impl(name, boxed<&convolution>());
   }
 }
 
@@ -84,6 +99,7 @@ void register_ops() {
   register_wrapper_moves();
   register_lazy_clone();
   register_cpu_routes();
+  register_disguises();
   register_gpu_routes();
   register_view_replays();
   register_in_place_shapes();

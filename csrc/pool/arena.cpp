@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "pool/history.h"
+
 namespace unimem {
 namespace {
 
@@ -14,6 +16,11 @@ void absorb_next(Block* block) {
 
 int64_t signed_size(size_t size) {
   return static_cast<int64_t>(size);
+}
+
+void record_segment(history::Action action, const Ledger& ledger, const Segment& segment) {
+  if (!history::is_recording) return;
+  history::note({action, ledger.device, reinterpret_cast<uintptr_t>(segment.base), segment.size});
 }
 
 }  // namespace
@@ -32,6 +39,7 @@ Block* Arena::grow(size_t size, int node) {
   count(ledger_.stats.segment, 1);
   count(ledger_.stats.reserved_bytes, signed_size(size));
   ++ledger_.stats.num_device_alloc;
+  record_segment(history::Action::SegmentAlloc, ledger_, *segment);
   if (segment->hugetlb) commit(segment->first);
   return segment->first;
 }
@@ -89,6 +97,7 @@ void Arena::release(Block* block) {
     count(ledger_.stats.segment, -1);
     count(ledger_.stats.reserved_bytes, -signed_size(segment.size));
     ++ledger_.stats.num_device_free;
+    record_segment(history::Action::SegmentFree, ledger_, segment);
     auto released = std::move(segments_.extract(segment.base).mapped());
     if (!released->mappings.empty()) ledger_.dying.push_back(std::move(released));
     return;

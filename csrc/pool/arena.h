@@ -16,6 +16,7 @@ using StatArray = c10::CachingAllocator::StatArray;
 
 // What the arenas of one device keep together.
 struct Ledger {
+  c10::DeviceIndex device = -1;
   DeviceStats stats;
   size_t committed = 0;
   size_t kept = 0;  // In segments that the program reserved.

@@ -34,6 +34,7 @@ class Heap {
   void for_each_segment(c10::function_ref<void(Segment&)> visit) const;
   std::vector<std::unique_ptr<Segment>>& dying() { return ledger_.dying; }
 
+  void set_device(c10::DeviceIndex index) { ledger_.device = index; }
   Refusal refusal() const { return refusal_; }
   DeviceStats& stats() { return ledger_.stats; }
   size_t in_use() const { return ledger_.stats.allocated_bytes[0].current; }

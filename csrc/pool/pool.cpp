@@ -4,6 +4,7 @@
 
 #include "base/pending.h"
 #include "pool/devices.h"
+#include "pool/history.h"
 #include "pool/state.h"
 #include "pool/system_memory.h"
 
@@ -58,6 +59,25 @@ c10::Device device_of(c10::DeviceIndex heap) {
   return heap == kPinned ? c10::Device(c10::kCPU) : c10::Device(kUnimem, heap);
 }
 
+// Gathers the stack before the pool is locked, and records the event while it is.
+class Recorded {
+ public:
+  explicit Recorded(history::Action action) : action_(action) {
+    if (on_) stack_ = history::stack_for(action);
+  }
+
+  void note(c10::DeviceIndex heap, const Block& block) {
+    if (on_)
+      history::note(
+          {action_, heap, reinterpret_cast<uintptr_t>(block.data), block.requested, stack_});
+  }
+
+ private:
+  const bool on_ = history::is_recording.load(std::memory_order_relaxed);
+  const history::Action action_;
+  history::Stack stack_;
+};
+
 // Calls `attempt` with the lock held. If that fails, drops every cache and calls it again.
 template <typename Attempt>
 void or_out_of_memory(c10::DeviceIndex index, size_t nbytes, const Attempt& attempt) {
@@ -73,16 +93,20 @@ void or_out_of_memory(c10::DeviceIndex index, size_t nbytes, const Attempt& atte
   }
   empty_cache();
   std::string message;
-  size_t in_use = 0, reserved = 0;
+  size_t in_use = 0, reserved = 0, available = 0;
   {
     const Locked pool;
     Heap& heap = pool->heap(index);
     if (attempt(heap, policy, is_available)) return;
     ++heap.stats().num_ooms;
-    message = describe_out_of_memory(device_of(index), nbytes, policy, heap, cached,
-                                     pool->available(index).bytes());
+    available = pool->available(index).bytes();
+    message = describe_out_of_memory(device_of(index), nbytes, policy, heap, cached, available);
     in_use = heap.in_use();
     reserved = heap.reserved();
+  }
+  if (history::is_recording) {
+    constexpr auto action = history::Action::OutOfMemory;
+    history::note({action, index, /*address=*/0, nbytes, history::stack_for(action), available});
   }
   c10::reportOutOfMemoryToProfiler(static_cast<int64_t>(nbytes), in_use, reserved,
                                    device_of(index));
@@ -93,15 +117,18 @@ void or_out_of_memory(c10::DeviceIndex index, size_t nbytes, const Attempt& atte
 
 void* allocate(c10::DeviceIndex index, size_t nbytes) {
   if (nbytes == 0) return nullptr;
+  Recorded recorded(history::Action::Alloc);
   Block* block = nullptr;
   size_t in_use = 0, reserved = 0;
   or_out_of_memory(index, nbytes,
                    [&](Heap& heap, PagePolicy policy, Heap::IsAvailable is_available) {
                      block = heap.allocate(nbytes, policy, is_available);
-                     if (block) state_unsafe().live.emplace(block->data, Allocation{block, index});
+                     if (!block) return false;
+                     state_unsafe().live.emplace(block->data, Allocation{block, index});
+                     recorded.note(index, *block);
                      in_use = heap.in_use();
                      reserved = heap.reserved();
-                     return block != nullptr;
+                     return true;
                    });
   c10::reportMemoryUsageToProfiler(block->data, static_cast<int64_t>(block->size), in_use, reserved,
                                    device_of(index));
@@ -109,6 +136,7 @@ void* allocate(c10::DeviceIndex index, size_t nbytes) {
 }
 
 bool try_free(void* data) {
+  Recorded recorded(history::Action::Free);
   c10::DeviceIndex index = 0;
   size_t size = 0, in_use = 0, reserved = 0;
   {
@@ -120,6 +148,7 @@ bool try_free(void* data) {
     size = block->size;
     pool->live.erase(found);
     Heap& heap = pool->heap(index);
+    recorded.note(index, *block);
     heap.free(block);
     in_use = heap.in_use();
     reserved = heap.reserved();

@@ -36,7 +36,10 @@ bool State::is_available(c10::DeviceIndex index, size_t nbytes) {
 State& state_unsafe() {
   static State* const state = [] {
     auto* fresh = new State();  // Leaked: tensors outlive static destructors.
-    for (c10::DeviceIndex i = 0; i < device_count(); ++i) fresh->heap(i).node = preferred_node(i);
+    for (c10::DeviceIndex i = 0; i < device_count(); ++i) {
+      fresh->heap(i).set_device(i);
+      fresh->heap(i).node = preferred_node(i);
+    }
     while_forking(before_fork, after_fork);
     return fresh;
   }();

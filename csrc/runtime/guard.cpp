@@ -8,6 +8,7 @@
 #include <array>
 #include <utility>
 
+#include "base/audit.h"
 #include "base/torch_internals.h"
 #include "engines/marker.h"
 #include "engines/queue.h"
@@ -53,6 +54,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   }
   void synchronizeDevice(c10::DeviceIndex index) const override {
     resolve_index(index);
+    const audit::Span span("synchronize");
     queue::fence();
   }
 
@@ -73,7 +75,10 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   }
   void* getStreamNativeHandle(const Stream) const override { return nullptr; }
   bool queryStream(const Stream&) const override { return queue::idle(); }
-  void synchronizeStream(const Stream&) const override { queue::fence(); }
+  void synchronizeStream(const Stream&) const override {
+    const audit::Span span("Stream.synchronize");
+    queue::fence();
+  }
 
   void record(void** event, const Stream&, c10::DeviceIndex, c10::EventFlag flag) const override {
     delete static_cast<Marker*>(std::exchange(*event, new Marker(internals::wants_timing(flag))));
@@ -86,9 +91,11 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     return !event || static_cast<Marker*>(event)->is_reached();
   }
   void synchronizeEvent(void* event) const override {
+    const audit::Span span("Event.synchronize");
     if (event) static_cast<Marker*>(event)->wait();
   }
   double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
+    const audit::Span span("Event.elapsed_time");
     return static_cast<Marker*>(start)->milliseconds_until(*static_cast<Marker*>(end));
   }
 };

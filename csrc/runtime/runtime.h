@@ -11,6 +11,7 @@ void register_guard();
 void register_hooks();
 void register_autocast();
 void register_profiler();
+void register_profiler_lane();
 void register_autograd_engine();
 
 // `means_the_gpu` is asked at each such name. False if torch's parser cannot be reached.

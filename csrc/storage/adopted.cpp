@@ -2,6 +2,7 @@
 
 #include "base/byte_range.h"
 #include "base/locks.h"
+#include "pool/history.h"
 #include "pool/pool.h"
 
 namespace unimem {
@@ -13,6 +14,7 @@ auto& noted = *new std::vector<Weak>();  // Guarded by Lock::Ownership.
 }  // namespace
 
 void note_adopted(const c10::Storage& storage) {
+  if (history::is_recording && !pool::heap_of(storage.data())) history::note_move(storage);
   const std::lock_guard lock(mutex_for(Lock::Ownership));
   while (!noted.empty() && noted.back().expired()) noted.pop_back();
   // Pruning only when full keeps this O(1) on average.
@@ -23,7 +25,7 @@ void note_adopted(const c10::Storage& storage) {
   noted.push_back(storage.getWeakStorageImpl());
 }
 
-size_t adopted_bytes(c10::Device device) {
+std::vector<ByteRange> adopted_ranges(c10::Device device) {
   std::unique_lock lock(mutex_for(Lock::Ownership));
   const std::vector<Weak> all = noted;
   lock.unlock();  // A strong reference to a storage can take the GIL.
@@ -37,14 +39,12 @@ size_t adopted_bytes(c10::Device device) {
   }
   std::sort(ranges.begin(), ranges.end(),
             [](ByteRange a, ByteRange b) { return a.begin < b.begin; });
-  size_t total = 0;
-  const char* counted_to = nullptr;
+  std::vector<ByteRange> apart;
   for (const ByteRange& range : ranges) {
-    if (range.end <= counted_to) continue;
-    total += range.end - std::max(range.begin, counted_to);
-    counted_to = range.end;
+    if (apart.empty() || range.begin >= apart.back().end) apart.push_back(range);
+    apart.back().end = std::max(apart.back().end, range.end);
   }
-  return total;
+  return apart;
 }
 
 }  // namespace unimem

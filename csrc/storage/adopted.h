@@ -3,12 +3,16 @@
 
 #include <c10/core/Storage.h>
 
+#include <vector>
+
+#include "base/byte_range.h"
+
 namespace unimem {
 
 // Remembers a move's result without keeping it alive.
 void note_adopted(const c10::Storage& storage);
 
-// Bytes that several storages show count once.
-size_t adopted_bytes(c10::Device device);
+// In order. Those that overlap are joined.
+std::vector<ByteRange> adopted_ranges(c10::Device device);
 
 }  // namespace unimem

@@ -131,6 +131,7 @@ bool take_over(const c10::Storage& storage) {
 void materialize(const c10::Storage& storage, std::string_view reason) {
   if (!is_cow(storage)) return;
   c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
+  const audit::Span span("first write");
   c10::Storage source;  // These two die after the lock: freeing bytes can wait for an engine.
   c10::DataPtr bytes;
   std::unique_lock lock(mutex_for(Lock::Ownership));

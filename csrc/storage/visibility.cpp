@@ -2,6 +2,7 @@
 
 #include <ATen/MapAllocator.h>
 
+#include "base/audit.h"
 #include "base/pending.h"
 #include "base/torch_internals.h"
 #include "storage/shared_bytes.h"
@@ -40,7 +41,10 @@ bool wait_at_next_write(c10::StorageImpl* storage) {
   // Tensor.numpy() clears the flag.
   if (!internals::kHasMaterializers || !storage->resizable()) return false;
   if (internals::lacks_materializer(*storage)) {
-    internals::set_materializer(*storage, [](c10::StorageImpl*) { pending::wait(); });
+    internals::set_materializer(*storage, [](c10::StorageImpl*) {
+      const audit::Span span("write on the host");
+      pending::wait();
+    });
   }
   return true;
 }

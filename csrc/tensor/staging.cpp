@@ -45,6 +45,7 @@ void copy_through_host(const c10::Storage& to, const c10::Storage& from, size_t 
 
 void rehome(const c10::Storage& storage) {
   const size_t nbytes = storage.nbytes();
+  const audit::Span span("re-home");
   audit::note_copy(kRehomed, nbytes);
   const c10::Storage old = share_storage(storage, storage.device());  // Against a racing thread.
   const c10::Storage home = eager_copy(old, storage.device());
@@ -86,6 +87,7 @@ std::optional<NativeBytes> bring_within_reach(Engine& engine, const c10::Storage
 
 Stage::Stage(Engine& engine, const c10::Storage& owner) : engine_(engine), owner_(owner) {
   const size_t nbytes = owner.nbytes();
+  const audit::Span span("stage");
   audit::note_copy("staged for the engine, which cannot map these bytes", nbytes);
   alias_ = c10::Storage(c10::Storage::use_byte_size_t(), nbytes, engine.allocator(), true);
   alias_.unsafeGetStorageImpl()->set_allocator(refusing_allocator());
@@ -101,6 +103,7 @@ void Stage::write_back() {
   if (!before_ || queue::is_lost(engine_)) return;
   const size_t nbytes = std::min(before_.nbytes(), owner_.nbytes());
   const c10::Storage after(c10::Storage::use_byte_size_t(), nbytes, host_allocator());
+  const audit::Span span("write back");
   // The kernel has run, and refusing now would lose its work.
   audit::note_unstoppable_copy("staged values written back", nbytes);
   copy_through_host(after, alias_, nbytes);

@@ -49,3 +49,37 @@ def test_a_forbidden_copy_raises_before_it_writes():
         u.copy_(data(4))
     assert_same(u, torch.zeros(4))
     assert_same(u.copy_(data(4)), data(4))
+
+
+def test_a_trace_has_each_op_with_its_line_its_place_and_its_copies():
+    big = torch.ones(512, 512).to(U)
+    with audit(trace=True) as report, audit() as untraced:
+        line = inspect.currentframe().f_lineno
+        small = torch.ones(4).to(U)
+        for _ in range(3):
+            small.cos()
+        torch.nn.functional.linear(big, big)
+        small.to("cpu", copy=True)
+    rows = {r.call_site: (r.op, r.engine, r.reason, r.calls, r.copied_bytes) for r in report.ops}
+    assert rows == {
+        f"{__file__}:{line + 1}": ("aten::to", "", "retag", 1, 0),
+        f"{__file__}:{line + 3}": ("aten::cos", "cpu", "no GPU engine is active", 3, 0),
+        f"{__file__}:{line + 4}": ("aten::mm", "cpu", "no GPU engine is active", 1, 0),
+        f"{__file__}:{line + 5}": ("aten::to", "cpu", "copy: copy=True", 1, 16),
+    }
+    seconds = [record.seconds for record in report.ops]
+    assert seconds == sorted(seconds, reverse=True)
+    assert [row.split()[6] for row in str(report.ops).splitlines()[1:]] == [
+        r.op for r in report.ops
+    ]
+    assert str(report).endswith(str(report.ops))
+    assert untraced.ops == []
+
+
+def test_a_trace_goes_on_after_an_op_that_fails():
+    u = torch.ones(4).to(U)
+    with audit(trace=True) as report:
+        with pytest.raises(RuntimeError, match="size"):
+            u + u[:3]
+        u.cos()
+    assert [record.op for record in report.ops] == ["aten::cos"]

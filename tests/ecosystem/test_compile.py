@@ -166,3 +166,23 @@ def test_a_gpu_engine_gets_no_cuda_graphs_and_xpu_gets_tritons_launcher(engine):
     sums, *found = run_script(ON_A_GPU_ENGINE, variables | {"LATE_ENGINE_AS": engine})
     assert sums == pytest.approx([n * 2 * math.sin(0.5) for n in (4, 4, 8)])
     assert found == [1, engine != "xpu", True]
+
+
+def test_a_users_kernel_is_called_also_by_a_function_that_was_compiled_before():
+    function = torch.compile(lambda x: x.flip(0) + 1)
+    assert_same(function(data(4).to(U)), data(4).flip(0) + 1)
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("flip", lambda x, dims: x * 2, "PrivateUse1")
+        with pytest.warns(UserWarning, match="aten::flip.* runs uncompiled"):
+            assert_same(function(data(4).to(U)), data(4) * 2 + 1)
+        assert torch.equal(function(data(4)), data(4).flip(0) + 1)
+
+
+def test_a_custom_ops_kernel_for_the_device_wins_over_its_cpu_kernel():
+    with torch.library._scoped_library("twin", "DEF") as library:
+        library.define("bump(Tensor x) -> Tensor")
+        for key, step in (("CPU", 1), ("PrivateUse1", 2), ("Meta", 0)):
+            library.impl("bump", lambda x, step=step: x + step, key)
+        with pytest.warns(UserWarning, match="twin::bump"):
+            result = torch.compile(lambda x: torch.ops.twin.bump(x) * 3)(data(4).to(U))
+    assert_same(result, (data(4) + 2) * 3)

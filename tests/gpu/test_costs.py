@@ -246,3 +246,31 @@ def test_the_device_has_the_gpus_name():
     assert torch.unimem.get_device_name() == torch.cuda.get_device_name()
     with torch.unimem.flags(engine="cpu"):
         assert torch.unimem.get_device_name() == "unimem host memory 0"
+
+
+def test_a_trace_says_what_left_the_gpu_and_what_waited():
+    u, whole = on_device(300), torch.ones(3, 3, dtype=torch.int64, device=U)
+    with audit(trace=True) as report:
+        (u + 1).sum().item()
+        whole @ whole
+        u.mul_(2), torch.unimem.synchronize()
+    rows = {record.op: (record.engine, record.waits) for record in report.ops}
+    assert rows.pop("aten::mm")[0] == "cpu"
+    assert rows == {
+        "aten::add": ("cuda", 0),
+        "aten::sum": ("cuda", 0),
+        "aten::_local_scalar_dense": ("cpu", 1),
+        "aten::mul_": ("cuda", 0),
+        "synchronize": ("", 1),
+    }
+    assert sum(record.waits for record in report.ops) == report.waits
+    assert "refused" in next(record.reason for record in report.ops if record.op == "aten::mm")
+
+
+def test_the_profilers_lane_shows_launches_and_waits():
+    u, kinds = on_device(300), torch.profiler.ProfilerActivity
+    with torch.profiler.profile(activities=[kinds.CPU, kinds.PrivateUse1]) as profiler:
+        (u + 1).cpu()
+    assert {"aten::add (launch)", "unimem::wait", "unimem::move"} <= {
+        e.name for e in profiler.events()
+    }

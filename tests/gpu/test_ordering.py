@@ -311,7 +311,7 @@ def test_lend_writes_back_only_what_a_kernel_changed(tmp_path):
     assert torch.equal(x, torch.ones(300))
 
 
-def test_an_operand_that_a_result_keeps_stays_valid():
+def test_the_scales_that_a_quantized_result_keeps_are_finished_and_stay_valid():
     scales, points = torch.full((300,), 0.5).double().to(U) + 0, torch.zeros(300).long().to(U)
     quantized = torch.quantize_per_channel(data(300, 2).to(U), scales, points, 0, torch.qint8)
     del scales
@@ -341,3 +341,18 @@ def test_a_forked_child_lends_to_the_cpu_and_refuses_the_gpu():
             os._exit(int(not same or "forked child" not in str(error)))
         os._exit(2)
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_work_and_gradients_cross_streams():
+    side, main = torch.unimem.Stream(priority=-1), torch.unimem.current_stream()
+    x = data(8).to(U).requires_grad_()
+    side.wait_stream(main)
+    with torch.unimem.stream(side):
+        fall_behind()
+        y = x.square()
+        y.record_stream(main)
+    main.wait_event(side.record_event())
+    y.sum().backward()
+    side.synchronize()
+    assert side.query()
+    assert_same(x.grad, 2 * data(8))

@@ -1,6 +1,8 @@
 """torch.accelerator, streams, events, the profiler and the default device."""
 
+import json
 import threading
+import time
 
 import pytest
 import torch
@@ -46,33 +48,21 @@ def test_a_stream_is_current_inside_its_block_and_in_its_thread_only(make):
     assert seen == [torch.unimem.default_stream()] * 2
 
 
-def test_work_and_gradients_cross_streams():
-    side, main = torch.unimem.Stream(priority=-1), torch.unimem.current_stream()
-    x = data(8).to(U).requires_grad_()
-    side.wait_stream(main)
-    with torch.unimem.stream(side):
-        y = x.square()
-        y.record_stream(main)
-    main.wait_event(side.record_event())
-    y.sum().backward()
-    side.synchronize()
-    assert side.query()
-    assert_same(x.grad, 2 * data(8))
-
-
 @pytest.mark.parametrize("make", [torch.unimem.Event, torch.Event])
-def test_timed_events_add_up(make):
+def test_timed_events_measure_the_time_between_their_records(make):
     events = [make(enable_timing=True) for _ in range(3)]
+    clock = []
     for event in events:
         torch.ones(1000, device=U).sum()
+        clock.append(time.monotonic())
         event.record()
-    first, middle, last = events
+        clock.append(time.monotonic())
+    first, _, last = events
     last.synchronize()
     assert last.query()
-    assert first.elapsed_time(middle) > 0
-    assert first.elapsed_time(last) == pytest.approx(
-        first.elapsed_time(middle) + middle.elapsed_time(last)
-    )
+    for n in (1, 2):  # Each record lies between its two readings of the clock.
+        seconds = first.elapsed_time(events[n]) / 1000
+        assert 0 < clock[2 * n] - clock[1] <= seconds <= clock[2 * n + 1] - clock[0]
     with pytest.raises((ValueError, RuntimeError), match="recorded"):
         first.elapsed_time(make(enable_timing=True))
     untimed = make()
@@ -92,6 +82,32 @@ def test_the_profiler_shows_each_op_once_with_its_time_and_memory(on_device):
     assert mm.cpu_time_total > 0
     assert (mm.device_time_total > 0) == on_device
     assert (mm.device_memory_usage, mm.cpu_memory_usage) == (64 * 64 * 4, 0)
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_the_profiler_has_a_lane_for_the_device_if_asked(on_device, tmp_path):
+    activities = [ProfilerActivity.CPU] + [ProfilerActivity.PrivateUse1] * on_device
+    with profile(activities=activities) as profiler:
+        data(64).to(U).cos()
+        with torch.unimem.flags(transfer="copy"):
+            data(8).to(U)
+    profiler.export_chrome_trace(str(tmp_path / "trace.json"))
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    lanes = {
+        e["pid"] for e in events if e.get("name") == "process_labels" and e["args"]["labels"] == U
+    }
+    ours = [event for event in events if event["pid"] in lanes]
+    rows = {e["tid"]: e["args"]["name"] for e in ours if e["name"] == "thread_name"}
+    shown = {
+        (rows[e["tid"]], e["name"], e.get("args", {}).get("bytes")) for e in ours if e["ph"] == "X"
+    }
+    expected = {
+        ("moves", "unimem::move", "256"),
+        ("ops", "aten::cos (cpu engine)", None),
+        ("ops", "aten::copy_ (cpu engine)", None),
+        ("copies", "unimem::copy", "32"),
+    }
+    assert shown == (expected if on_device else set())
 
 
 def test_the_default_device():

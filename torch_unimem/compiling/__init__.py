@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from torch_unimem import _C
 from torch_unimem.compiling.call import LentGraph
 from torch_unimem.compiling.retarget import retarget, tensors_in
 from torch_unimem.engines import choice
@@ -20,10 +21,43 @@ from torch_unimem.torch_internals import (
     tracing_context,
 )
 
+NO_AOT = (
+    "AOTInductor cannot compile for unimem. Export the model on the CPU, and pass .cpu() tensors, "
+    "which copies nothing."
+)
 NO_CUDA_GRAPHS = (
     "CUDA graphs need memory of their own, and unimem's results are born in its pool. The function "
     'is compiled without them, as with mode="default".'
 )
+has_compiled = False  # A graph with unimem tensors.
+
+
+def _overridden_in(graph: torch.fx.GraphModule, overridden: set[str]) -> set[str]:
+    """Return those of the ops that the graph names. A name of any overload counts."""
+    graphs = (module for module in graph.modules() if isinstance(module, torch.fx.GraphModule))
+    called = {".".join(str(n.target).split(".")[:2]) for g in graphs for n in g.graph.nodes}
+    return {name for name in overridden if name.partition(".")[0].replace("::", ".") in called}
+
+
+def uncompiled_if_overridden(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
+    """Return the graph itself if it may reach a user's kernel for the device, or else None.
+
+    Which of torch's own ops it will reach shows only after they have been decomposed.
+    """
+    overridden = _C.overridden_ops()
+    if not overridden or all(t.device.type != "unimem" for t in tensors_in(graph, inputs)):
+        return None
+    reached = {name for name in overridden if name.startswith("aten::")}
+    if not (reached := reached | _overridden_in(graph, overridden)):
+        return None
+    if inductor_state.aot_compilation:
+        raise RuntimeError(NO_AOT)
+    warnings.warn(
+        f"unimem has been given a kernel for {', '.join(sorted(reached))}, which compiled code "
+        "would not call. So this function runs uncompiled. Remove the kernel to compile it.",
+        stacklevel=1,
+    )
+    return graph.forward
 
 
 def _mutated_afterwards(inputs: Sequence[Any], is_backward: bool) -> set[int]:
@@ -57,10 +91,14 @@ def compile_graph(
     if not ours:
         return stock(graph, inputs, **options)
     if inductor_state.aot_compilation:
+        raise RuntimeError(NO_AOT)
+    if passed_by := _overridden_in(graph, _C.overridden_ops()):
         raise RuntimeError(
-            "AOTInductor cannot compile for unimem. Export the model on the CPU, and pass "
-            ".cpu() tensors, which copies nothing."
+            f"Compiled code would not call your unimem kernel for {', '.join(sorted(passed_by))}. "
+            "Run this part under torch.compiler.disable, or remove the kernel."
         )
+    global has_compiled
+    has_compiled = True
     name = choice.resolve()
     engine = choice.open_engine(name)
     if engine and not all(engine.supports(tensor.dtype) for tensor in ours):

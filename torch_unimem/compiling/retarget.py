@@ -24,7 +24,11 @@ def _graphs(root: GraphModule) -> list[GraphModule]:
 
 def tensors_in(root: GraphModule, inputs: Sequence[Any]) -> Iterator[torch.Tensor]:
     """Yield the inputs, and the fake value of every node."""
-    values = [node.meta.get("val") for module in _graphs(root) for node in module.graph.nodes]
+    values = [
+        node.meta.get("val", node.meta.get("example_value"))
+        for module in _graphs(root)
+        for node in module.graph.nodes
+    ]
     return (leaf for leaf in tree_leaves([*inputs, values]) if isinstance(leaf, torch.Tensor))
 
 

@@ -4,7 +4,12 @@ import torch
 
 from torch_unimem import _C
 from torch_unimem.device.selection import DeviceLike, resolve
-from torch_unimem.device.snapshots import _dump_snapshot, _snapshot, memory_snapshot
+from torch_unimem.device.snapshots import (
+    _dump_snapshot,
+    _record_memory_history,
+    _snapshot,
+    memory_snapshot,
+)
 from torch_unimem.device.statistics import (
     max_memory_allocated,
     max_memory_reserved,
@@ -22,6 +27,7 @@ from torch_unimem.units import parse_bytes
 
 __all__ = [
     "_dump_snapshot",
+    "_record_memory_history",
     "_snapshot",
     "empty_cache",
     "get_per_process_memory_fraction",

@@ -50,7 +50,9 @@ def memory_summary(device: DeviceLike = None, abbreviated: bool = False) -> str:
             lines.append(
                 f"{label:<24}" + "".join(f"{show(stats[f'{key}.{pool}.{c}']):>12}" for c in columns)
             )
-    lines.append(f"{'Adopted memory':<24}{format_bytes(stats['adopted_bytes.all.current']):>12}")
+    moved, pool = stats["adopted_bytes.all.current"], stats["allocated_bytes.all.current"]
+    for label, nbytes in (("Adopted memory (moved)", moved), ("Allocated and moved", pool + moved)):
+        lines.append(f"{label:<24}{format_bytes(nbytes):>12}")
     lines.append(f"Out of memory: {stats['num_ooms']}; retries: {stats['num_alloc_retries']}")
     return "\n".join(lines) + "\n"
 
@@ -63,7 +65,7 @@ def mem_get_info(device: DeviceLike = None) -> tuple[int, int]:
 
 def memory_adopted(device: DeviceLike = None) -> int:
     """Return the bytes that moves put on the device and that the pool does not own."""
-    return _C.adopted_bytes(resolve(device))
+    return sum(size for _, size in _C.adopted_ranges(resolve(device)))
 
 
 def memory_allocated(device: DeviceLike = None) -> int:

@@ -1,6 +1,7 @@
 """torch.compile, torch.export and the profiler."""
 
 import functools
+import sys
 from typing import Any
 
 import torch
@@ -36,6 +37,36 @@ def _compile_for_the_engine(stock: Any) -> Any:
     return compile_inner
 
 
+def _leave_overridden_ops_uncompiled(stock: Any) -> Any:
+    """Inductor decomposes and fuses ops, which would pass by a user's kernels."""
+
+    @functools.wraps(stock)
+    def compile_outer(graph: torch.fx.GraphModule, inputs: Any, *args: Any, **options: Any) -> Any:
+        from torch_unimem import compiling
+
+        return compiling.uncompiled_if_overridden(graph, inputs) or stock(
+            graph, inputs, *args, **options
+        )
+
+    return compile_outer
+
+
+def _hear_of_new_kernels() -> None:
+    """The dispatcher tells nobody. What was compiled before would not call the new kernel."""
+    stock = torch.library.Library.impl
+
+    @functools.wraps(stock)
+    def impl(self: Any, op_name: Any, fn: Any, dispatch_key: Any = "", **options: Any) -> Any:
+        result = stock(self, op_name, fn, dispatch_key, **options)
+        if str(dispatch_key or self.dispatch_key).endswith(("PrivateUse1", "unimem")):
+            _C.note_registration()
+            if getattr(sys.modules.get("torch_unimem.compiling"), "has_compiled", False):
+                torch.compiler.reset()
+        return result
+
+    torch.library.Library.impl = impl  # type: ignore[method-assign]
+
+
 def _let_export_decompose_routed_ops(stock: Any) -> Any:
     """Tracers keep a composite whole if the device has a kernel for it. Ours only picks a route."""
 
@@ -53,3 +84,5 @@ def apply() -> None:
     replace("functional_decomposes", _let_export_decompose_routed_ops)
     replace("proxy_decomposes", _let_export_decompose_routed_ops)
     replace("compile_inner", _compile_for_the_engine)
+    replace("compile_outer", _leave_overridden_ops_uncompiled)
+    _hear_of_new_kernels()

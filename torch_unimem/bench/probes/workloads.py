@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from .networks import Gpt, resnet
+from .small_ops import small_op as small_op
 
 Call = Callable[[], torch.Tensor]
 MIB = 2**20
@@ -16,19 +17,6 @@ MIB = 2**20
 def _random(device: str, *shape: int) -> torch.Tensor:
     """The same values on every device, in memory that the device allocated."""
     return torch.rand(shape).to(device, copy=True)
-
-
-def small_op(device: str, op: str) -> Call:
-    """An op on 16 elements."""
-    a, b = _random(device, 4, 4), _random(device, 4, 4)
-    return {
-        "add": lambda: a + b,
-        "relu": lambda: a.relu(),
-        "sum": lambda: a.sum(),
-        "mm": lambda: a.mm(b),
-        "softmax": lambda: a.softmax(1),
-        "cat": lambda: torch.cat((a, b)),
-    }[op]
 
 
 def elementwise(device: str, nbytes: int) -> Call:

@@ -1,0 +1,26 @@
+// The ops to which the user has given a kernel of their own for the device. Our routes would pass
+// such a kernel by, so they ask here first.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <set>
+#include <string>
+
+namespace unimem {
+
+// The dispatcher tells nobody of a new kernel. One from C++ comes with a library, which we see
+// being loaded, and for one from Python this is called.
+void note_registration();
+
+// As "aten::add.Tensor".
+std::set<std::string> overridden_ops();
+
+// Whether that holds for the op, or for any overload of one of these.
+bool is_overridden(const c10::OperatorHandle& op);
+bool is_any_overridden(c10::ArrayRef<std::string_view> names);
+
+// Runs the user's kernel, with autograd still on. False, with nothing done, if there is none.
+bool try_override(const c10::OperatorHandle& op, torch::jit::Stack* stack);
+
+}  // namespace unimem
