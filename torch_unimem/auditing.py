@@ -109,8 +109,8 @@ class AuditReport:
             ops = f"{self.launches} ops on the GPU engine, {on_cpu} on the cpu engine"
             lines.append(f"{ops}, {self.waits} waits")
             lines += [f"{count:>8}  {op}: {reason}" for (op, reason), count in fallbacks.items()]
-        if ops := self.ops:
-            lines.append(ops.table(_MOST_OPS_SHOWN))
+        if traced := self.ops:
+            lines.append(traced.table(_MOST_OPS_SHOWN))
         return "\n".join(lines)
 
     def __repr__(self) -> str:
