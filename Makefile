@@ -23,6 +23,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 export WERROR ?= 0
 
 .PHONY: bench test test-slow conformance test-ecosystem test-vision test-install sanitize check-macos
+.PHONY: check-files
 .PHONY: test-gpu test-simulated test-faults test-arm cuda-torch cuda-venv lint format build venv clean
 
 bench: build
@@ -54,6 +55,9 @@ sanitize: build $(VENV)/.extra-test
 
 check-macos: $(VENV)/.extra-macos-check
 	$(BIN)/python tools/check_macos.py $(ARGS)
+
+check-files: $(VENV)/.torch-$(TORCH)
+	UNITY=0 $(BIN)/python setup.py --quiet build_ext --build-lib build/apart
 
 test-arm: $(VENV)/.torch-$(TORCH)
 	$(BIN)/python tools/emulate_arm.py $(ARGS)

@@ -12,12 +12,14 @@ ROOT = Path(__file__).resolve().parent
 TORCH = torch.__version__.partition("+")[0]
 OLDEST_TORCH = (2, 11)  # A newer one than pyproject.toml names is untested, but may be tried.
 SANITIZE = os.environ.get("SANITIZE") == "1"
+UNITY = os.environ.get("UNITY") != "0"
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize=vptr", "-fno-sanitize-recover=all"]
 SOURCES = [ROOT / "csrc", ROOT / "third_party"]
 
 
 # csrc is compiled as two files, so that torch's headers are parsed twice and not fifty times, and
-# the path of an op is inlined. These folders make one, and all others the other.
+# the path of an op is inlined. These folders make one, and all others the other. UNITY=0 checks
+# that each file would compile alone.
 FRONT = ("move", "ops", "runtime", "bindings")
 
 
@@ -38,6 +40,8 @@ def compile_flags() -> list[str]:
     flags += [f"-DUNIMEM_TORCH_STAMP={path.stat().st_mtime_ns}" for path in libraries]
     if SANITIZE:
         flags += [*SANITIZERS, "-O1", "-g1", "-fno-omit-frame-pointer", "-DUNIMEM_SANITIZE"]
+    if not UNITY:
+        flags.append("-O0")
     if torch.distributed.is_available():
         flags.append("-DUSE_DISTRIBUTED")
     if torch.xpu._is_compiled():
@@ -47,6 +51,18 @@ def compile_flags() -> list[str]:
     return flags
 
 
+def units() -> dict[str, list[Path]]:
+    """Return the files of csrc that each translation unit includes."""
+    ours = [Path(name).relative_to("csrc") for name in files("*.*") if name.startswith("csrc")]
+    sources = [path for path in ours if path.suffix == ".cpp"]
+    if UNITY:
+        front = [path for path in sources if path.parts[0] in FRONT]
+        return {"core": [path for path in sources if path not in front], "front": front}
+    # A source file starts with its own header, so only the other headers need a unit.
+    alone = [p for p in ours if p.suffix == ".h" and p.with_suffix(".cpp") not in sources]
+    return {"-".join(path.parts): [path] for path in sources + alone}
+
+
 class Build(BuildExtension):
     """Keeps object files between builds, in a folder for each Python and torch."""
 
@@ -54,17 +70,15 @@ class Build(BuildExtension):
         """Point every kind of build, editable ones included, at that folder."""
         super().finalize_options()
         name = f"{sys.implementation.cache_tag}-{torch.__version__}" + "-sanitize" * SANITIZE
-        self.build_temp = str(ROOT / "build" / name)
+        self.build_temp = str(ROOT / "build" / (name if UNITY else f"{name}-apart"))
         self.force = True  # ninja knows better than setuptools what is out of date.
 
     def build_extension(self, extension: Extension) -> None:
         """Replace the sources in csrc by the units that include them."""
         original = extension.sources
         extension.sources = [name for name in original if not name.startswith("csrc")]
-        ours = [Path(name) for name in original if name.startswith("csrc")]
-        for unit, in_front in (("core", False), ("front", True)):
-            members = [path for path in ours if (path.parts[1] in FRONT) == in_front]
-            text = "".join(f'#include "{member.relative_to("csrc")}"\n' for member in members)
+        for unit, members in units().items():
+            text = "".join(f'#include "{member}"\n' for member in members)
             path = Path(self.build_temp, f"{unit}.cpp")
             if not path.exists() or path.read_text() != text:
                 path.parent.mkdir(parents=True, exist_ok=True)

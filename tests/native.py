@@ -14,10 +14,15 @@ DOUBLES = ROOT / "tests" / "doubles"
 INCLUDES = ROOT / "csrc", ROOT / "third_party"
 
 
+def torch_headers():
+    include = Path(torch.__file__).parent / "include"
+    return [f"-isystem{include}", f"-isystem{include / 'torch/csrc/api/include'}"]
+
+
 def torch_flags():
     home = Path(torch.__file__).parent
     libraries = [f"-L{home / 'lib'}", "-lc10", "-ltorch_cpu", f"-Wl,-rpath,{home / 'lib'}"]
-    return [f"-isystem{home / 'include'}", *libraries]
+    return [*torch_headers(), *libraries]
 
 
 def with_includes(paths, found):

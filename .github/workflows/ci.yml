@@ -24,7 +24,7 @@ jobs:
           - { runner: ubuntu-24.04, command: .ci/run }
           - { runner: ubuntu-24.04, command: make test-slow test-ecosystem }
           - { runner: ubuntu-24.04, command: make sanitize check-macos }
-          - { runner: ubuntu-24.04, command: make test-faults }
+          - { runner: ubuntu-24.04, command: make test-faults check-files }
           - { runner: ubuntu-24.04, command: make test TORCH=2.11.0 }
           - { runner: ubuntu-24.04, command: make test TORCH=2.16.0 }
           - { runner: ubuntu-24.04, command: make test-vision test-install }

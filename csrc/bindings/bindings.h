@@ -26,4 +26,6 @@ void bind_memory(py::module_& module);
 void bind_sharing(py::module_& module);
 void bind_engines(py::module_& module);
 
+void register_direct_move();
+
 }  // namespace unimem

@@ -31,6 +31,11 @@ void bind_engines(py::module_& module) {
       .def_property_readonly("has_own_routes", &Engine::has_own_routes)
       .def_property_readonly("lost", &queue::is_lost)
       .def("supports", &Engine::supports);
+  module.def("gpu_kinds", [] {
+    std::vector<std::string> names;
+    for (const GpuKind* kind : gpu_kinds()) names.push_back(c10::DeviceTypeName(kind->type, true));
+    return names;
+  });
   module.def("survey_gpu",
              checked([](c10::Device gpu) { return gpu_kind(gpu.type()).survey(gpu.index()); }));
   module.def("open_gpu",

@@ -39,6 +39,7 @@ void bind_runtime(py::module_& module) {
                register_guard();
                register_hooks();
                register_ops();
+               register_direct_move();
                register_autocast();
                register_profiler();
                register_profiler_lane();

@@ -2,10 +2,17 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include <array>
+
 namespace unimem {
 
-extern const GpuKind kCudaKind, kMpsKind, kXpuKind;
-constexpr const GpuKind* kGpuKinds[] = {&kCudaKind, &kMpsKind, &kXpuKind};
+// In the order in which "auto" tries them.
+#define UNIMEM_GPU_KINDS kMpsKind, kCudaKind, kXpuKind
+
+extern const GpuKind UNIMEM_GPU_KINDS;
+template <const GpuKind&... Kinds>
+constexpr std::array kAddresses{&Kinds...};
+constexpr auto& kGpuKinds = kAddresses<UNIMEM_GPU_KINDS>;
 
 c10::ArrayRef<const GpuKind*> gpu_kinds() {
   return kGpuKinds;

@@ -109,7 +109,7 @@ at::Tensor move(const at::Tensor& self, Request request, const Stock& stock) {
   const audit::Span span("aten::to");
   const Transfer transfer = flags::transfer;
   if (on_unimem(self)) warn_of_host_write("aten::to", self);
-  const std::string file = self.is_cpu() ? file_behind(self) : "";
+  const std::string file = self.is_cpu() ? file_behind(self) : std::string();
   if (const char* reason = reason_to_copy(self, request, transfer)) {
     const audit::CopyReason why(reason);
     const InnerCopiesAreMoves parts(reason == kNoBytes && may_move_its_parts(self));

@@ -44,6 +44,7 @@ void convolution(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
 
 void register_special_bridges() {
   for (const auto& [host, device] : kLayouts) {
+    if (host == DispatchKey::CPU) continue;  // Its unboxed kernel leads there.
     kernels_for("aten", device).impl("copy_", boxed<&bridge_copy>());
   }
   // This composite swaps the indices with dense ops. See Note [Only bytes are shared].

@@ -27,19 +27,32 @@ struct Watchers {
     uint32_t explained;  // The value up to which every step is accounted for.
     uint64_t host_writes = 0;
 
-    void catch_up() {
-      if (version.current_version() <= explained) return;
-      explained = version.current_version();
+    void catch_up(uint32_t value) {
+      if (value <= explained) return;
+      explained = value;
       ++host_writes;
     }
+    void catch_up() { catch_up(version.current_version()); }
   };
 
   struct DeviceSide {
+    explicit DeviceSide(Weak of) : storage(std::move(of)) {}
+
     Weak storage;
     c10::SmallVector<std::pair<std::weak_ptr<Counter>, uint64_t>, 1> seen = {};
     bool told_of_origin = false;
   };
 
+  // A move that is not in the tables yet. Many results die before anyone asks.
+  struct Latest {
+    Weak result;
+    ByteRange range;
+    bool repeats;
+    c10::VariableVersion version;  // Enabled if the result is to follow it,
+    uint32_t moved_at;             // from this value on.
+  };
+
+  std::optional<Latest> latest;
   std::optional<Weak> origin;  // The first move's source, which may show any of the bytes.
   bool origin_is_unreachable = false;
   bool has_unseen_owner = false;
@@ -61,28 +74,39 @@ struct Watchers {
     return nullptr;
   }
 
-  DeviceSide& side_of(const c10::Storage& storage) {
-    const auto found = sides.find(storage.unsafeGetStorageImpl());
-    if (found != sides.end()) return found->second;
-    return sides.emplace(storage.unsafeGetStorageImpl(), DeviceSide{storage.getWeakStorageImpl()})
-        .first->second;
+  DeviceSide& side_of(const Weak& storage) {
+    return sides.try_emplace(internals::target_of(storage), storage).first->second;
   }
 
-  void follow(const c10::Storage& storage, const c10::VariableVersion& version) {
+  void follow(const Weak& storage, const c10::VariableVersion& version, uint32_t from) {
     std::shared_ptr<Counter> counter = find(version);
     if (!counter) {
       if (counters.size() == kMostCounters) counters.erase(counters.begin());
-      counter = std::make_shared<Counter>(Counter{version, version.current_version()});
+      counter = std::make_shared<Counter>(Counter{version, from});
       counters.push_back(counter);
     }
-    counter->catch_up();
-    counter->explained = version.current_version();
+    counter->catch_up(from);
+    counter->explained = from;
     auto& seen = side_of(storage).seen;
     const auto is_stale = [&](const auto& old) {
       return old.first.expired() || old.first.lock() == counter;
     };
     seen.erase(std::remove_if(seen.begin(), seen.end(), is_stale), seen.end());
     seen.emplace_back(counter, counter->host_writes);
+  }
+
+  // Whoever reads the tables calls this first.
+  Watchers& settled() {
+    if (latest && !latest->result.expired()) {
+      prune();
+      const ByteRange range = latest->range;
+      results.emplace(std::pair<int, uintptr_t>(std::bit_width(range.size()),
+                                                reinterpret_cast<uintptr_t>(range.begin)),
+                      Result{latest->result, range.end, latest->repeats});
+      if (latest->version.enabled()) follow(latest->result, latest->version, latest->moved_at);
+    }
+    latest.reset();
+    return *this;
   }
 
   // Only when they have doubled, which keeps a move O(1) on average.
@@ -127,19 +151,21 @@ void watch(const WatchedMove& move) {
   if (move.range.size() == 0 || (meant && !to_host)) return;
   with_shared_bytes(move.result, [&](SharedBytes& bytes) {
     if (!bytes.watchers) bytes.watchers = std::make_shared<Watchers>();
-    Watchers& all = *bytes.watchers;
-    all.prune();
-    all.results.emplace(
-        std::pair<int, uintptr_t>(std::bit_width(move.range.size()),
-                                  reinterpret_cast<uintptr_t>(move.range.begin)),
-        Watchers::Result{move.result.getWeakStorageImpl(), move.range.end, move.repeats});
+    Watchers& all = bytes.watchers->settled();
+    all.latest = {move.result.getWeakStorageImpl(), move.range, move.repeats,
+                  c10::VariableVersion::DISABLED, 0};
     if (meant) return;
     if (!all.origin) {
       all.origin = move.source.getWeakStorageImpl();
       all.has_unseen_owner = is_owned_outside_torch(move.source, bytes);
     }
     if (!move.version.enabled() || !(to_host || move.source.device_type() == c10::kCPU)) return;
-    all.follow(to_host ? move.source : move.result, move.version);
+    if (to_host) {  // The result may be written and dropped, and the source is still changed.
+      all.follow(move.source.getWeakStorageImpl(), move.version, move.version.current_version());
+    } else {
+      all.latest->version = move.version;
+      all.latest->moved_at = move.version.current_version();
+    }
     bytes.follows_versions = true;
   });
 }
@@ -150,14 +176,14 @@ Witness witness_of_write(const c10::Storage& storage, ByteRange written,
   if (written.size() == 0) return found;
   with_shared_bytes(storage, [&](SharedBytes& bytes) {
     if (!bytes.watchers) return;
-    Watchers& all = *bytes.watchers;
+    Watchers& all = bytes.watchers->settled();
     found = all.take_results(storage, written);
     const c10::StorageImpl* origin = all.origin ? internals::target_of(*all.origin) : nullptr;
     if (!origin || origin == storage.unsafeGetStorageImpl()) return;
     all.origin_is_unreachable |= origin == unreachable;
     const bool shown = !all.origin_is_unreachable && Watchers::shows(*all.origin, storage.data());
     if (!shown && !all.has_unseen_owner) return;
-    const bool told = std::exchange(all.side_of(storage).told_of_origin, true);
+    const bool told = std::exchange(all.side_of(storage.getWeakStorageImpl()).told_of_origin, true);
     if (!told && found == Witness::None) found = Witness::OtherTensor;
   });
   return flags::sharing_is_meant && found != Witness::CpuResult ? Witness::None : found;
@@ -166,7 +192,7 @@ Witness witness_of_write(const c10::Storage& storage, ByteRange written,
 void excuse_version(const c10::Storage& storage, const c10::VariableVersion& version) {
   if (!follows_versions(storage)) return;
   with_shared_bytes(storage, [&](SharedBytes& bytes) {
-    if (const auto counter = bytes.watchers->find(version)) {
+    if (const auto counter = bytes.watchers->settled().find(version)) {
       counter->catch_up();
       ++counter->explained;
     }
@@ -177,7 +203,7 @@ bool was_written_by_host(const c10::Storage& storage) {
   if (!follows_versions(storage)) return false;
   bool written = false;
   with_owners(storage, [&](const Owners& owners) {
-    Watchers& all = *owners.bytes.watchers;
+    Watchers& all = owners.bytes.watchers->settled();
     if (const auto side = all.sides.find(storage.unsafeGetStorageImpl()); side != all.sides.end()) {
       for (const auto& [weak, host_writes] : side->second.seen) {
         const auto counter = weak.lock();

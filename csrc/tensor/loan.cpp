@@ -84,7 +84,7 @@ c10::Storage Loan::lend(const c10::Storage& owner) {
   return lend_storage(owner, /*itemsize=*/1).alias;
 }
 
-const at::Tensor& Loan::lend_to_read(const at::Tensor& owner) {
+const at::Tensor& Loan::lend_bare(const at::Tensor& owner) {
   const c10::Storage& bytes = owner.storage();
   const at::Tensor& alias = spares_->take(bytes, bytes.data(), bytes.nbytes(), c10::kCPU,
                                           /*allocator=*/nullptr, /*resizable=*/false);
@@ -92,9 +92,9 @@ const at::Tensor& Loan::lend_to_read(const at::Tensor& owner) {
   return alias;
 }
 
-at::ITensorListRef Loan::lend_to_read(const at::ITensorListRef& owners) {
+at::ITensorListRef Loan::lend_bare(const at::ITensorListRef& owners) {
   const at::Tensor* aliases = spares_->next();
-  for (const at::Tensor& owner : owners) lend_to_read(owner);
+  for (const at::Tensor& owner : owners) lend_bare(owner);
   return at::TensorList(aliases, owners.size());
 }
 
@@ -220,7 +220,7 @@ at::Tensor Loan::take_back_alias(const at::Tensor& native, c10::Device device) {
       offset = lent->offset;
       return lent->owner.device() == device ? lent->owner : share_storage(lent->owner, device);
     }
-    if (tensors_.size() == 0 && spares_) {  // Operands were lent to be read, if at all.
+    if (tensors_.size() == 0 && spares_) {  // Operands were lent bare, if at all.
       if (auto* owner = spares_->owner_of(bytes, first_spare_)) return another_reference(owner);
     }
     c10::Storage owner = engine_         ? take_back_bytes(*engine_, bytes, device)

@@ -38,7 +38,7 @@ class LoanTable {
   Entry& add(Entry entry) {
     entries_.push_back(std::move(entry));
     if (entries_.size() > kLongestScan) {
-      if (!index_) index_.emplace();
+      if (!index_) index_.emplace(/*bucket_count=*/256);
       for (; indexed_ < entries_.size(); ++indexed_) {
         index_->emplace(entries_[indexed_].owner_key(), indexed_);
         index_->emplace(entries_[indexed_].alias_key(), indexed_);
@@ -93,11 +93,11 @@ class Loan {
   at::Tensor lend(at::Tensor owner, bool written);
   c10::Storage lend(const c10::Storage& owner);
 
-  // A short cut for torch's CPU kernels that write nothing and compare no operands. It takes plain
-  // dense tensors that outlive the loan, as many as has_spares() allows.
+  // A short cut for torch's CPU kernels that change no shape and compare no operands. It takes
+  // plain dense tensors that outlive the loan, as many as has_spares() allows.
   bool has_spares(size_t count) const { return spares_ && spares_->left() >= count; }
-  const at::Tensor& lend_to_read(const at::Tensor& owner);
-  at::ITensorListRef lend_to_read(const at::ITensorListRef& owners);
+  const at::Tensor& lend_bare(const at::Tensor& owner);
+  at::ITensorListRef lend_bare(const at::ITensorListRef& owners);
 
   // Call it once the kernel has returned or thrown, and before take_back(). It waits for a GPU if
   // the host could otherwise race it, and carries resizes, changes of stride or storage and staged

@@ -35,7 +35,8 @@ ByteRange byte_range_of(const at::Tensor& part) {
   const auto available = static_cast<int64_t>(part.storage().nbytes());
   if (part.is_nested()) return {base, base + available};
   int64_t last = part.storage_offset();
-  for (int64_t dim = 0; dim < part.dim(); ++dim) last += (part.size(dim) - 1) * part.stride(dim);
+  const c10::IntArrayRef sizes = part.sizes(), strides = part.strides();
+  for (size_t dim = 0; dim < sizes.size(); ++dim) last += (sizes[dim] - 1) * strides[dim];
   const auto item = static_cast<int64_t>(part.itemsize());
   // Types that pack several elements into a byte end earlier than their shape says.
   return {base + part.storage_offset() * item, base + std::min((last + 1) * item, available)};

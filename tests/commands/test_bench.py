@@ -41,6 +41,8 @@ def test_the_transfer_suite_tells_a_retag_from_a_copy(tmp_path):
     )
     ours = [move for move in result["moves"] if move["path"] == "unimem"]
     assert len(ours) == 4
+    assert [move["bytes"] for move in ours if "first_seconds" in move] == [4096, 4096]
+    assert "A tensor's first move takes" in done.stdout
     assert all(move["same_pointer"] and move["added_resident_bytes"] < 2**20 for move in ours)
     assert {"from": "unimem:1", "to": "unimem:0"} in [
         {k: c[k] for k in ("from", "to")} for c in result["matrix"]
@@ -54,6 +56,7 @@ def test_the_other_suites_run_and_are_drawn(tmp_path):
     assert done.returncode == 0, done.stderr
     for row in (
         "| cat, 16 elements | cpu |",
+        "| unimem, boxed ops only | 1 |",
         "| unimem, normal_only |",
         "| tiny distilgpt2 training |",
     ):

@@ -1,10 +1,11 @@
 """Loading a model costs its size once."""
 
 import json
+import re
 
 import pytest
 import torch
-from helpers import run, run_script
+from helpers import ROOT, run, run_script
 
 
 def test_the_load_suite_finds_one_copy_of_a_checkpoint_and_two_under_copy(tmp_path):
@@ -43,3 +44,12 @@ def test_a_checkpoint_of_70_percent_of_a_cap_runs_where_a_copy_cannot(tmp_path):
         print(json.dumps([total(transfer) for transfer in ("share", "cow", "copy")]))
     """
     assert run_script(body) == [14 * 2**22, 14 * 2**22, None]
+
+
+def test_the_example_loads_a_pretrained_model_with_no_copy():
+    done = run(ROOT / "examples" / "load_model.py")
+    assert done.returncode == 0, done.stderr
+    weights, grown = map(int, re.findall(r"(\d+) MiB", done.stdout)[:2])
+    assert "MiB on unimem:0" in done.stdout
+    assert " 0 copies (0 B)" in done.stdout
+    assert grown < 1.5 * weights

@@ -210,3 +210,24 @@ def test_shares_memory_is_exact():
     assert shares_memory(u, torch.from_numpy(x.numpy()))
     with pytest.raises(TypeError, match="from_numpy"):
         shares_memory(u, x.numpy())
+
+
+def test_a_move_that_skips_the_parser_is_still_seen_by_modes_and_subclasses():
+    seen = []
+
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **kwargs or {})
+
+    class Marked(torch.Tensor):
+        pass
+
+    x = data(3)
+    with Watching():
+        x.to(U).cpu()
+    assert seen == [torch._C.TensorBase.to, torch._C.TensorBase.cpu]
+    assert type(x.as_subclass(Marked).to(U).cpu()) is Marked
+    assert type(nn.Parameter(x).to(U)) is torch.Tensor
+    with pytest.raises(RuntimeError, match="Invalid device index 99"):
+        x.to(torch.device(U, 99))

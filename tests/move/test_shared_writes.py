@@ -124,7 +124,25 @@ def running_statistics():
     return mean
 
 
+def host_write_by_a_source_that_is_gone():
+    x = torch.zeros(2)
+    x.to(U)  # An earlier move, whose result is gone too.
+    u = x.to(U)
+    x += 1
+    del x
+    return u * 2
+
+
+def host_write_between_two_moves():
+    x = torch.zeros(2)
+    first = x.to(U)
+    x += 1
+    return x.to(U) + first
+
+
 IDIOMS = [
+    host_write_by_a_source_that_is_gone,
+    host_write_between_two_moves,
     snapshot_of_the_weights,
     state_from_before_the_move,
     two_moves_of_a_source_that_is_gone,

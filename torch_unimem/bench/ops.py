@@ -1,22 +1,27 @@
 """The ops suite: the cost of a call, large kernels, and ways to arrange a product."""
 
 import argparse
+import statistics
 from collections.abc import Iterator
 from typing import Any
 
 from torch_unimem.bench import contest
 from torch_unimem.bench.contest import STOCK, UNIMEM, Path, Workload
-from torch_unimem.tables import Block
+from torch_unimem.bench.probes.small_ops import BOXED, SAMPLE
+from torch_unimem.tables import Block, Table
 from torch_unimem.units import format_bytes, format_seconds
 
-SMALL_OPS = {f"{op}, 16 elements": op for op in ("add", "relu", "sum", "mm", "softmax", "cat")}
+SMALL_OPS = {f"{op}, 16 elements": op for op in SAMPLE}
+# These have a row in the table, and are all that --quick takes.
+SHOWN = ("add", "relu", "sum", "mm", "softmax", "cat", "flip")
 IMPORTED = "cpu, after the import"
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
     """Measure the suite."""
     nbytes, size, few, many = (2**22, 256, 3, 21) if options.quick else (2**28, 5000, 5, 41)
-    workloads = {name: Workload("small_op", {"op": op}, many) for name, op in SMALL_OPS.items()}
+    taken = {name: op for name, op in SMALL_OPS.items() if op in SHOWN or not options.quick}
+    workloads = {name: Workload("small_op", {"op": op}, many) for name, op in taken.items()}
     workloads |= {
         f"add, {format_bytes(nbytes)}": Workload("elementwise", {"nbytes": nbytes}, 2 * few + 1),
         f"matmul, {size}x{size}": Workload("matmul", {"size": size, "chunks": 1}, few),
@@ -28,11 +33,26 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     return contest.run("ops", paths, workloads, gpus=True)
 
 
+def _overall(title: str, result: dict[str, Any], path: str, names: list[str]) -> list[str]:
+    found = [(r, name) for name in names for r in contest.ratios(result, path, STOCK, [name])]
+    if not found:
+        return []
+    median, (worst, name) = statistics.median(ratio for ratio, _ in found), max(found)
+    return [title, str(len(found)), f"{median:.2f}", f"{worst:.2f}", SMALL_OPS[name]]
+
+
 def blocks(result: dict[str, Any]) -> Iterator[Block]:
     """Yield what to show."""
-    yield contest.table("Ops", result)
-    for path in (UNIMEM, IMPORTED):
-        ratio = contest.mean_ratio(result, path, STOCK, list(SMALL_OPS))
-        yield f"Ops on 16 elements, {path}: {ratio:.2f}x the stock CPU's time (geometric mean)."
+    boxed = [name for name, op in SMALL_OPS.items() if op in BOXED]
+    rows = [
+        _overall(UNIMEM, result, UNIMEM, list(SMALL_OPS)),
+        _overall("unimem, boxed ops only", result, UNIMEM, boxed),
+        _overall(IMPORTED, result, IMPORTED, list(SMALL_OPS)),
+    ]
+    title = "Ops on 16 elements, x the stock CPU's time"
+    yield Table(title, ("path", "ops", "median", "worst", "worst op"), [*filter(None, rows)])
+    times = result["seconds"].items()
+    shown = {name: t for name, t in times if name not in SMALL_OPS or SMALL_OPS[name] in SHOWN}
+    yield contest.table("Ops", {"seconds": shown})
     if seconds := result.get("import_seconds"):
         yield f"The import took {format_seconds(seconds['median'])} beyond torch's."

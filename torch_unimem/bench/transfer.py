@@ -172,9 +172,10 @@ def summary(result: dict[str, Any]) -> Iterator[Block]:
         [(*cells[:3], cells[4], cells[7]) for cells in rows],
         labels=2,
     )
-    if ratios := [
-        move["seconds"]["median"] / move["detach_seconds"]["median"]
-        for move in result["moves"]
-        if move["path"] == "unimem" and "detach_seconds" in move
-    ]:
-        yield f"A unimem move takes {min(ratios):.2f}x to {max(ratios):.2f}x the time of detach()."
+    for what, prefix in (("A unimem move", ""), ("A tensor's first move", "first_")):
+        if ratios := [
+            move[f"{prefix}seconds"]["median"] / move[f"{prefix}detach_seconds"]["median"]
+            for move in result["moves"]
+            if move["path"] == "unimem" and f"{prefix}detach_seconds" in move
+        ]:
+            yield f"{what} takes {min(ratios):.2f}x to {max(ratios):.2f}x the time of detach()."

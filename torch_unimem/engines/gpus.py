@@ -5,12 +5,12 @@ import functools
 import platform
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from torch_unimem import _C, torch_internals
 
-# Before this, several of torch's MPS kernels lose an output that has a storage offset.
 OLDEST_MACOS = 15
 
 
@@ -76,34 +76,36 @@ def _open(kind: str, index: int) -> _C.Engine:
     return _C.open_gpu(torch.device(kind, index))
 
 
-def _gpu(kind: str) -> tuple[Callable[[int], _C.EngineFacts], Callable[[int], _C.Engine]]:
-    return functools.partial(_survey, kind), functools.partial(_open, kind)
-
-
-GPUS = {
-    "mps": Gpu(
-        "Metal",
-        torch.backends.mps.is_built,
-        torch.mps.device_count,
-        *_gpu("mps"),
-        lambda _: torch.backends.mps.get_name(),
-        _mps_fault,
-    ),
-    "cuda": Gpu(
-        "CUDA or ROCm",
-        torch.backends.cuda.is_built,
-        torch.cuda.device_count,
-        *_gpu("cuda"),
-        torch.cuda.get_device_name,
-    ),
-    "xpu": Gpu(
-        "XPU",
-        torch_internals.is_built_with_xpu,
-        lambda: min(1, torch.xpu.device_count()),  # Intel's driver maps memory for the first only.
-        *_gpu("xpu"),
-        torch.xpu.get_device_name,
-    ),
+# Where an engine differs from what `_gpu` finds in its device's module.
+_PARTICULARS: dict[str, dict[str, Any]] = {
+    "mps": {
+        "toolkit": "Metal",
+        "is_built": torch.backends.mps.is_built,
+        "name_of": lambda _: torch.backends.mps.get_name(),
+        "known_fault": _mps_fault,
+    },
+    "cuda": {"toolkit": "CUDA or ROCm", "is_built": torch.backends.cuda.is_built},
+    "xpu": {
+        "is_built": torch_internals.is_built_with_xpu,
+        "count": lambda: min(1, torch.xpu.device_count()),  # Its driver maps for the first only.
+    },
 }
+
+
+def _gpu(kind: str) -> Gpu:
+    module = getattr(torch, kind)
+    usual: dict[str, Any] = {
+        "toolkit": kind.upper(),
+        "is_built": module.is_available,
+        "count": module.device_count,
+        "survey": functools.partial(_survey, kind),
+        "open": functools.partial(_open, kind),
+        "name_of": getattr(module, "get_device_name", str),
+    }
+    return Gpu(**usual | _PARTICULARS.get(kind, {}))
+
+
+GPUS = {kind: _gpu(kind) for kind in _C.gpu_kinds()}
 
 
 @functools.cache

@@ -11,6 +11,7 @@ from .routes import Route, routes
 from .timing import repeats_for, stock_gpus, summarize, time_round
 
 MIB = 2**20
+LARGEST_NEW_SOURCE = 4096  # Hundreds of larger ones would time the CPU's caches.
 QUICK_MOVE_SECONDS = 2e-4  # A faster move is timed in a loop.
 
 
@@ -55,6 +56,20 @@ def _first_move(route: Route, source: Any, nbytes: int) -> dict[str, Any]:
     }
 
 
+def _new_sources(route: Route, nbytes: int) -> dict[str, Any]:
+    """Time a tensor's first move, in which its bytes get their second owner, beside detach()."""
+    target, count = route.target, 256
+    calls = {"first_seconds": lambda x: x.to(target), "first_detach_seconds": lambda x: x.detach()}
+    seconds: dict[str, list[float]] = {name: [] for name in calls}
+    for name in [*calls] * 15:
+        call, sources = calls[name], [route.source(nbytes // 4) for _ in range(count)]
+        start = time.perf_counter()
+        for source in sources:
+            call(source)
+        seconds[name].append((time.perf_counter() - start) / count)
+    return {name: summarize(times) for name, times in seconds.items()}
+
+
 def _measure(route: Route, nbytes: int) -> dict[str, Any]:
     route.select()
     _shot(route, route.source(1))  # Start-up costs are no part of a move.
@@ -72,6 +87,8 @@ def _measure(route: Route, nbytes: int) -> dict[str, Any]:
         seconds = [times[0] for times in rounds]
         if len(calls) > 1:
             found["detach_seconds"] = summarize([times[1] for times in rounds])
+    if route.mode == "share" and nbytes <= LARGEST_NEW_SOURCE:
+        found |= _new_sources(route, nbytes)
     with_use = summarize([both for _, both in shots])
     return found | {"seconds": summarize(seconds), "with_use_seconds": with_use}
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 # `a` and `b` are 4 x 4, `v` has 4 elements, `i` has 4 indices, `m` is a mask, `o` may be written,
 # and `p` is a 1 x 1 x 4 x 4 picture.
-# These have kernels of their own, in csrc/bridge/unboxed.cpp.
+# These stay within the kernels of csrc/bridge/unboxed.cpp.
 UNBOXED = {
     "add": "a + b",
     "relu": "a.relu()",
@@ -16,10 +16,6 @@ UNBOXED = {
     "mm": "a.mm(b)",
     "softmax": "a.softmax(1)",
     "cat": "torch.cat((a, b))",
-}
-# These take the general bridge.
-BOXED = {
-    "abs": "a.abs()",
     "cos": "a.cos()",
     "log1p": "a.log1p()",
     "floor": "a.floor()",
@@ -34,39 +30,44 @@ BOXED = {
     "less": "a < b",
     "bitwise_and": "m & m",
     "where": "torch.where(m, a, b)",
-    "masked_fill": "a.masked_fill(m, 2)",
     "half": "a.half()",
     "clone": "a.clone()",
     "zeros_like": "torch.zeros_like(a)",
-    "arange": "torch.arange(16, device=device)",
     "fill_": "o.fill_(1)",
     "copy_": "o.copy_(a)",
-    "mul_": "o.mul_(o)",
-    "add with out": "torch.add(a, b, out=o)",
-    "index_put_": "o.index_put_((i,), b)",
     "amax": "a.amax(1)",
     "max along a dim": "a.max(1)[0]",
-    "var": "a.var(1)",
     "norm": "torch.linalg.vector_norm(a)",
     "any": "m.any()",
     "cumsum": "a.cumsum(1)",
     "sort": "a.sort()[0]",
     "topk": "a.topk(2)[0]",
-    "nonzero": "m.nonzero()",
-    "index": "a[i]",
     "gather": "v.gather(0, i)",
     "scatter": "v.scatter(0, i, v)",
-    "flip": "a.flip(0)",
     "tril": "a.tril()",
     "pad": "F.pad(a, (1, 1))",
-    "dot": "v.dot(v)",
-    "mv": "a.mv(v)",
     "layer_norm": "F.layer_norm(a, (4,), v, v)",
-    "batch_norm": "F.batch_norm(a, v, v)",
-    "conv2d": "F.conv2d(p, p)",
     "max_pool2d": "F.max_pool2d(p, 2)",
     "mse_loss": "F.mse_loss(a, b)",
     "nll_loss": "F.nll_loss(a, i)",
+    "add_": "o.add_(a)",
+}
+# These go through the boxed bridge.
+BOXED = {
+    "abs": "a.abs()",
+    "masked_fill": "a.masked_fill(m, 2)",
+    "arange": "torch.arange(16, device=device)",
+    "mul_": "o.mul_(o)",
+    "add with out": "torch.add(a, b, out=o)",
+    "index_put_": "o.index_put_((i,), b)",
+    "var": "a.var(1)",
+    "nonzero": "m.nonzero()",
+    "index": "a[i]",
+    "flip": "a.flip(0)",
+    "dot": "v.dot(v)",
+    "mv": "a.mv(v)",
+    "batch_norm": "F.batch_norm(a, v, v)",
+    "conv2d": "F.conv2d(p, p)",
 }
 SAMPLE = UNBOXED | BOXED
 
