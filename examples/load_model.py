@@ -6,7 +6,7 @@ Run it with `python examples/load_model.py NAME_OR_FOLDER`, after `pip install t
 import argparse
 
 import psutil
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 
 import torch_unimem
 
@@ -20,13 +20,15 @@ def main() -> None:
 
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     prompt = tokenizer(options.prompt, return_tensors="pt").to("unimem")
+    # This imports the model's code, which is then not counted with its weights.
+    kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(AutoConfig.from_pretrained(options.model))]
     before = psutil.Process().memory_info().rss
     with torch_unimem.audit() as report:
-        model = AutoModelForCausalLM.from_pretrained(options.model, dtype="auto").to("unimem")
+        model = kind.from_pretrained(options.model, dtype="auto").to("unimem")
         tokens = model.generate(**prompt, max_new_tokens=16, do_sample=False)
     grown = psutil.Process().memory_info().rss - before
 
-    print(tokenizer.decode(tokens[0]))
+    print(tokenizer.decode(tokens[0]).strip())
     print(f"weights: {model.get_memory_footprint() / 2**20:.0f} MiB on {model.device}")
     print(f"the process grew by {grown / 2**20:.0f} MiB")
     print(report)

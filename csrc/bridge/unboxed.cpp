@@ -5,6 +5,7 @@
 // writes nothing else and no shape. torch's structured ops are all like that.
 #include <ATen/TracerMode.h>
 #include <ATen/ops/_softmax_ops.h>
+#include <ATen/ops/abs_ops.h>
 #include <ATen/ops/add_ops.h>
 #include <ATen/ops/addcmul_ops.h>
 #include <ATen/ops/addmm_ops.h>
@@ -19,6 +20,7 @@
 #include <ATen/ops/gelu_ops.h>
 #include <ATen/ops/index_select_ops.h>
 #include <ATen/ops/linalg_vector_norm_ops.h>
+#include <ATen/ops/masked_fill_ops.h>
 #include <ATen/ops/max_ops.h>
 #include <ATen/ops/max_pool2d_with_indices_ops.h>
 #include <ATen/ops/mse_loss_ops.h>
@@ -202,12 +204,12 @@ void register_with_their_like() {
 // These ops, and every structured one that has the signature of one of them.
 void register_unboxed_ops() {
   using namespace at::_ops;
-  register_with_their_like<relu, mul_Tensor, add_Tensor, pow_Tensor_Scalar, gelu, clamp, softplus,
-                           where_self, addcmul, addmm, sum_dim_IntList, amax, argmax, cumsum,
-                           max_dim, topk, sort_stable, linalg_vector_norm, _softmax, tril, mse_loss,
-                           cat, index_select, gather, scatter_src, native_layer_norm,
-                           nll_loss_forward, max_pool2d_with_indices, relu_, zero_, fill__Scalar,
-                           mul__Tensor, add__Tensor, addcmul_, copy_>();
+  register_with_their_like<
+      relu, at::_ops::abs, mul_Tensor, add_Tensor, pow_Tensor_Scalar, gelu, clamp, softplus,
+      where_self, addcmul, addmm, sum_dim_IntList, amax, argmax, cumsum, max_dim, topk, sort_stable,
+      linalg_vector_norm, _softmax, tril, mse_loss, cat, index_select, gather, scatter_src,
+      native_layer_norm, nll_loss_forward, max_pool2d_with_indices, relu_, zero_, fill__Scalar,
+      mul__Tensor, add__Tensor, addcmul_, addmm_, masked_fill__Scalar, copy_>();
 }
 
 }  // namespace unimem

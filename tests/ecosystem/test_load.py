@@ -52,4 +52,4 @@ def test_the_example_loads_a_pretrained_model_with_no_copy():
     weights, grown = map(int, re.findall(r"(\d+) MiB", done.stdout)[:2])
     assert "MiB on unimem:0" in done.stdout
     assert " 0 copies (0 B)" in done.stdout
-    assert grown < 1.5 * weights
+    assert grown < 1.25 * weights

@@ -16,6 +16,9 @@ UNBOXED = {
     "mm": "a.mm(b)",
     "softmax": "a.softmax(1)",
     "cat": "torch.cat((a, b))",
+    "abs": "a.abs()",
+    "masked_fill": "a.masked_fill(m, 2)",
+    "mv": "a.mv(v)",
     "cos": "a.cos()",
     "log1p": "a.log1p()",
     "floor": "a.floor()",
@@ -54,8 +57,6 @@ UNBOXED = {
 }
 # These go through the boxed bridge.
 BOXED = {
-    "abs": "a.abs()",
-    "masked_fill": "a.masked_fill(m, 2)",
     "arange": "torch.arange(16, device=device)",
     "mul_": "o.mul_(o)",
     "add with out": "torch.add(a, b, out=o)",
@@ -65,7 +66,6 @@ BOXED = {
     "index": "a[i]",
     "flip": "a.flip(0)",
     "dot": "v.dot(v)",
-    "mv": "a.mv(v)",
     "batch_norm": "F.batch_norm(a, v, v)",
     "conv2d": "F.conv2d(p, p)",
 }
