@@ -39,6 +39,7 @@ bool writes_bytes_of_another_storage(const c10::FunctionSchema& schema, Argument
         if (writes && is_shared(operand.storage()) && has_other_owners(operand.storage())) {
           written.emplace(storage->data(), storage);
         }
+        if (written.empty()) return;
         const auto twin = written.find(storage->data());
         found |= twin != written.end() && twin->second != storage;
       });

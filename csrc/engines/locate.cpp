@@ -88,7 +88,13 @@ std::optional<NativeBytes> locate(Engine& engine, const c10::Storage& storage, s
   if (reinterpret_cast<uintptr_t>(data) % std::max(engine.alignment(), itemsize) != 0) {
     return std::nullopt;
   }
-  const Mapping* mapping = mapping_of_segment(engine, data);
+  const Mapping* mapping = nullptr;
+  if (is_shared(storage)) {  // Moved weights come here at every op.
+    with_shared_bytes(storage, [&](SharedBytes& bytes) {
+      mapping = static_cast<const Mapping*>(bytes.mappings.find(&engine));
+    });
+  }
+  if (!mapping) mapping = mapping_of_segment(engine, data);
   if (!mapping) mapping = mapping_of_record(engine, storage);
   return mapping ? mapping->locate(data) : std::nullopt;
 }

@@ -27,6 +27,12 @@ Count* find_count(const c10::DataPtr& data_ptr) {
   return count && count->other_ctx.get_deleter() == &delete_shared_bytes ? count : nullptr;
 }
 
+Count* find_count_unlocked(const c10::Storage& storage) {
+  if (!is_shared(storage)) return nullptr;
+  auto* count = static_cast<Count*>(storage.data_ptr().get_context());
+  return count->other_ctx.get_deleter() == &delete_shared_bytes ? count : nullptr;
+}
+
 void note_owner(SharedBytes& bytes, const c10::Storage& storage) {
   for (SharedBytes::Owner& slot : bytes.storages) {
     if (slot.get()) continue;
@@ -157,12 +163,19 @@ bool is_shared(const c10::Storage& storage) {
 }
 
 bool follows_versions(const c10::Storage& storage) {
-  if (!is_shared(storage)) return false;
-  auto& count = *static_cast<Count*>(storage.data_ptr().get_context());
-  return count.other_ctx.get_deleter() == &delete_shared_bytes && bytes_of(count).follows_versions;
+  Count* count = find_count_unlocked(storage);
+  return count && bytes_of(*count).follows_versions;
+}
+
+bool is_surely_private(const c10::Storage& storage) {
+  Count* count = find_count_unlocked(storage);
+  // Only torch's own memory is resizable.
+  return count && count->refcount == 1 && storage.resizable() &&
+         !bytes_of(*count).exported_from_device && !bytes_of(*count).repeated;
 }
 
 bool has_other_owners(const c10::Storage& storage) {
+  if (is_surely_private(storage)) return false;
   const std::lock_guard lock(mutex_for(Lock::Ownership));
   const Count* count = find_count(storage.data_ptr());
   return count && count->refcount > 1;
@@ -203,7 +216,7 @@ void note_export(const c10::Storage& storage) {
   ensure_record(storage);
   with_shared_bytes(storage, [&](SharedBytes& bytes) {
     bytes.exported = true;
-    bytes.exported_from_device |= !storage.device().is_cpu();
+    if (!storage.device().is_cpu()) bytes.exported_from_device = true;
   });
 }
 

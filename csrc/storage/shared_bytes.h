@@ -47,7 +47,9 @@ struct SharedBytes {
   std::array<Owner, 4> storages = {};         // As many as there was room for.
   bool in_a_file = false;                     // See is_cow_in_a_file().
   bool exported = false;                      // A pointer to them has left torch,
-  bool exported_from_device = false;  // and by way of a unimem tensor, so no CPU storage shows it.
+  // and by way of a unimem tensor, so no CPU storage shows it.
+  std::atomic<bool> exported_from_device{false};
+  std::atomic<bool> repeated{false};  // Some move of them had several elements at one address.
 };
 
 // Frees the bytes once no queued kernel uses them. See Note [Freed bytes may still be in use].
@@ -70,6 +72,10 @@ bool is_shared(const c10::Storage& storage);
 
 // Whether the bytes' SharedBytes::follows_versions is set. Takes no lock.
 bool follows_versions(const c10::Storage& storage);
+
+// Whether a write through a shared `storage` can show nowhere else, as for a weight whose source is
+// gone. Takes no lock, and may say no where with_owners() would find that it is so.
+bool is_surely_private(const c10::Storage& storage);
 
 // Whether any other storage owns these bytes too.
 bool has_other_owners(const c10::Storage& storage);

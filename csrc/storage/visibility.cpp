@@ -61,6 +61,7 @@ bool is_held_alone(const c10::Storage& storage) {
 
 bool guard_from_host(const c10::Storage& storage, bool written) {
   if (!is_shared(storage)) return storage.resizable();
+  if (is_surely_private(storage)) return true;
   bool guarded = false;
   with_owners(storage, [&](const Owners& owners) {
     const bool unseen = !owners.all_known || is_foreign(storage, owners.bytes);

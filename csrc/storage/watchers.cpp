@@ -150,6 +150,7 @@ void watch(const WatchedMove& move) {
   const bool to_host = move.result.device_type() == c10::kCPU, meant = flags::sharing_is_meant;
   if (move.range.size() == 0 || (meant && !to_host)) return;
   with_shared_bytes(move.result, [&](SharedBytes& bytes) {
+    if (move.repeats) bytes.repeated = true;
     if (!bytes.watchers) bytes.watchers = std::make_shared<Watchers>();
     Watchers& all = bytes.watchers->settled();
     all.latest = {move.result.getWeakStorageImpl(), move.range, move.repeats,
@@ -173,7 +174,7 @@ void watch(const WatchedMove& move) {
 Witness witness_of_write(const c10::Storage& storage, ByteRange written,
                          const c10::StorageImpl* unreachable) {
   Witness found = Witness::None;
-  if (written.size() == 0) return found;
+  if (written.size() == 0 || is_surely_private(storage)) return found;
   with_shared_bytes(storage, [&](SharedBytes& bytes) {
     if (!bytes.watchers) return;
     Watchers& all = bytes.watchers->settled();

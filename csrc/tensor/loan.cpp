@@ -64,7 +64,7 @@ at::Tensor Loan::lend(at::Tensor owner, bool written) {
     storage->written |= written;
     if (written && storage->stage) storage->stage->will_write();
   }
-  if (LentTensor* lent = tensors_.find(owner.unsafeGetTensorImpl())) {
+  if (LentTensor* lent = tensors_.of_owner(owner.unsafeGetTensorImpl())) {
     lent->written |= written;
     return lent->alias;
   }
@@ -77,7 +77,8 @@ at::Tensor Loan::lend(at::Tensor owner, bool written) {
   }
   if (storage) shift_offset(alias, static_cast<int64_t>(storage->offset));
   if (term_ != Term::Open) mirror_requires_grad(owner, alias);
-  return tensors_.add({std::move(owner), std::move(alias), written}).alias;
+  const size_t position = storage ? storage - storages_.begin() : 0;
+  return tensors_.add({std::move(owner), std::move(alias), written, position}).alias;
 }
 
 c10::Storage Loan::lend(const c10::Storage& owner) {
@@ -99,7 +100,7 @@ at::ITensorListRef Loan::lend_bare(const at::ITensorListRef& owners) {
 }
 
 Loan::LentStorage& Loan::lend_storage(const c10::Storage& owner, size_t itemsize) {
-  if (LentStorage* lent = storages_.find(owner.unsafeGetStorageImpl())) return *lent;
+  if (LentStorage* lent = storages_.of_owner(owner.unsafeGetStorageImpl())) return *lent;
   return engine_ ? lend_to_gpu(owner, itemsize) : lend_to_cpu(owner);
 }
 
@@ -194,14 +195,15 @@ bool Loan::was_changed(const LentTensor& lent) {
   const c10::TensorImpl& owner = *lent.owner.unsafeGetTensorImpl();
   const c10::TensorImpl& alias = *lent.alias.unsafeGetTensorImpl();
   if (!lent.written && owner.numel() == alias.numel()) return false;
-  const LentStorage* storage = storages_.find(alias.storage().unsafeGetStorageImpl());
-  return !storage || storage->owner_key() != owner.storage().unsafeGetStorageImpl() ||
-         !same_view(lent.owner, lent.alias, storage->offset);
+  const LentStorage& storage = storages_[lent.storage];
+  return storage.alias_key() != alias.storage().unsafeGetStorageImpl() ||
+         storage.owner_key() != owner.storage().unsafeGetStorageImpl() ||
+         !same_view(lent.owner, lent.alias, storage.offset);
 }
 
 at::Tensor Loan::take_back(at::Tensor result, c10::Device device) {
   if (!result.defined()) return result;
-  if (const LentTensor* lent = tensors_.find(result.unsafeGetTensorImpl())) return lent->owner;
+  if (const LentTensor* lent = tensors_.of_alias(result.unsafeGetTensorImpl())) return lent->owner;
   if (device.is_cpu() || !has_plain_bytes(result) || result.device() != device_) return result;
   if (!is_sole_holder(result)) return take_back_alias(result, device);
   if (engine_) {
@@ -216,7 +218,7 @@ at::Tensor Loan::take_back(at::Tensor result, c10::Device device) {
 at::Tensor Loan::take_back_alias(const at::Tensor& native, c10::Device device) {
   size_t offset = 0;
   at::Tensor result = alias_on(native, device, [&](const c10::Storage& bytes) {
-    if (const LentStorage* lent = storages_.find(bytes.unsafeGetStorageImpl())) {
+    if (const LentStorage* lent = storages_.of_alias(bytes.unsafeGetStorageImpl())) {
       offset = lent->offset;
       return lent->owner.device() == device ? lent->owner : share_storage(lent->owner, device);
     }

@@ -24,28 +24,10 @@ namespace unimem {
 template <typename Entry>
 class LoanTable {
  public:
-  Entry* find(const void* owner_or_alias) {
-    if (index_) {
-      const auto found = index_->find(owner_or_alias);
-      return found == index_->end() ? nullptr : &entries_[found->second];
-    }
-    for (Entry& entry : entries_) {
-      if (entry.owner_key() == owner_or_alias || entry.alias_key() == owner_or_alias) return &entry;
-    }
-    return nullptr;
-  }
+  Entry* of_owner(const void* owner) { return find<&Entry::owner_key>(by_owner_, owner); }
+  Entry* of_alias(const void* alias) { return find<&Entry::alias_key>(by_alias_, alias); }
 
-  Entry& add(Entry entry) {
-    entries_.push_back(std::move(entry));
-    if (entries_.size() > kLongestScan) {
-      if (!index_) index_.emplace(/*bucket_count=*/256);
-      for (; indexed_ < entries_.size(); ++indexed_) {
-        index_->emplace(entries_[indexed_].owner_key(), indexed_);
-        index_->emplace(entries_[indexed_].alias_key(), indexed_);
-      }
-    }
-    return entries_.back();
-  }
+  Entry& add(Entry entry) { return entries_.emplace_back(std::move(entry)); }
 
   size_t size() const { return entries_.size(); }
   Entry& operator[](size_t position) { return entries_[position]; }
@@ -55,15 +37,36 @@ class LoanTable {
  private:
   static constexpr size_t kLongestScan = 16;
 
+  struct Index {
+    ska::flat_hash_map<const void*, size_t> positions{/*bucket_count=*/256};
+    size_t covered = 0;
+  };
+
+  template <auto Key>
+  Entry* find(std::optional<Index>& index, const void* key) {
+    if (entries_.size() <= kLongestScan) {
+      for (Entry& entry : entries_) {
+        if ((entry.*Key)() == key) return &entry;
+      }
+      return nullptr;
+    }
+    if (!index) index.emplace(Index{});
+    for (size_t& next = index->covered; next < entries_.size(); ++next) {
+      index->positions.emplace((entries_[next].*Key)(), next);
+    }
+    const auto found = index->positions.find(key);
+    return found == index->positions.end() ? nullptr : &entries_[found->second];
+  }
+
   c10::SmallVector<Entry, 4> entries_;
-  std::optional<ska::flat_hash_map<const void*, size_t>> index_;
-  size_t indexed_ = 0;
+  std::optional<Index> by_owner_, by_alias_;
 };
 
 struct LentTensor {
   at::Tensor owner;
   at::Tensor alias;
   bool written;
+  size_t storage = 0;  // Its position among the loan's, if it is dense.
 
   const void* owner_key() const { return owner.unsafeGetTensorImpl(); }
   const void* alias_key() const { return alias.unsafeGetTensorImpl(); }

@@ -22,7 +22,7 @@ def _compare(name: str, gpu: str, tiny: bool) -> dict[str, Any]:
     with measuring_process(False) as stock, measuring_process(True, flags) as ours:
         processes = {gpu: stock, UNIMEM: ours}
         firsts = [p.ask("start_stepping", name, path, gpu, tiny) for path, p in processes.items()]
-        rounds = [[p.ask("time_step") for p in (stock, ours)] for _ in range(21 if tiny else 5)]
+        rounds = [[p.ask("time_step") for p in (stock, ours)] for _ in range(101 if tiny else 5)]
         return {"same_values": agrees(firsts[1], firsts[0], 2e-2)} | {
             path: process.ask("summarize_step")
             | {"host_seconds": summarize([times[side][0] for times in rounds])}
