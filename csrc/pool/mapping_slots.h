@@ -4,8 +4,9 @@
 // them, and drops that first. Both go through pending::keep(), so no lock may be held.
 #pragma once
 
+#include <c10/util/SmallVector.h>
+
 #include <memory>
-#include <vector>
 
 namespace unimem {
 
@@ -27,7 +28,7 @@ class MappingSlots {
   }
 
  private:
-  std::vector<std::pair<const void*, std::shared_ptr<void>>> entries_;
+  c10::SmallVector<std::pair<const void*, std::shared_ptr<void>>, 2> entries_;
 };
 
 }  // namespace unimem

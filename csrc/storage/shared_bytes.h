@@ -40,16 +40,17 @@ struct SharedBytes {
   };
 
   std::unique_ptr<void, c10::DeleterFnPtr> original;
+  // Every op reads these, without the lock, so they lie together.
+  std::atomic<bool> follows_versions{false};      // Whether the watchers do.
+  std::atomic<bool> repeated{false};              // A move had several elements at one address.
+  std::atomic<bool> exported_from_device{false};  // As `exported`, and no CPU storage shows it.
+
+  bool exported = false;       // A pointer to them has left torch.
+  bool in_a_file = false;      // See is_cow_in_a_file().
   MappingSlots mappings = {};  // After `original`, so that it dies first.
   size_t mapped_bytes = 0;     // How many of them a GPU's queued kernels may be using.
   std::shared_ptr<Watchers> watchers = {};
-  std::atomic<bool> follows_versions{false};  // Whether the watchers do.
-  std::array<Owner, 4> storages = {};         // As many as there was room for.
-  bool in_a_file = false;                     // See is_cow_in_a_file().
-  bool exported = false;                      // A pointer to them has left torch,
-  // and by way of a unimem tensor, so no CPU storage shows it.
-  std::atomic<bool> exported_from_device{false};
-  std::atomic<bool> repeated{false};  // Some move of them had several elements at one address.
+  std::array<Owner, 4> storages = {};  // As many as there was room for.
 };
 
 // Frees the bytes once no queued kernel uses them. See Note [Freed bytes may still be in use].
