@@ -11,6 +11,8 @@
 
 #include <c10/core/Allocator.h>
 
+#include "pool/history.h"
+
 namespace unimem {
 
 class Engine;
@@ -31,6 +33,7 @@ class NativeResults {
   const c10::Device device;
 
  private:
+  history::KernelScope recorded_;
   const NativeResults* const outer_;
 };
 

@@ -3,6 +3,8 @@
 
 #include <c10/core/Storage.h>
 
+#include "pool/history.h"
+
 namespace unimem {
 
 // Allocates on one device, whichever is current.
@@ -28,6 +30,7 @@ class ResultScope {
   ~ResultScope();
 
  private:
+  history::KernelScope recorded_;
   c10::DeviceIndex outer_;
 };
 

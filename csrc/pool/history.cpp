@@ -4,6 +4,7 @@
 #include <deque>
 #include <list>
 #include <map>
+#include <utility>
 
 #include "base/locks.h"
 #include "base/torch_internals.h"
@@ -62,6 +63,8 @@ struct Record {
 auto& record = *new Record();
 constexpr size_t kMovesPerEvent = 16;
 
+thread_local const Stack* kernels_stack = nullptr;
+
 }  // namespace
 
 void configure(std::optional<Settings> settings, bool clear) {
@@ -82,7 +85,18 @@ Stack stack_for(Action action) {
   lock.unlock();
   const bool wanted = action == Action::Free ? settings.events && settings.stacks_of_frees
                                              : settings.stacks_of_live_blocks;
-  return wanted ? settings.gather() : nullptr;
+  if (!wanted) return nullptr;
+  return kernels_stack ? *kernels_stack : settings.gather();
+}
+
+void KernelScope::open() {
+  outer_ = std::exchange(kernels_stack, nullptr);
+  stack_ = stack_for(Action::Alloc);
+  kernels_stack = &stack_;
+}
+
+void KernelScope::close() {
+  kernels_stack = *outer_;
 }
 
 void note(Event event) {

@@ -36,6 +36,27 @@ inline std::atomic<bool> is_recording{false};
 // The calling thread's stack, if the settings want it. It may take the GIL, so hold no lock.
 Stack stack_for(Action action);
 
+// A kernel may allocate while it holds a lock of torch's, such as a generator's, for which the
+// thread with the GIL is waiting. So while one of these lives, the stack is that from its start.
+class KernelScope {
+ public:
+  KernelScope() {
+    if (is_recording.load(std::memory_order_relaxed)) open();
+  }
+  KernelScope(const KernelScope&) = delete;
+  KernelScope& operator=(const KernelScope&) = delete;
+  ~KernelScope() {
+    if (outer_) close();
+  }
+
+ private:
+  void open();
+  void close();
+
+  Stack stack_;
+  std::optional<const Stack*> outer_;
+};
+
 // The pool calls this with its lock held, which keeps the events of one address in order.
 void note(Event event);
 

@@ -27,9 +27,14 @@ Count* find_count(const c10::DataPtr& data_ptr) {
   return count && count->other_ctx.get_deleter() == &delete_shared_bytes ? count : nullptr;
 }
 
+// make_exclusive() may be at work on another thread. It changes the context before the deleter, and
+// leaves the record to be retired with the count.
 Count* find_count_unlocked(const c10::Storage& storage) {
   if (!is_shared(storage)) return nullptr;
-  auto* count = static_cast<Count*>(storage.data_ptr().get_context());
+  void* context = storage.data_ptr().get_context();
+  std::atomic_thread_fence(std::memory_order_acquire);
+  if (!context || context == storage.data() || !is_shared(storage)) return nullptr;
+  auto* count = static_cast<Count*>(context);
   return count->other_ctx.get_deleter() == &delete_shared_bytes ? count : nullptr;
 }
 
@@ -67,7 +72,6 @@ Count& install_count(c10::StorageImpl& storage) {
 void retire(Count* count) {
   static std::array<std::atomic<Count*>, 1 << 14> retired;  // A deleter must not allocate.
   static std::atomic<size_t> next{0};
-  count->other_ctx.reset();
   delete retired[next++ % retired.size()].exchange(count);
 }
 
@@ -76,6 +80,7 @@ void release(Count* count) {
   while (owners > 1) {
     if (count->refcount.compare_exchange_weak(owners, owners - 1)) return;
   }
+  count->other_ctx.reset();
   retire(count);
 }
 
@@ -235,6 +240,9 @@ bool make_exclusive(const c10::Storage& storage) {
                              original.get_deleter());
   internals::set_materializer(*storage.unsafeGetStorageImpl(), nullptr);
   bytes_of(*count).mapped_bytes = 0;
+  bytes_of(*count).storages = {};
+  bytes_of(*count).watchers.reset();
+  const MappingSlots dying = std::exchange(bytes_of(*count).mappings, {});  // After the lock.
   lock.unlock();
   retire(count);
   return true;

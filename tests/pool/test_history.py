@@ -116,3 +116,20 @@ def test_native_stacks_and_running_out_are_recorded_and_the_process_ends_well():
     assert (action, size) == ("oom", 2**52)
     assert "<module>" in names
     assert any("at::" in name for name in names)
+
+
+def test_a_kernel_that_allocates_under_the_generators_lock_does_not_wait_for_the_gil():
+    body = """
+        import faulthandler, threading
+        faulthandler.dump_traceback_later(60, exit=True)
+        torch.unimem.memory._record_memory_history(stacks="python", max_entries=99)
+        odds = torch.ones(4, 50, device="unimem")
+        draw = lambda: [torch.multinomial(odds, 5, replacement=True).shape for _ in range(5000)]
+        (drawing := threading.Thread(target=draw)).start()
+        while drawing.is_alive():
+            torch.get_rng_state()
+            os.sched_yield()
+        frames = torch.unimem.memory._snapshot()["device_traces"][0][-1]["frames"]
+        print(json.dumps([frame["name"] for frame in frames]))
+    """
+    assert "<lambda>" in run_script(body)
