@@ -1,4 +1,4 @@
-// Tensor.to spends longer on parsing its arguments than a move takes. So a call that only names the
+// Tensor.to spends as long on parsing its arguments as a move takes. So a call that only names the
 // other side of a move skips the parser, and all others go on to torch's. The method object stays
 // the same, since Dynamo and __torch_function__ know it by identity.
 #include <ATen/PythonTorchFunctionTLS.h>
