@@ -4,6 +4,7 @@
 // An op may be here if it ignores requires_grad, returns only new tensors or its first operand, and
 // writes nothing else and no shape. torch's structured ops are all like that.
 #include <ATen/TracerMode.h>
+#include <ATen/core/Tensor.h>
 #include <ATen/ops/_softmax_ops.h>
 #include <ATen/ops/abs_ops.h>
 #include <ATen/ops/add_ops.h>
