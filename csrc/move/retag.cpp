@@ -1,6 +1,7 @@
 #include "move/retag.h"
 
 #include <ATen/Context.h>
+#include <c10/core/GradMode.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include "base/torch_internals.h"
