@@ -129,10 +129,10 @@ at::Tensor move(const at::Tensor& self, Request request, const Stock& stock) {
   return result;
 }
 
-at::Tensor to_options(const at::Tensor& self, optional<at::ScalarType> dtype,
-                      optional<at::Layout> layout, optional<c10::Device> device,
-                      optional<bool> pin_memory, bool non_blocking, bool copy,
-                      optional<at::MemoryFormat> format) {
+[[gnu::flatten]] at::Tensor to_options(const at::Tensor& self, optional<at::ScalarType> dtype,
+                                       optional<at::Layout> layout, optional<c10::Device> device,
+                                       optional<bool> pin_memory, bool non_blocking, bool copy,
+                                       optional<at::MemoryFormat> format) {
   const auto stock = [&] {
     return at::native::to(self, dtype, layout, device, pin_memory, non_blocking, copy, format);
   };

@@ -153,7 +153,8 @@ c10::Storage alias_storage(c10::DataPtr bytes, size_t nbytes, bool resizable) {
                                                         std::move(bytes), allocator, resizable));
 }
 
-c10::Storage share_storage(const c10::Storage& source, c10::Device device) {
+[[gnu::flatten, gnu::noinline]] c10::Storage share_storage(const c10::Storage& source,
+                                                           c10::Device device) {
   const auto lock = lock_for_sharing(source);
   c10::Storage alias =
       alias_storage(add_share(source, device), source.nbytes(), source.resizable());
@@ -190,7 +191,7 @@ void with_owners(const c10::Storage& storage, c10::function_ref<void(const Owner
   const std::lock_guard lock(mutex_for(Lock::Ownership));
   Count* count = find_count(storage.data_ptr());
   if (!count) return;
-  Owners owners{bytes_of(*count), {}, count->refcount, /*all_known=*/true};
+  Owners owners(bytes_of(*count), count->refcount);
   int known = 0;
   for (const SharedBytes::Owner& slot : owners.bytes.storages) {
     c10::StorageImpl* owner = slot.get();

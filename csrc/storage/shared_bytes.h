@@ -83,11 +83,13 @@ bool has_other_owners(const c10::Storage& storage);
 
 // The owners of shared bytes.
 struct Owners {
+  Owners(SharedBytes& bytes, int count) : bytes(bytes), count(count) {}
+
   SharedBytes& bytes;
   c10::SmallVector<std::pair<c10::StorageImpl*, Promise>, 4>
       on_host;  // Valid while the lock is held.
   int count;
-  bool all_known;                   // Otherwise `on_host` may lack some.
+  bool all_known = true;            // Otherwise `on_host` may lack some.
   Promise promise = Promise::None;  // Of the storage that was asked about.
 };
 

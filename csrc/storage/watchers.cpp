@@ -23,6 +23,7 @@ struct Watchers {
   };
 
   struct Counter {
+    uint32_t number;  // No other has had it.
     c10::VariableVersion version;
     uint32_t explained;  // The value up to which every step is accounted for.
     uint64_t host_writes = 0;
@@ -39,17 +40,21 @@ struct Watchers {
     explicit DeviceSide(Weak of) : storage(std::move(of)) {}
 
     Weak storage;
-    c10::SmallVector<std::pair<std::weak_ptr<Counter>, uint64_t>, 1> seen = {};
+    c10::SmallVector<std::pair<uint32_t, uint64_t>, 1> seen = {};  // Host writes, by counter.
     bool told_of_origin = false;
   };
 
   // A move that is not in the tables yet. Many results die before anyone asks.
   struct Latest {
+    explicit Latest(const WatchedMove& move)
+        : result(move.result.getWeakStorageImpl()), range(move.range), repeats(move.repeats) {}
+
     Weak result;
     ByteRange range;
     bool repeats;
-    c10::VariableVersion version;  // Enabled if the result is to follow it,
-    uint32_t moved_at;             // from this value on.
+    std::optional<Weak> follower = {};  // The side that is on the device, if it is to follow
+    c10::VariableVersion version = c10::VariableVersion::DISABLED;  // this counter
+    uint32_t moved_at = 0;                                          // from this value on.
   };
 
   std::optional<Latest> latest;
@@ -59,7 +64,8 @@ struct Watchers {
   // By the bit width of their size, then by their start, so that a search meets few that it skips.
   std::multimap<std::pair<int, uintptr_t>, Result> results;
   std::unordered_map<const c10::StorageImpl*, DeviceSide> sides;
-  c10::SmallVector<std::shared_ptr<Counter>, 1> counters;
+  c10::SmallVector<Counter, 1> counters;
+  uint32_t counters_made = 0;
   size_t prune_at = 0;
 
   // A storage that was reallocated has stopped sharing.
@@ -67,9 +73,16 @@ struct Watchers {
     return !storage.expired() && internals::target_of(storage)->data() == data;
   }
 
-  std::shared_ptr<Counter> find(const c10::VariableVersion& version) const {
-    for (const auto& counter : counters) {
-      if (std::memcmp(&counter->version, &version, sizeof(version)) == 0) return counter;
+  Counter* find(const c10::VariableVersion& version) {
+    for (Counter& counter : counters) {
+      if (std::memcmp(&counter.version, &version, sizeof(version)) == 0) return &counter;
+    }
+    return nullptr;
+  }
+
+  Counter* find(uint32_t number) {
+    for (Counter& counter : counters) {
+      if (counter.number == number) return &counter;
     }
     return nullptr;
   }
@@ -79,31 +92,34 @@ struct Watchers {
   }
 
   void follow(const Weak& storage, const c10::VariableVersion& version, uint32_t from) {
-    std::shared_ptr<Counter> counter = find(version);
+    Counter* counter = find(version);
     if (!counter) {
       if (counters.size() == kMostCounters) counters.erase(counters.begin());
-      counter = std::make_shared<Counter>(Counter{version, from});
-      counters.push_back(counter);
+      counter = &counters.emplace_back(Counter{counters_made++, version, from});
     }
     counter->catch_up(from);
     counter->explained = from;
     auto& seen = side_of(storage).seen;
     const auto is_stale = [&](const auto& old) {
-      return old.first.expired() || old.first.lock() == counter;
+      return old.first == counter->number || !find(old.first);
     };
     seen.erase(std::remove_if(seen.begin(), seen.end(), is_stale), seen.end());
-    seen.emplace_back(counter, counter->host_writes);
+    seen.emplace_back(counter->number, counter->host_writes);
   }
 
   // Whoever reads the tables calls this first.
   Watchers& settled() {
-    if (latest && !latest->result.expired()) {
+    if (!latest) return *this;
+    if (!latest->result.expired()) {
       prune();
       const ByteRange range = latest->range;
       results.emplace(std::pair<int, uintptr_t>(std::bit_width(range.size()),
                                                 reinterpret_cast<uintptr_t>(range.begin)),
                       Result{latest->result, range.end, latest->repeats});
-      if (latest->version.enabled()) follow(latest->result, latest->version, latest->moved_at);
+    }
+    // A result on the host may be written and dropped, and its source is still changed.
+    if (latest->follower && !latest->follower->expired()) {
+      follow(*latest->follower, latest->version, latest->moved_at);
     }
     latest.reset();
     return *this;
@@ -146,27 +162,23 @@ struct Watchers {
   }
 };
 
-void watch(const WatchedMove& move) {
+[[gnu::flatten]] void watch(const WatchedMove& move) {
   const bool to_host = move.result.device_type() == c10::kCPU, meant = flags::sharing_is_meant;
   if (move.range.size() == 0 || (meant && !to_host)) return;
   with_shared_bytes(move.result, [&](SharedBytes& bytes) {
     if (move.repeats) bytes.repeated = true;
     if (!bytes.watchers) bytes.watchers = std::make_shared<Watchers>();
     Watchers& all = bytes.watchers->settled();
-    all.latest = {move.result.getWeakStorageImpl(), move.range, move.repeats,
-                  c10::VariableVersion::DISABLED, 0};
+    Watchers::Latest& latest = all.latest.emplace(move);
     if (meant) return;
     if (!all.origin) {
       all.origin = move.source.getWeakStorageImpl();
       all.has_unseen_owner = is_owned_outside_torch(move.source, bytes);
     }
     if (!move.version.enabled() || !(to_host || move.source.device_type() == c10::kCPU)) return;
-    if (to_host) {  // The result may be written and dropped, and the source is still changed.
-      all.follow(move.source.getWeakStorageImpl(), move.version, move.version.current_version());
-    } else {
-      all.latest->version = move.version;
-      all.latest->moved_at = move.version.current_version();
-    }
+    latest.follower = (to_host ? move.source : move.result).getWeakStorageImpl();
+    latest.version = move.version;
+    latest.moved_at = move.version.current_version();
     bytes.follows_versions = true;
   });
 }
@@ -193,21 +205,21 @@ Witness witness_of_write(const c10::Storage& storage, ByteRange written,
 void excuse_version(const c10::Storage& storage, const c10::VariableVersion& version) {
   if (!follows_versions(storage)) return;
   with_shared_bytes(storage, [&](SharedBytes& bytes) {
-    if (const auto counter = bytes.watchers->settled().find(version)) {
+    if (Watchers::Counter* counter = bytes.watchers->settled().find(version)) {
       counter->catch_up();
       ++counter->explained;
     }
   });
 }
 
-bool was_written_by_host(const c10::Storage& storage) {
+[[gnu::flatten]] bool was_written_by_host(const c10::Storage& storage) {
   if (!follows_versions(storage)) return false;
   bool written = false;
   with_owners(storage, [&](const Owners& owners) {
     Watchers& all = owners.bytes.watchers->settled();
     if (const auto side = all.sides.find(storage.unsafeGetStorageImpl()); side != all.sides.end()) {
-      for (const auto& [weak, host_writes] : side->second.seen) {
-        const auto counter = weak.lock();
+      for (const auto& [number, host_writes] : side->second.seen) {
+        Watchers::Counter* counter = all.find(number);
         if (counter) counter->catch_up();
         written |= counter && counter->host_writes != host_writes;
       }
