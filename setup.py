@@ -31,6 +31,7 @@ def files(pattern: str) -> list[str]:
 def compile_flags() -> list[str]:
     """Return the compiler's flags. WERROR=1 makes warnings in our own code errors."""
     flags = ["-std=c++20", "-O2", "-g0", "-fvisibility=hidden", "-Wall", "-Wextra"]
+    flags += ["-fvisibility-inlines-hidden"]  # Calls of torch's inline functions are then direct.
     flags += ["-DAT_PER_OPERATOR_HEADERS"]  # Keeps ATen's headers narrow and the build short.
     flags += [f"-isystem{path}" for path in include_paths()]
     flags += [f'-DUNIMEM_BUILT_FOR="{torch.__version__}"']

@@ -41,7 +41,7 @@ FAULTS = {
         "pool/state.cpp", "pending::keep(std::move(segment), nbytes);", "the_cache_gives_up"
     ),
     "the keep-alive of copy-on-write bytes": Fault(
-        "tensor/loan.cpp", "queue::keep_cow(lent.owner);", "under_cow_a_host_write"
+        "tensor/loan.cpp", "queue::keep_cow(owner);", "under_cow_a_host_write"
     ),
     "the fence before an op on the cpu engine": Fault(
         "bridge/bridge.cpp", "queue::fence();", "never_reads_a_result_early"

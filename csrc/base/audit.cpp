@@ -42,7 +42,8 @@ bool is_observed() {
          spans_are_wanted.load(std::memory_order_relaxed);
 }
 
-void count(std::atomic<uint64_t>& total, uint64_t Counts::* field, uint64_t amount = 1) {
+[[gnu::noinline]] void count(std::atomic<uint64_t>& total, uint64_t Counts::* field,
+                             uint64_t amount = 1) {
   total += amount;
   add_to_spans([&](Activity& activity) { activity.counts.*field += amount; });
 }
@@ -68,11 +69,11 @@ void set_profiler(void (*record)(const Activity&)) {
   update_wants();
 }
 
-void Span::open(std::string_view name, Quiet quiet) {
+[[gnu::noinline]] void Span::open(std::string_view name, Quiet quiet) {
   innermost = state_ = new State{{name}, {name}, innermost, quiet};
 }
 
-void Span::close() {
+[[gnu::noinline]] void Span::close() {
   const std::unique_ptr<State> state(state_);
   innermost = state->outer;
   state->own.end = state->with_inner.end = Activity::Clock::now();

@@ -50,6 +50,11 @@ bool is_written(const c10::FunctionSchema& schema, Arguments arguments, size_t p
   return alias ? alias->isWrite() : is_written_unsaid(schema, arguments, position);
 }
 
+bool only_swaps_bytes(const c10::OperatorHandle& op) {
+  return op.hasTag(at::Tag::inplace_view) ||
+         std::string_view(op.schema().name()) == "aten::_cudnn_rnn_flatten_weight";
+}
+
 bool is_differentiable(const at::Tensor& tensor) {
   return tensor.is_floating_point() || tensor.is_complex();
 }
@@ -146,12 +151,6 @@ void stop_sharing(const at::Tensor& tensor) {
     return eager_copy(bytes, tensor.device());
   });
   if (copied) become(tensor, own);
-}
-
-// set_ and the like count as writes, but leave the old bytes alone.
-bool only_swaps_bytes(const c10::OperatorHandle& op) {
-  return op.hasTag(at::Tag::inplace_view) ||
-         std::string_view(op.schema().name()) == "aten::_cudnn_rnn_flatten_weight";
 }
 
 void prepare_write(const std::string& op, const at::Tensor& tensor) {

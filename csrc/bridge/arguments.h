@@ -27,6 +27,9 @@ inline Loan::Term term_for(const c10::FunctionSchema& schema) {
 // Whether this call writes its argument number `position`.
 bool is_written(const c10::FunctionSchema& schema, Arguments arguments, size_t position);
 
+// set_ and the like count as writes, but leave the old bytes alone.
+bool only_swaps_bytes(const c10::OperatorHandle& op);
+
 // Checks a call in which some operand is not on `device`, and throws if it must not run. If a CPU
 // operand would need a gradient should the op have a differentiable result, returns its name.
 std::optional<std::string> check_mixed_devices(const c10::FunctionSchema& schema,

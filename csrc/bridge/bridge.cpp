@@ -5,6 +5,7 @@
 #include "base/audit.h"
 #include "base/flags.h"
 #include "bridge/arguments.h"
+#include "bridge/boxed.h"
 #include "bridge/launch.h"
 #include "bridge/placement.h"
 #include "engines/generator.h"
@@ -57,7 +58,6 @@ bool needs_lending(const at::Tensor& operand) {
 
 void lend_arguments(const c10::OperatorHandle& op, c10::IValue* arguments, size_t count,
                     Loan& loan) {
-  prepare_writes(op, Arguments(arguments, count));
   for (size_t i = 0; i < count; ++i) {
     c10::IValue& argument = arguments[i];
     if (argument.isTensor() || argument.isList()) {
@@ -109,15 +109,18 @@ void run_on_cpu(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* 
   }
 }
 
-void run(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack,
-         c10::Device device) {
-  Engine* engine = queue::active_engine(device.index());
-  if (engine && !device.is_cpu() && try_launch(*engine, op, keys, stack, device)) return;
-  run_on_cpu(op, keys, stack, device);
-}
-
 Arguments arguments_of(const c10::OperatorHandle& op, const Stack& stack) {
   return torch::jit::last(stack, op.schema().arguments().size());
+}
+
+enum class Engines { Any, Cpu };
+
+void run(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack, c10::Device device,
+         Engines engines = Engines::Any) {
+  prepare_writes(op, arguments_of(op, *stack));
+  Engine* engine = engines == Engines::Any ? queue::active_engine(device.index()) : nullptr;
+  if (engine && !device.is_cpu() && try_launch(*engine, op, keys, stack, device)) return;
+  run_on_cpu(op, keys, stack, device);
 }
 
 }  // namespace
@@ -132,6 +135,7 @@ void bridge(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stac
     return op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd, *stack);
   }
   const audit::Span span(schema.name());
+  if (try_plain_call(op, keys, *stack)) return;
   const Placement placement = place(schema, arguments);
   if (flags::strict_devices)
     refuse_other_generators_and_storages(schema, arguments, placement.device);
@@ -149,7 +153,7 @@ void bridge(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stac
 
 void bridge_to_host(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   const audit::Span span(op.schema().name());
-  run_on_cpu(op, keys, stack, c10::kCPU);
+  run(op, keys, stack, c10::kCPU, Engines::Cpu);
 }
 
 void bridge_copy(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
@@ -176,6 +180,14 @@ void bridge_copy(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack*
   } else {
     return run(op, keys, stack, device);
   }
+  run(op, keys, stack, device, Engines::Cpu);
+}
+
+[[gnu::noinline]] void bridge_after_refusal(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                                            Stack* stack, c10::Device device,
+                                            std::exception_ptr refusal) {
+  const std::string reason = reason_after_refusal(op, arguments_of(op, *stack), refusal);
+  audit::note_fallback(op.schema().name(), reason);
   run_on_cpu(op, keys, stack, device);
 }
 

@@ -15,6 +15,10 @@ void bridge_to_host(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
 // For ops that exist to copy between devices, and so take operands on any.
 void bridge_copy(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack);
 
+// For a call whose GPU kernel threw `refusal`: runs it on the cpu engine, or throws that again.
+void bridge_after_refusal(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                          torch::jit::Stack* stack, c10::Device device, std::exception_ptr refusal);
+
 void register_unboxed_ops();
 
 // Some CPU kernels call other ops, which autocast would cast. While this lives, the CPU's autocast

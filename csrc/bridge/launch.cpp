@@ -78,24 +78,16 @@ std::string launch(Engine& engine, const c10::OperatorHandle& op, c10::DispatchK
                    Stack& stack, c10::Device device) {
   const c10::FunctionSchema& schema = op.schema();
   const Arguments arguments = torch::jit::last(stack, schema.arguments().size());
-  prepare_writes(op, arguments);
   Loan loan(&engine, term_for(schema));
   Stack native = native_arguments(loan, schema, arguments, device);
   try {
     const queue::Launch queueing(engine);
     const NativeResults results(&engine, device);
     engine.launch(op, keys_on(keys, engine.device().type()), &native);
-  } catch (const c10::Error& error) {
+  } catch (...) {
     native.clear();
     loan.finish(Loan::Outcome::Threw);
-    queue::fence();  // If the cause is a lost engine, this says so.
-    if (!may_run_again(op, arguments, error)) throw;
-    const std::string& message = error.msg();
-    return "the engine's kernel refused: " +
-           message.substr(0, std::min<size_t>(message.find('\n'), 100));
-  } catch (...) {
-    loan.finish(Loan::Outcome::Threw);
-    throw;
+    return reason_after_refusal(op, arguments, std::current_exception());
   }
   loan.finish(Loan::Outcome::Returned);
   torch::jit::drop(stack, arguments.size());
@@ -109,6 +101,19 @@ std::string launch(Engine& engine, const c10::OperatorHandle& op, c10::DispatchK
 }
 
 }  // namespace
+
+std::string reason_after_refusal(const c10::OperatorHandle& op, Arguments arguments,
+                                 std::exception_ptr refusal) {
+  try {
+    std::rethrow_exception(refusal);
+  } catch (const c10::Error& error) {
+    queue::fence();  // If the cause is a lost engine, this says so.
+    if (!may_run_again(op, arguments, error)) throw;
+    const std::string& message = error.msg();
+    return "the engine's kernel refused: " +
+           message.substr(0, std::min<size_t>(message.find('\n'), 100));
+  }
+}
 
 bool try_launch(Engine& engine, const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                 Stack* stack, c10::Device device) {

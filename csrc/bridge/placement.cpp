@@ -16,15 +16,6 @@ bool starts_with_any(const std::string& name, std::initializer_list<std::string_
                      [&](std::string_view prefix) { return name.starts_with(prefix); });
 }
 
-bool has_kernel(const Engine& engine, const c10::OperatorHandle& op) {
-  const std::string& name = op.schema().name();
-  // A quantized result keeps its scales for kernels that only the CPU has.
-  if (op.hasKernelForDispatchKey(engine.key())) return !name.starts_with("aten::quantize_");
-  // The stock device would run the composite, unless that is CPU code in disguise.
-  return has_composite_kernel(op) &&
-         !starts_with_any(name, {"aten::mkldnn_", "aten::_nnpack_", "aten::_grid_sampler_2d_cpu"});
-}
-
 // An engine's aliases cannot show a kernel that two storages hold the same bytes, so it would miss
 // an overlap that the CPU refuses.
 bool writes_bytes_of_another_storage(const c10::FunctionSchema& schema, Arguments arguments) {
@@ -48,27 +39,6 @@ bool writes_bytes_of_another_storage(const c10::FunctionSchema& schema, Argument
   return found;
 }
 
-bool must_draw_on_the_cpu(const c10::OperatorHandle& op, Arguments arguments) {
-  if (!op.hasTag(at::Tag::nondeterministic_seeded) ||
-      !draws_random_numbers(op.schema(), arguments)) {
-    return false;
-  }
-  for (const c10::IValue& argument : arguments) {
-    if (!argument.isGenerator() || !argument.toGenerator().defined()) continue;
-    const c10::Device device = argument.toGenerator().device();
-    if (device.type() != kUnimem) return device.is_cpu();
-  }
-  if (flags::random == Random::Engine || !op.hasKernelForDispatchKey(c10::DispatchKey::CPU)) {
-    return false;
-  }
-  TORCH_WARN_ONCE(
-      op.schema().name(),
-      " draws from the CPU's random stream, so it runs on the CPU and waits "
-      "for the GPU. To draw on the GPU, call torch.unimem.set_flags(random=\"engine\") or set "
-      "TORCH_UNIMEM_RANDOM=engine. A seed then gives the GPU's numbers, not the CPU's.");
-  return true;
-}
-
 }  // namespace
 
 bool has_composite_kernel(const c10::OperatorHandle& op) {
@@ -76,6 +46,15 @@ bool has_composite_kernel(const c10::OperatorHandle& op) {
   return op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd) ||
          op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutogradNonFunctional) ||
          op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd);
+}
+
+[[gnu::noinline]] bool has_kernel(const Engine& engine, const c10::OperatorHandle& op) {
+  const std::string& name = op.schema().name();
+  // A quantized result keeps its scales for kernels that only the CPU has.
+  if (op.hasKernelForDispatchKey(engine.key())) return !name.starts_with("aten::quantize_");
+  // The stock device would run the composite, unless that is CPU code in disguise.
+  return has_composite_kernel(op) &&
+         !starts_with_any(name, {"aten::mkldnn_", "aten::_nnpack_", "aten::_grid_sampler_2d_cpu"});
 }
 
 bool touches_bytes(const c10::OperatorHandle& op, c10::DispatchKeySet keys) {
@@ -100,6 +79,27 @@ bool draws_random_numbers(const c10::FunctionSchema& schema, Arguments arguments
     if ((name == "train" || name == "training") && value.isBool() && !value.toBool()) return false;
   }
   return std::string_view(schema.name()) != "aten::_fused_sdp_choice";
+}
+
+[[gnu::noinline]] bool must_draw_on_the_cpu(const c10::OperatorHandle& op, Arguments arguments) {
+  if (!op.hasTag(at::Tag::nondeterministic_seeded) ||
+      !draws_random_numbers(op.schema(), arguments)) {
+    return false;
+  }
+  for (const c10::IValue& argument : arguments) {
+    if (!argument.isGenerator() || !argument.toGenerator().defined()) continue;
+    const c10::Device device = argument.toGenerator().device();
+    if (device.type() != kUnimem) return device.is_cpu();
+  }
+  if (flags::random == Random::Engine || !op.hasKernelForDispatchKey(c10::DispatchKey::CPU)) {
+    return false;
+  }
+  TORCH_WARN_ONCE(
+      op.schema().name(),
+      " draws from the CPU's random stream, so it runs on the CPU and waits "
+      "for the GPU. To draw on the GPU, call torch.unimem.set_flags(random=\"engine\") or set "
+      "TORCH_UNIMEM_RANDOM=engine. A seed then gives the GPU's numbers, not the CPU's.");
+  return true;
 }
 
 bool is_passed_as_it_is(const c10::Argument& argument, const at::Tensor& operand) {

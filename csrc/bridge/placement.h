@@ -15,6 +15,8 @@ namespace unimem {
 
 bool has_composite_kernel(const c10::OperatorHandle& op);
 
+bool has_kernel(const Engine& engine, const c10::OperatorHandle& op);
+
 // False for the few ops that only look at or rearrange a dense tensor's metadata.
 bool touches_bytes(const c10::OperatorHandle& op, c10::DispatchKeySet keys);
 
@@ -23,6 +25,9 @@ bool is_computation(const c10::OperatorHandle& op, c10::DispatchKeySet keys);
 
 // Whether this call draws random numbers. Attention and RNNs do only with dropout.
 bool draws_random_numbers(const c10::FunctionSchema& schema, Arguments arguments);
+
+// Whether it draws them from the CPU's stream, although a GPU engine is active.
+bool must_draw_on_the_cpu(const c10::OperatorHandle& op, Arguments arguments);
 
 // Whether the engine's kernel is given this CPU operand as it is, as on the stock device.
 bool is_passed_as_it_is(const c10::Argument& argument, const at::Tensor& operand);

@@ -1,10 +1,13 @@
 // Unboxed kernels for the ops that small tensors meet most, where boxing would cost as much as the
-// op. On the cpu engine they lend plain operands directly, and hand any other call to the bridge.
+// op. They make a plain call with bare aliases, and hand any other call to the bridge.
 //
-// An op may be here if it ignores requires_grad, returns only new tensors or its first operand, and
-// writes nothing else and no shape. torch's structured ops are all like that.
+// An op may be here if it ignores requires_grad, draws no random numbers, and returns only new
+// tensors or the one operand that it writes. torch's structured and pointwise ops are all like
+// that.
 #include <ATen/TracerMode.h>
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/_index_put_impl_ops.h>
+#include <ATen/ops/_softmax_backward_data_ops.h>
 #include <ATen/ops/_softmax_ops.h>
 #include <ATen/ops/abs_ops.h>
 #include <ATen/ops/add_ops.h>
@@ -19,6 +22,8 @@
 #include <ATen/ops/fill_ops.h>
 #include <ATen/ops/gather_ops.h>
 #include <ATen/ops/gelu_ops.h>
+#include <ATen/ops/hardtanh_ops.h>
+#include <ATen/ops/index_ops.h>
 #include <ATen/ops/index_select_ops.h>
 #include <ATen/ops/linalg_vector_norm_ops.h>
 #include <ATen/ops/masked_fill_ops.h>
@@ -42,77 +47,127 @@
 #include "base/audit.h"
 #include "base/library.h"
 #include "bridge/bridge.h"
-#include "engines/queue.h"
-#include "move/shared_writes.h"
-#include "pool/allocators.h"
-#include "storage/copy_on_write.h"
-#include "tensor/loan.h"
+#include "bridge/placement.h"
+#include "bridge/plain_call.h"
 
 namespace unimem {
 namespace {
 
-// Whether a call's arguments allow Loan::lend_bare(). A mutable one is written, and comes first.
-struct ShortCut {
-  bool allows(const at::Tensor& operand) {
-    constexpr c10::DispatchKeySet harmless(
-        {c10::DispatchKey::PrivateUse1, c10::DispatchKey::AutogradPrivateUse1,
-         c10::DispatchKey::ADInplaceOrView, c10::DispatchKey::AutocastPrivateUse1});
-    const c10::TensorImpl& impl = *operand.unsafeGetTensorImpl();
-    if (!on_unimem(operand)) return impl.is_wrapped_number();
-    if (operands++ == 0) device = impl.device();
-    if ((impl.key_set() | harmless) != harmless || impl.device() != device) return false;
-    const c10::Storage& bytes = impl.unsafe_storage();
-    // See Note [Lent aliases keep their identity].
-    if (written && written->storage().data() == bytes.data()) return false;
-    if (follows_versions(bytes)) warn_of_host_write(op, operand);
-    return !is_cow(bytes);
-  }
-  bool allows(at::Tensor& operand) {
-    if (!on_unimem(operand) || !allows(std::as_const(operand))) return false;
-    written = &operand;
-    return true;
-  }
-  bool allows(const at::ITensorListRef& list) {
-    return std::all_of(list.begin(), list.end(), [&](const at::Tensor& operand) {
-      return on_unimem(operand) && allows(operand);
-    });
-  }
-  bool allows(const std::optional<at::Tensor>& operand) {
-    return !operand || !operand->defined() || allows(*operand);
-  }
-  bool allows(const auto&) { return true; }
+using Indices = c10::List<std::optional<at::Tensor>>;
 
-  std::string_view op;
-  c10::Device device = c10::kCPU;
-  size_t operands = 0;
-  const at::Tensor* written = nullptr;
-};
+// A mutable argument is written.
+bool admit(PlainCall& call, at::Tensor& operand) {
+  return call.admit(operand, /*written=*/true);
+}
+bool admit(PlainCall& call, const at::Tensor& operand) {
+  return call.admit(operand, /*written=*/false);
+}
+bool admit(PlainCall& call, const std::optional<at::Tensor>& operand) {
+  return !operand || admit(call, *operand);
+}
+bool admit(PlainCall& call, const at::ITensorListRef& list) {
+  return !list.empty() && std::all_of(list.begin(), list.end(), [&](const at::Tensor& operand) {
+    return on_unimem(operand) && call.admit(operand, /*written=*/false, /*apart=*/true);
+  });
+}
+bool admit(PlainCall& call, const Indices& list) {
+  for (const auto& element : list) {
+    const c10::IValue& index = element.get();  // The list's own, where any other access copies.
+    if (index.isTensor() && !admit(call, index.toTensor())) return false;
+  }
+  return true;
+}
+bool admit(PlainCall&, const auto&) {
+  return true;
+}
 
-const at::Tensor& bare(Loan& loan, const at::Tensor& operand) {
-  return on_unimem(operand) ? loan.lend_bare(operand) : operand;
+at::Tensor& lent(PlainCall& call, at::Tensor& operand) {
+  return const_cast<at::Tensor&>(call.alias_of(operand));
 }
-at::Tensor& bare(Loan& loan, at::Tensor& operand) {
-  return const_cast<at::Tensor&>(loan.lend_bare(operand));
+const at::Tensor& lent(PlainCall& call, const at::Tensor& operand) {
+  return call.alias_of(operand);
 }
-at::ITensorListRef bare(Loan& loan, const at::ITensorListRef& operands) {
-  return loan.lend_bare(operands);
+std::optional<at::Tensor> lent(PlainCall& call, const std::optional<at::Tensor>& operand) {
+  return operand ? std::optional(call.alias_of(*operand)) : std::nullopt;
 }
-std::optional<at::Tensor> bare(Loan& loan, const std::optional<at::Tensor>& operand) {
-  return operand ? std::optional(bare(loan, *operand)) : std::nullopt;
+at::ITensorListRef lent(PlainCall& call, const at::ITensorListRef& list) {
+  const at::Tensor* last = nullptr;
+  for (const at::Tensor& operand : list) last = &call.alias_of(operand);
+  return at::TensorList(last + 1 - list.size(), list.size());
 }
-const auto& bare(Loan&, const auto& other) {
+Indices lent(PlainCall& call, const Indices& list) {
+  Indices aliases;
+  aliases.reserve(list.size());
+  for (const std::optional<at::Tensor>& index : list) aliases.push_back(lent(call, index));
+  return aliases;
+}
+const auto& lent(PlainCall&, const auto& other) {
   return other;
 }
 
-at::Tensor taken_back(Loan& loan, c10::Device device, at::Tensor result) {
-  return loan.take_back(std::move(result), device);
+// It comes first, or last as an `out`.
+at::Tensor& written_one(auto&... arguments) {
+  const auto all = std::tie(arguments...);
+  constexpr bool first = std::is_same_v<decltype(std::get<0>(all)), at::Tensor&>;
+  return std::get<first ? 0 : sizeof...(arguments) - 1>(all);
+}
+
+at::Tensor taken_back(PlainCall& call, at::Tensor& result) {
+  return call.take_back(std::move(result));
 }
 template <typename... Results>
-std::tuple<Results...> taken_back(Loan& loan, c10::Device device, std::tuple<Results...> results) {
-  return std::apply(
-      [&](Results&... each) { return std::tuple(loan.take_back(std::move(each), device)...); },
-      results);
+std::tuple<Results...> taken_back(PlainCall& call, std::tuple<Results...>& results) {
+  return std::apply([&](Results&... each) { return std::tuple(taken_back(call, each)...); },
+                    results);
 }
+
+// What the kernels of every signature have in common.
+class UnboxedOp {
+ public:
+  explicit UnboxedOp(const c10::OperatorHandle& op) : op_(op), name_(op.schema().name()) {}
+
+  std::string_view name() const { return name_; }
+
+  // Once the operands have been admitted.
+  [[gnu::flatten]] bool can_make(PlainCall& call) const {
+    if (at::tracer::impl::is_dispatch_enabled() || !call.choose_engine()) return false;
+    const Engine* engine = call.engine();
+    return (!engine || (engine->takes_unboxed_calls() && has_kernel(*engine, op_))) &&
+           call.reach_operands();
+  }
+
+  [[gnu::flatten]] std::exception_ptr make(
+      PlainCall& call, c10::function_ref<void(c10::DispatchKeySet)> kernel) const {
+    call.lend(Loan::Aliases::Bare);
+    return call.run([&] {
+      Engine* engine = call.engine();
+      if (!engine) return kernel(c10::DispatchKeySet(c10::DispatchKey::CPU));
+      engine->launch_unboxed([&] { kernel(c10::DispatchKeySet(engine->key())); });
+    });
+  }
+
+  c10::BoxedKernel long_way() const {
+    return name_ == "aten::copy_" ? c10::BoxedKernel::makeFromFunction<&bridge_copy>()
+                                  : c10::BoxedKernel::makeFromFunction<&bridge>();
+  }
+
+  static c10::BoxedKernel after(std::exception_ptr refusal, c10::Device device) {
+    struct Kernel final : c10::OperatorKernel {
+      Kernel(std::exception_ptr refusal, c10::Device device) : refusal(refusal), device(device) {}
+      void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                      torch::jit::Stack* stack) const {
+        bridge_after_refusal(op, keys, stack, device, refusal);
+      }
+      const std::exception_ptr refusal;
+      const c10::Device device;
+    };
+    return c10::BoxedKernel::makeFromFunctor(std::make_unique<Kernel>(refusal, device));
+  }
+
+ private:
+  const c10::OperatorHandle op_;
+  const std::string_view name_;
+};
 
 template <typename Signature>
 class Unboxed;
@@ -122,46 +177,48 @@ class Unboxed<Result(Parameters...)> {
  public:
   using Signature = Result(Parameters...);
 
-  explicit Unboxed(const c10::OperatorHandle& op)
-      : op_(op.typed<Signature>()),
-        boxed_(op.schema().name() == "aten::copy_"
-                   ? c10::BoxedKernel::makeFromFunction<&bridge_copy>()
-                   : c10::BoxedKernel::makeFromFunction<&bridge>()) {}
+  explicit Unboxed(const c10::OperatorHandle& op) : common_(op), op_(op.typed<Signature>()) {}
 
   Result operator()(c10::DispatchKeySet keys, Parameters... arguments) const {
-    ShortCut cut{op_.schema().name()};
-    if (!queue::chosen_engine() && !at::tracer::impl::is_dispatch_enabled() &&
-        (cut.allows(arguments) && ...) && cut.operands > 0 &&
-        !queue::active_engine(cut.device.index())) {
-      Loan loan(/*engine=*/nullptr, Loan::Term::TorchKernel);
-      if (loan.has_spares(cut.operands)) {
-        const audit::Span span(cut.op);
-        queue::fence();
-        audit::note_cpu_op();
-        if (cut.written) warn_of_device_write(cut.op, *cut.written);
-        const ResultScope results(cut.device);
-        const HostAutocast autocast;
-        constexpr c10::DispatchKeySet cpu(c10::DispatchKey::CPU);
-        if constexpr (std::is_reference_v<Result>) {
-          op_.redispatch(cpu, bare(loan, arguments)...);
-          return std::get<0>(std::tie(arguments...));
-        } else {
-          return taken_back(loan, cut.device, op_.redispatch(cpu, bare(loan, arguments)...));
-        }
-      }
+    const auto boxed = [&](const c10::BoxedKernel& kernel) -> Result {
+      return c10::impl::BoxedKernelWrapper<Signature>::call(kernel, op_, keys, arguments...);
+    };
+    PlainCall call(common_.name());
+    if (!(admit(call, arguments) && ...) || !common_.can_make(call)) {
+      return boxed(common_.long_way());
     }
-    return c10::impl::BoxedKernelWrapper<Signature>::call(boxed_, op_, keys, arguments...);
+    const audit::Span span(common_.name());
+    std::remove_reference_t<Result> result;
+    const std::exception_ptr refusal = common_.make(call, [&](c10::DispatchKeySet native) {
+      const auto redispatch = [&](auto&&... aliases) {
+        if constexpr (std::is_reference_v<Result>) {
+          op_.redispatch(native, aliases...);
+        } else {
+          result = op_.redispatch(native, aliases...);
+        }
+      };
+      // Braces keep the order.
+      std::apply(redispatch,
+                 std::tuple<decltype(lent(call, arguments))...>{lent(call, arguments)...});
+    });
+    if (refusal) return boxed(UnboxedOp::after(refusal, call.device()));
+    if constexpr (std::is_reference_v<Result>) {
+      return written_one(arguments...);
+    } else {
+      return taken_back(call, result);
+    }
   }
 
  private:
+  const UnboxedOp common_;
   const c10::TypedOperatorHandle<Signature> op_;
-  const c10::BoxedKernel boxed_;
 };
 
-bool is_structured(const c10::OperatorHandle& op) {
+bool is_structured_or_pointwise(const c10::OperatorHandle& op) {
   return op.schema().name().starts_with("aten::") &&
          op.hasKernelForDispatchKey(c10::DispatchKey::CPU) &&
-         op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutogradNonFunctional);
+         (op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutogradNonFunctional) ||
+          op.hasTag(at::Tag::pointwise));
 }
 
 // torch derives an op's C++ signature from just this much of its schema.
@@ -175,14 +232,14 @@ bool have_one_signature(const c10::FunctionSchema& a, const c10::FunctionSchema&
 
 template <typename Signature>
 void register_with_its_like(const c10::OperatorHandle& model,
-                            const std::vector<c10::OperatorHandle>& structured) {
+                            const std::vector<c10::OperatorHandle>& candidates) {
   const auto add = [](const c10::OperatorHandle& op) {
     if (op.hasKernelForDispatchKey(c10::DispatchKey::PrivateUse1)) return;
     kernels_for("aten", c10::DispatchKey::PrivateUse1)
         .impl(c10::toString(op.operator_name()).c_str(), Unboxed<Signature>(op));
   };
   add(model);
-  for (const c10::OperatorHandle& op : structured) {
+  for (const c10::OperatorHandle& op : candidates) {
     if (have_one_signature(op.schema(), model.schema())) add(op);
   }
 }
@@ -190,19 +247,19 @@ void register_with_its_like(const c10::OperatorHandle& model,
 template <typename... Ops>
 void register_with_their_like() {
   auto& dispatcher = c10::Dispatcher::singleton();
-  std::vector<c10::OperatorHandle> structured;
+  std::vector<c10::OperatorHandle> candidates;
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     const auto op = dispatcher.findSchema(name);
-    if (op && is_structured(*op)) structured.push_back(*op);
+    if (op && is_structured_or_pointwise(*op)) candidates.push_back(*op);
   }
   (register_with_its_like<typename Ops::schema>(
-       dispatcher.findSchemaOrThrow(Ops::name, Ops::overload_name), structured),
+       dispatcher.findSchemaOrThrow(Ops::name, Ops::overload_name), candidates),
    ...);
 }
 
 }  // namespace
 
-// These ops, and every structured one that has the signature of one of them.
+// These ops, and every structured or pointwise one that has the signature of one of them.
 void register_unboxed_ops() {
   using namespace at::_ops;
   register_with_their_like<
@@ -210,7 +267,8 @@ void register_unboxed_ops() {
       where_self, addcmul, addmm, sum_dim_IntList, amax, argmax, cumsum, max_dim, topk, sort_stable,
       linalg_vector_norm, _softmax, tril, mse_loss, cat, index_select, gather, scatter_src,
       native_layer_norm, nll_loss_forward, max_pool2d_with_indices, relu_, zero_, fill__Scalar,
-      mul__Tensor, add__Tensor, addcmul_, addmm_, masked_fill__Scalar, copy_>();
+      mul__Tensor, add__Tensor, addcmul_, addmm_, masked_fill__Scalar, copy_, hardtanh_,
+      index_Tensor, _index_put_impl_, _softmax_backward_data, abs_out, mul_out, add_out>();
 }
 
 }  // namespace unimem

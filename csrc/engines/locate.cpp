@@ -2,6 +2,8 @@
 
 #include <c10/core/Allocator.h>
 
+#include <vector>
+
 #include "base/locks.h"
 #include "engines/engine.h"
 #include "engines/queue.h"
@@ -62,11 +64,40 @@ const Mapping* mapping_of(Engine& engine, c10::function_ref<bool(Visit)> with_ow
   return static_cast<const Mapping*>(mapping);
 }
 
-const Mapping* mapping_of_segment(Engine& engine, const void* address) {
-  return mapping_of(engine, [&](Visit visit) { return pool::with_segment(address, visit); });
+// Every operand and every result is looked up, so each thread remembers the segments that it met.
+struct KnownSegment {
+  static constexpr size_t kSlots = 256;
+
+  ByteRange range;
+  const Engine* engine = nullptr;
+  const Mapping* mapping = nullptr;
+  uint64_t releases = 0;
+
+  static KnownSegment& slot_for(const void* address) {
+    thread_local std::vector<KnownSegment> known(kSlots);
+    return known[reinterpret_cast<uintptr_t>(address) / (4 << 20) % kSlots];
+  }
+};
+
+const Mapping* mapping_of_known_segment(Engine& engine, const void* address) {
+  const KnownSegment& known = KnownSegment::slot_for(address);
+  const bool holds = address >= known.range.begin && address < known.range.end &&
+                     known.engine == &engine && known.releases == pool::mapped_segments_released;
+  return holds ? known.mapping : nullptr;
 }
 
-const Mapping* mapping_of_record(Engine& engine, const c10::Storage& storage) {
+[[gnu::noinline]] const Mapping* mapping_of_segment(Engine& engine, const void* address) {
+  KnownSegment found{{}, &engine, nullptr, pool::mapped_segments_released};
+  found.mapping = mapping_of(engine, [&](Visit visit) {
+    return pool::with_segment(address, [&](ByteRange bytes, MappingSlots& mappings) {
+      visit(found.range = bytes, mappings);
+    });
+  });
+  if (found.mapping) KnownSegment::slot_for(address) = found;
+  return found.mapping;
+}
+
+[[gnu::noinline]] const Mapping* mapping_of_record(Engine& engine, const c10::Storage& storage) {
   const auto* data = static_cast<const char*>(storage.data());
   return mapping_of(engine, [&](Visit visit) {
     const auto visit_record = [&](SharedBytes& bytes) {
@@ -82,14 +113,16 @@ const Mapping* mapping_of_record(Engine& engine, const c10::Storage& storage) {
 
 }  // namespace
 
-std::optional<NativeBytes> locate(Engine& engine, const c10::Storage& storage, size_t itemsize) {
+[[gnu::flatten, gnu::noinline]] std::optional<NativeBytes> locate(Engine& engine,
+                                                                  const c10::Storage& storage,
+                                                                  size_t itemsize) {
   const void* data = storage.data();
   if (!data || storage.nbytes() == 0) return NativeBytes{nullptr, 0};
   if (reinterpret_cast<uintptr_t>(data) % std::max(engine.alignment(), itemsize) != 0) {
     return std::nullopt;
   }
-  const Mapping* mapping = nullptr;
-  if (is_shared(storage)) {  // Moved weights come here at every op.
+  const Mapping* mapping = mapping_of_known_segment(engine, data);
+  if (!mapping && is_shared(storage)) {  // Moved weights come here at every op.
     with_shared_bytes(storage, [&](SharedBytes& bytes) {
       mapping = static_cast<const Mapping*>(bytes.mappings.find(&engine));
     });
@@ -100,7 +133,8 @@ std::optional<NativeBytes> locate(Engine& engine, const c10::Storage& storage, s
 }
 
 std::optional<NativeBytes> locate_in_pool(Engine& engine, const void* block) {
-  return mapping_of_segment(engine, block)->locate(block);
+  const Mapping* known = mapping_of_known_segment(engine, block);
+  return (known ? known : mapping_of_segment(engine, block))->locate(block);
 }
 
 size_t mapped_bytes(Engine& engine) {

@@ -161,7 +161,7 @@ Launch::~Launch() {
   --launching;
 }
 
-void keep_cow(const c10::Storage& storage) {
+[[gnu::noinline]] void keep_cow(const c10::Storage& storage) {
   std::unique_lock lock(mutex_for(Lock::Queue));
   if (kept.renew_cow(++queued, storage.data())) return;
   lock.unlock();
@@ -178,7 +178,7 @@ void fence() {
   wait_until(engine, queued, [&] { engine.fence(); });
 }
 
-bool idle() {
+[[gnu::noinline]] bool idle() {
   if (!has_work()) return true;
   Engine& engine = *busy;
   return has_reached(engine, queued, [&] { return engine.idle(); });
@@ -188,7 +188,8 @@ uint64_t position() {
   return queued;
 }
 
-void wait_until(Engine& engine, uint64_t position, c10::function_ref<void()> wait) {
+[[gnu::noinline]] void wait_until(Engine& engine, uint64_t position,
+                                  c10::function_ref<void()> wait) {
   const audit::Span span("wait", audit::Span::Quiet::Yes);
   audit::note_wait();
   has_reached(engine, position, [&] { return wait(), true; });

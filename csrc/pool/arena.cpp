@@ -75,7 +75,7 @@ void Arena::commit(Block* block) {
   }
 }
 
-void Arena::give_back(Block* block) {
+[[gnu::noinline]] void Arena::give_back(Block* block) {
   if (block->next && block->next->free) {
     delist(block->next);
     absorb_next(block);
@@ -88,7 +88,7 @@ void Arena::give_back(Block* block) {
   enlist(block);
 }
 
-void Arena::release(Block* block) {
+[[gnu::noinline]] void Arena::release(Block* block) {
   Segment& segment = *block->segment;
   ledger_.committed -= segment.committed();
   if (block->is_whole_segment()) {

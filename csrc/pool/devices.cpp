@@ -9,7 +9,7 @@ namespace {
 
 thread_local c10::DeviceIndex current = 0;
 
-c10::DeviceIndex count_devices() {
+[[gnu::noinline]] c10::DeviceIndex count_devices() {
   const char* text = std::getenv("TORCH_UNIMEM_DEVICES");
   if (!text || !*text) {
     const char* ranks = std::getenv("LOCAL_WORLD_SIZE");

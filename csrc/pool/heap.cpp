@@ -114,7 +114,7 @@ Arena& Heap::arena_for(bool small, PagePolicy policy) {
   return *arena;
 }
 
-Block* Heap::carve(Arena& arena, size_t size, IsAvailable is_available) {
+[[gnu::noinline]] Block* Heap::carve(Arena& arena, size_t size, IsAvailable is_available) {
   Block* block = arena.best_fit(size);
   const size_t tight = round_up(size, granule_of(arena.kind));
   const size_t added = block ? block->segment->uncommitted(block->data, size) : tight;

@@ -79,7 +79,7 @@ void configure(std::optional<Settings> settings, bool clear) {
   is_recording = settings.has_value();
 }
 
-Stack stack_for(Action action) {
+[[gnu::noinline]] Stack stack_for(Action action) {
   std::unique_lock lock(mutex_for(Lock::History));
   const Settings settings = record.settings;
   lock.unlock();
@@ -89,7 +89,7 @@ Stack stack_for(Action action) {
   return kernels_stack ? *kernels_stack : settings.gather();
 }
 
-void KernelScope::open() {
+[[gnu::noinline]] void KernelScope::open() {
   outer_ = std::exchange(kernels_stack, nullptr);
   stack_ = stack_for(Action::Alloc);
   kernels_stack = &stack_;
@@ -99,7 +99,7 @@ void KernelScope::close() {
   kernels_stack = *outer_;
 }
 
-void note(Event event) {
+[[gnu::noinline]] void note(Event event) {
   if (event.device < 0) return;  // Pinned memory is the CPU's.
   const std::lock_guard lock(mutex_for(Lock::History));
   if (!is_recording) return;

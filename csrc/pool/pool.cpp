@@ -47,8 +47,9 @@ std::string limit_and_remedy(size_t nbytes, PagePolicy policy, const Heap& heap,
 }
 
 // `cached` is what the cache held before it was dropped.
-std::string describe_out_of_memory(c10::Device device, size_t nbytes, PagePolicy policy,
-                                   const Heap& heap, size_t cached, size_t available) {
+[[gnu::noinline]] std::string describe_out_of_memory(c10::Device device, size_t nbytes,
+                                                     PagePolicy policy, const Heap& heap,
+                                                     size_t cached, size_t available) {
   return c10::str("unimem is out of memory: tried to allocate ", format_size(nbytes), " on ",
                   device, ", with ", format_size(heap.in_use()),
                   " in use, after dropping a cache of ", format_size(cached), ". ",
@@ -115,7 +116,7 @@ void or_out_of_memory(c10::DeviceIndex index, size_t nbytes, const Attempt& atte
 
 }  // namespace
 
-void* allocate(c10::DeviceIndex index, size_t nbytes) {
+[[gnu::flatten, gnu::noinline]] void* allocate(c10::DeviceIndex index, size_t nbytes) {
   if (nbytes == 0) return nullptr;
   Recorded recorded(history::Action::Alloc);
   Block* block = nullptr;
@@ -135,7 +136,7 @@ void* allocate(c10::DeviceIndex index, size_t nbytes) {
   return block->data;
 }
 
-bool try_free(void* data) {
+[[gnu::flatten, gnu::noinline]] bool try_free(void* data) {
   Recorded recorded(history::Action::Free);
   c10::DeviceIndex index = 0;
   size_t size = 0, in_use = 0, reserved = 0;
@@ -162,7 +163,7 @@ void free(void* data) {
   TORCH_INTERNAL_ASSERT(!data || try_free(data), "freed a block that the pool does not hold");
 }
 
-void empty_cache() {
+[[gnu::noinline]] void empty_cache() {
   pending::wait();
   const Locked pool;
   for (Heap& heap : pool->heaps) heap.empty_cache();

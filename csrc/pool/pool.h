@@ -5,6 +5,7 @@
 #include <c10/core/Device.h>
 #include <c10/util/FunctionRef.h>
 
+#include <atomic>
 #include <optional>
 #include <vector>
 
@@ -35,6 +36,10 @@ std::optional<c10::DeviceIndex> heap_of(const void* address);
 
 // Calls `visit`, with the lock held, on the segment that holds `address`. False if none does.
 bool with_segment(const void* address, c10::function_ref<void(ByteRange, MappingSlots&)> visit);
+
+// Grows before a segment with mappings is unmapped. While it stands, what with_segment() found
+// holds.
+inline std::atomic<uint64_t> mapped_segments_released{0};
 
 // What the pool holds, as totals and block by block.
 

@@ -19,9 +19,34 @@ void after_fork(bool in_child) {
   for (Heap& heap : state.heaps) heap.retire_hugetlb_arenas();
 }
 
+[[gnu::noinline]] State* new_state() {
+  auto* fresh = new State();
+  for (c10::DeviceIndex i = 0; i < device_count(); ++i) {
+    fresh->heap(i).set_device(i);
+    fresh->heap(i).node = preferred_node(i);
+  }
+  while_forking(before_fork, after_fork);
+  return fresh;
+}
+
+// Released segments die after the unlock. See Note [Mappings die before their bytes].
+[[gnu::noinline]] void unlock_and_release(std::vector<Heap>& heaps) {
+  std::vector<std::unique_ptr<Segment>> dying;
+  for (Heap& heap : heaps) {
+    std::move(heap.dying().begin(), heap.dying().end(), std::back_inserter(dying));
+    heap.dying().clear();
+  }
+  ++mapped_segments_released;
+  mutex_for(Lock::Pool).unlock();
+  for (std::unique_ptr<Segment>& segment : dying) {
+    const size_t nbytes = segment->size;
+    pending::keep(std::move(segment), nbytes);
+  }
+}
+
 }  // namespace
 
-bool State::is_available(c10::DeviceIndex index, size_t nbytes) {
+[[gnu::noinline]] bool State::is_available(c10::DeviceIndex index, size_t nbytes) {
   size_t committed = 0;
   for (const Heap& any : heaps) committed += any.committed();
   return available(index).admits(nbytes, committed, [&] {
@@ -34,29 +59,17 @@ bool State::is_available(c10::DeviceIndex index, size_t nbytes) {
 }
 
 State& state_unsafe() {
-  static State* const state = [] {
-    auto* fresh = new State();  // Leaked: tensors outlive static destructors.
-    for (c10::DeviceIndex i = 0; i < device_count(); ++i) {
-      fresh->heap(i).set_device(i);
-      fresh->heap(i).node = preferred_node(i);
-    }
-    while_forking(before_fork, after_fork);
-    return fresh;
-  }();
+  static State* const state = new_state();  // Leaked: tensors outlive static destructors.
   return *state;
 }
 
-// Released segments die after the unlock. See Note [Mappings die before their bytes].
 Locked::~Locked() {
-  std::vector<std::unique_ptr<Segment>> dying;
-  for (Heap& heap : (*this)->heaps) {
-    std::move(heap.dying().begin(), heap.dying().end(), std::back_inserter(dying));
-    heap.dying().clear();
-  }
-  mutex_for(Lock::Pool).unlock();
-  for (std::unique_ptr<Segment>& segment : dying) {
-    const size_t nbytes = segment->size;
-    pending::keep(std::move(segment), nbytes);
+  const auto has_dying = [](Heap& heap) { return !heap.dying().empty(); };
+  std::vector<Heap>& heaps = (*this)->heaps;
+  if (std::any_of(heaps.begin(), heaps.end(), has_dying)) {
+    unlock_and_release(heaps);
+  } else {
+    mutex_for(Lock::Pool).unlock();
   }
 }
 

@@ -122,13 +122,13 @@ bool is_cow(const c10::Storage& storage) {
   return internals::deleter_of(*storage.unsafeGetStorageImpl()) == kCowDeleter;
 }
 
-bool take_over(const c10::Storage& storage) {
+[[gnu::noinline]] bool take_over(const c10::Storage& storage) {
   if (!is_cow(storage)) return true;
   const std::lock_guard lock(mutex_for(Lock::Ownership));
   return take_over_locked(storage);
 }
 
-void materialize(const c10::Storage& storage, std::string_view reason) {
+[[gnu::noinline]] void materialize(const c10::Storage& storage, std::string_view reason) {
   if (!is_cow(storage)) return;
   c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
   const audit::Span span("first write");

@@ -71,8 +71,8 @@ Impl compressed_alias(const at::Tensor& source, c10::Device device, DispatchKeyS
   return impl;
 }
 
-Impl structured_alias(const at::Tensor& source, c10::Device device, DispatchKeySet keys,
-                      StorageMap storage_for) {
+[[gnu::noinline]] Impl structured_alias(const at::Tensor& source, c10::Device device,
+                                        DispatchKeySet keys, StorageMap storage_for) {
   // These constructors call ops, which are no business of autograd or of a dispatch mode.
   const c10::impl::ExcludeDispatchKeyGuard quiet(c10::autograd_dispatch_keyset | c10::python_ks);
   if (source.is_quantized()) return quantized_alias(source, keys, storage_for);
@@ -105,7 +105,7 @@ at::Tensor alias_on(const at::Tensor& source, c10::Device device, StorageMap sto
   return at::Tensor(std::move(impl));
 }
 
-at::Tensor shared_alias(const at::Tensor& source, c10::Device device) {
+[[gnu::flatten]] at::Tensor shared_alias(const at::Tensor& source, c10::Device device) {
   return alias_on(source, device, [&](const auto& bytes) { return share_storage(bytes, device); });
 }
 
@@ -131,14 +131,15 @@ void reshape_as_alias_of(const at::Tensor& alias, const at::Tensor& model, c10::
                                                 : model.unsafeGetTensorImpl()->version_counter());
 }
 
-void reshape_as_bare_cpu_tensor(const at::Tensor& alias, const at::Tensor& model) {
+void reshape_as_bare_alias_of(const at::Tensor& alias, const at::Tensor& model, c10::Device device,
+                              DispatchKeySet key) {
   TensorFields::copy_generic_tensor_metadata(model.unsafeGetTensorImpl(),
                                              alias.unsafeGetTensorImpl());
-  TensorFields::set_tag(*alias.unsafeGetTensorImpl(), c10::kCPU, DispatchKeySet(DispatchKey::CPU));
+  TensorFields::set_tag(*alias.unsafeGetTensorImpl(), device, key);
 }
 
 void retag_in_place_unsafe(const at::Tensor& tensor, c10::Device device) {
-  c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
+  c10::StorageImpl& storage = *storage_of(tensor).unsafeGetStorageImpl();
   internals::pointer_of(storage).unsafe_set_device(device);
   storage.set_allocator(allocator_for(device));
   TensorFields::set_tag(*tensor.unsafeGetTensorImpl(), device,

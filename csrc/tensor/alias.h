@@ -24,12 +24,16 @@ inline void mirror_requires_grad(const at::Tensor& owner, const at::Tensor& alia
   if (owner.requires_grad() && !alias.is_inference()) alias.set_requires_grad(true);
 }
 
+// Whether two tensors read the same bytes as the same values.
+inline bool same_elements(const at::Tensor& a, const at::Tensor& b) {
+  return a.dtype() == b.dtype() && a.is_conj() == b.is_conj() && a.is_neg() == b.is_neg();
+}
+
 // Whether two dense tensors would show the same elements of one storage, which for `b` has `shift`
 // more bytes at its start.
 inline bool same_view(const at::Tensor& a, const at::Tensor& b, size_t shift = 0) {
-  return a.sizes() == b.sizes() && a.strides() == b.strides() && a.dtype() == b.dtype() &&
-         a.storage_offset() * a.itemsize() + shift == b.storage_offset() * b.itemsize() &&
-         a.is_conj() == b.is_conj() && a.is_neg() == b.is_neg();
+  return a.sizes() == b.sizes() && a.strides() == b.strides() && same_elements(a, b) &&
+         a.storage_offset() * a.itemsize() + shift == b.storage_offset() * b.itemsize();
 }
 
 // For an alias whose bytes are its own, or will be before they are written.
@@ -41,11 +45,12 @@ void become(const at::Tensor& tensor, const at::Tensor& model);
 // Makes a dense `alias` what alias_on() would make of `model`, but for its storage.
 void reshape_as_alias_of(const at::Tensor& alias, const at::Tensor& model, c10::Device device);
 
-// Gives a CPU `alias` the shape and dtype of `model`, and no key above the CPU's.
-void reshape_as_bare_cpu_tensor(const at::Tensor& alias, const at::Tensor& model);
+// Gives `alias` the shape and dtype of `model`, and only the dense `key` of `device`.
+void reshape_as_bare_alias_of(const at::Tensor& alias, const at::Tensor& model, c10::Device device,
+                              c10::DispatchKeySet key);
 
 inline bool is_sole_holder(const at::Tensor& result) {
-  return is_dense(result) && result.use_count() == 1 && result.storage().use_count() == 1 &&
+  return is_dense(result) && result.use_count() == 1 && storage_of(result).use_count() == 1 &&
          !result.unsafeGetTensorImpl()->autograd_meta();
 }
 

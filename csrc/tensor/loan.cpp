@@ -22,6 +22,12 @@ c10::DataPtr owning(const c10::Storage& owner, const void* alias, c10::Device de
   return {const_cast<void*>(alias), share.release_context(), share.get_deleter(), device};
 }
 
+[[gnu::noinline]] void own_if_kept(c10::StorageImpl* owner, const c10::Storage& alias,
+                                   c10::Device device) {
+  if (alias.use_count() == 1 || alias.data_ptr().get_context()) return;
+  alias.set_data_ptr_noswap(owning(another_reference(owner), alias.data(), device));
+}
+
 void shift_offset(const at::Tensor& tensor, int64_t nbytes) {
   if (nbytes == 0) return;
   const auto item = static_cast<int64_t>(tensor.itemsize());
@@ -42,19 +48,20 @@ Loan::Loan(Engine* engine, Term term)
   if (term == Term::Open) queue::fence();
 }
 
-Loan::~Loan() {
-  const auto own_if_kept = [&](c10::StorageImpl* owner, const c10::Storage& alias) {
-    if (alias.use_count() == 1 || alias.data_ptr().get_context()) return;
-    alias.set_data_ptr_noswap(owning(another_reference(owner), alias.data(), device_));
-  };
+[[gnu::flatten]] Loan::~Loan() {
+  if (has_entries()) drop_aliases();
+  if (!spares_) return;
+  spares_->give_back(first_spare_, [this](c10::StorageImpl* owner, const c10::Storage& alias) {
+    own_if_kept(owner, alias, device_);
+  });
+}
+
+[[gnu::noinline]] void Loan::drop_aliases() {
   for (LentTensor& lent : tensors_) lent.alias.reset();
   for (LentStorage& lent : storages_) {
-    const bool with_its_spare =
-        lent.spare && lent.spare->storage().unsafeGetStorageImpl() == lent.alias_key();
-    if (!with_its_spare) own_if_kept(lent.owner.unsafeGetStorageImpl(), lent.alias);
+    if (!lent.spare) own_if_kept(lent.owner.unsafeGetStorageImpl(), lent.alias, device_);
     lent.alias = {};
   }
-  if (spares_) spares_->give_back(first_spare_, own_if_kept);
 }
 
 at::Tensor Loan::lend(at::Tensor owner, bool written) {
@@ -85,18 +92,29 @@ c10::Storage Loan::lend(const c10::Storage& owner) {
   return lend_storage(owner, /*itemsize=*/1).alias;
 }
 
-const at::Tensor& Loan::lend_bare(const at::Tensor& owner) {
-  const c10::Storage& bytes = owner.storage();
-  const at::Tensor& alias = spares_->take(bytes, bytes.data(), bytes.nbytes(), c10::kCPU,
-                                          /*allocator=*/nullptr, /*resizable=*/false);
-  reshape_as_bare_cpu_tensor(alias, owner);
-  return alias;
+void Loan::lend(std::span<PlainOperand> operands, Aliases kind) {
+  plain_ = operands;
+  const auto bare = keys_on(c10::DispatchKeySet(c10::DispatchKey::CPU), device_.type());
+  for (PlainOperand& operand : operands) {
+    const at::Tensor& owner = *operand.owner;
+    const at::Tensor& alias = spare_over(storage_of(owner), operand.bytes);
+    if (kind == Aliases::Bare) {
+      reshape_as_bare_alias_of(alias, owner, device_, bare);
+    } else {
+      reshape_as_alias_of(alias, owner, device_);
+      mirror_requires_grad(owner, alias);
+    }
+    shift_offset(alias, static_cast<int64_t>(operand.bytes.offset));
+    operand.alias = &alias;
+  }
 }
 
-at::ITensorListRef Loan::lend_bare(const at::ITensorListRef& owners) {
-  const at::Tensor* aliases = spares_->next();
-  for (const at::Tensor& owner : owners) lend_bare(owner);
-  return at::TensorList(aliases, owners.size());
+[[gnu::noinline]] void Loan::enter_plain_operands() {
+  for (const auto& [owner, written, bytes, alias] : std::exchange(plain_, {})) {
+    tensors_.add({*owner, *alias, written, storages_.size()});
+    storages_.add(
+        {owner->storage(), spares_->given_to(*alias), bytes.handle, bytes.offset, alias, written});
+  }
 }
 
 Loan::LentStorage& Loan::lend_storage(const c10::Storage& owner, size_t itemsize) {
@@ -109,7 +127,7 @@ Loan::LentStorage& Loan::lend_to_cpu(const c10::Storage& owner) {
   // itself.
   c10::Storage alias = term_ == Term::Open ? c10::Storage() : another_cow_holder(owner, c10::kCPU);
   if (!alias && term_ == Term::TorchKernel && !is_shared(owner) && !owner.device().is_cpu()) {
-    return borrow(owner, {const_cast<void*>(owner.data()), 0}, host_allocator(), owner.resizable());
+    return borrow(owner, {const_cast<void*>(owner.data()), 0});
   }
   if (!alias) alias = share_storage(owner, c10::kCPU);
   const void* data = alias.data();
@@ -124,31 +142,44 @@ Loan::LentStorage& Loan::lend_to_gpu(const c10::Storage& owner, size_t itemsize)
     lent.stage = std::move(stage);
     return lent;
   }
-  // Some kernels grow a storage without asking whether it is resizable.
-  const bool may_grow = term_ != Term::Open && owner.resizable() && found->offset == 0;
-  LentStorage& lent = borrow(owner, *found, may_grow ? engine_->allocator() : refusing_allocator(),
-                             owner.resizable());
+  LentStorage& lent = borrow(owner, *found);
   if (term_ == Term::Open) lent.alias.set_data_ptr_noswap(owning(owner, found->handle, device_));
   return lent;
 }
 
-Loan::LentStorage& Loan::borrow(const c10::Storage& owner, NativeBytes bytes,
-                                c10::Allocator* allocator, bool resizable) {
-  // The size is tight: MPSGraph limits what lies between a view and the end of its storage.
-  const size_t nbytes = bytes.offset + owner.nbytes();
+// Some kernels grow a storage without asking whether it is resizable.
+c10::Allocator* Loan::allocator_to_grow(const c10::Storage& owner, NativeBytes bytes) const {
+  if (!engine_) return host_allocator();
+  const bool may_grow = term_ != Term::Open && owner.resizable() && bytes.offset == 0;
+  return may_grow ? engine_->allocator() : refusing_allocator();
+}
+
+// The size is tight: MPSGraph limits what lies between a view and the end of its storage.
+const at::Tensor& Loan::spare_over(const c10::Storage& owner, NativeBytes bytes) {
+  return spares_->take(owner, bytes.handle, bytes.offset + owner.nbytes(), device_,
+                       allocator_to_grow(owner, bytes), owner.resizable());
+}
+
+Loan::LentStorage& Loan::borrow(const c10::Storage& owner, NativeBytes bytes) {
   if (has_spares(1)) {
-    const at::Tensor& spare =
-        spares_->take(owner, bytes.handle, nbytes, device_, allocator, resizable);
+    const at::Tensor& spare = spare_over(owner, bytes);
     return storages_.add({owner, spare.storage(), bytes.handle, bytes.offset, &spare});
   }
-  c10::Storage alias = alias_storage({bytes.handle, c10::kCPU}, nbytes, resizable);
+  c10::Storage alias =
+      alias_storage({bytes.handle, c10::kCPU}, bytes.offset + owner.nbytes(), owner.resizable());
   alias.set_data_ptr_noswap({bytes.handle, device_});
-  alias.unsafeGetStorageImpl()->set_allocator(allocator);
+  alias.unsafeGetStorageImpl()->set_allocator(allocator_to_grow(owner, bytes));
   return storages_.add({owner, std::move(alias), bytes.handle, bytes.offset});
 }
 
 void Loan::finish(Outcome outcome) {
+  const auto changed = [this](const PlainOperand& operand) { return was_changed(operand); };
+  if (std::any_of(plain_.begin(), plain_.end(), changed)) enter_plain_operands();
   if (engine_) keep_host_away();
+  if (has_entries()) settle(outcome);
+}
+
+[[gnu::noinline]] void Loan::settle(Outcome outcome) {
   for (LentStorage& lent : storages_) {
     if (lent.stage) lent.stage->write_back();
   }
@@ -157,19 +188,22 @@ void Loan::finish(Outcome outcome) {
   for (const LentTensor& lent : tensors_) {
     // torch sets a new shape before it finds the bytes for it. An owner whose alias could not grow
     // keeps its old shape, and stays safe to use.
-    if (outcome == Outcome::Threw && is_half_resized(lent.alias)) continue;
-    if (was_changed(lent)) become(lent.owner, take_back_alias(lent.alias, lent.owner.device()));
+    if (outcome == Outcome::Returned || !is_half_resized(lent.alias)) settle_tensor(lent);
   }
 }
 
 // See Note [Wait when the host touches].
-void Loan::keep_host_away() {
+[[gnu::noinline]] void Loan::keep_host_away() {
   bool safe = term_ != Term::Open;
   if (!safe) const queue::Launch users_kernels(*engine_);
+  const auto guard = [&](const c10::Storage& owner, bool written) {
+    if (!safe) return;
+    if (is_cow(owner)) queue::keep_cow(owner);
+    safe = guard_from_host(owner, written || term_ == Term::OtherKernel);
+  };
+  for (const PlainOperand& operand : plain_) guard(storage_of(*operand.owner), operand.written);
   for (const LentStorage& lent : storages_) {
-    if (lent.stage || !safe) continue;
-    if (is_cow(lent.owner)) queue::keep_cow(lent.owner);
-    safe = guard_from_host(lent.owner, lent.written || term_ == Term::OtherKernel);
+    if (!lent.stage) guard(lent.owner, lent.written);
   }
   if (!safe) queue::fence();
 }
@@ -190,24 +224,47 @@ void Loan::settle_storage(LentStorage& lent) {
   }
 }
 
-bool Loan::was_changed(const LentTensor& lent) {
-  if (!is_dense(lent.owner)) return lent.written && !lent.owner.is_nested();
-  const c10::TensorImpl& owner = *lent.owner.unsafeGetTensorImpl();
-  const c10::TensorImpl& alias = *lent.alias.unsafeGetTensorImpl();
-  if (!lent.written && owner.numel() == alias.numel()) return false;
-  const LentStorage& storage = storages_[lent.storage];
-  return storage.alias_key() != alias.storage().unsafeGetStorageImpl() ||
-         storage.owner_key() != owner.storage().unsafeGetStorageImpl() ||
-         !same_view(lent.owner, lent.alias, storage.offset);
+bool Loan::was_changed(const PlainOperand& operand) const {
+  const at::Tensor &owner = *operand.owner, &alias = *operand.alias;
+  const c10::StorageImpl* storage = storage_of(alias).unsafeGetStorageImpl();
+  return storage != spares_->given_to(alias).unsafeGetStorageImpl() ||
+         storage->data() != operand.bytes.handle ||
+         (operand.written ? !same_view(owner, alias, operand.bytes.offset)
+                          : owner.numel() != alias.numel());
 }
 
-at::Tensor Loan::take_back(at::Tensor result, c10::Device device) {
+void Loan::settle_tensor(const LentTensor& lent) {
+  const at::Tensor &owner = lent.owner, &alias = lent.alias;
+  if (!is_dense(owner)) {
+    if (!lent.written || owner.is_nested()) return;
+  } else if (!lent.written && owner.numel() == alias.numel()) {
+    return;
+  } else if (const LentStorage& storage = storages_[lent.storage];
+             storage.alias_key() == alias.storage().unsafeGetStorageImpl() &&
+             storage.owner_key() == owner.storage().unsafeGetStorageImpl()) {
+    if (same_view(owner, alias, storage.offset)) return;
+    if (storage.offset == 0 && same_elements(owner, alias)) {  // It was resized, as an `out` is.
+      return owner.unsafeGetTensorImpl()->set_sizes_and_strides(alias.sizes(), alias.strides(),
+                                                                alias.storage_offset());
+    }
+  }
+  become(owner, take_back_alias(alias, owner.device()));
+}
+
+[[gnu::flatten]] at::Tensor Loan::take_back(at::Tensor result, c10::Device device) {
   if (!result.defined()) return result;
-  if (const LentTensor* lent = tensors_.of_alias(result.unsafeGetTensorImpl())) return lent->owner;
+  const bool fresh = is_sole_holder(result);
+  if (!fresh) {
+    for (const PlainOperand& operand : plain_) {
+      if (operand.alias->is_same(result)) return *operand.owner;
+    }
+    enter_plain_operands();
+    if (const auto* lent = tensors_.of_alias(result.unsafeGetTensorImpl())) return lent->owner;
+  }
   if (device.is_cpu() || !has_plain_bytes(result) || result.device() != device_) return result;
-  if (!is_sole_holder(result)) return take_back_alias(result, device);
+  if (!fresh) return take_back_alias(result, device);
   if (engine_) {
-    c10::StorageImpl& storage = *result.storage().unsafeGetStorageImpl();
+    c10::StorageImpl& storage = *storage_of(result).unsafeGetStorageImpl();
     storage.set_data_ptr_noswap(
         take_back_bytes(*engine_, std::move(storage.mutable_data_ptr()), storage.nbytes(), device));
   }
@@ -215,15 +272,12 @@ at::Tensor Loan::take_back(at::Tensor result, c10::Device device) {
   return result;
 }
 
-at::Tensor Loan::take_back_alias(const at::Tensor& native, c10::Device device) {
+[[gnu::noinline]] at::Tensor Loan::take_back_alias(const at::Tensor& native, c10::Device device) {
   size_t offset = 0;
   at::Tensor result = alias_on(native, device, [&](const c10::Storage& bytes) {
     if (const LentStorage* lent = storages_.of_alias(bytes.unsafeGetStorageImpl())) {
       offset = lent->offset;
       return lent->owner.device() == device ? lent->owner : share_storage(lent->owner, device);
-    }
-    if (tensors_.size() == 0 && spares_) {  // Operands were lent bare, if at all.
-      if (auto* owner = spares_->owner_of(bytes, first_spare_)) return another_reference(owner);
     }
     c10::Storage owner = engine_         ? take_back_bytes(*engine_, bytes, device)
                          : is_cow(bytes) ? cow_copy(bytes, device)

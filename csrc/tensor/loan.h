@@ -7,11 +7,11 @@
 // shared bytes joins their reference count, by which torch recognises the other owners.
 #pragma once
 
-#include <ATen/core/IListRef.h>
 #include <ATen/core/Tensor.h>
 #include <c10/util/SmallVector.h>
 #include <c10/util/flat_hash_map.h>
 
+#include <span>
 #include <unordered_set>
 
 #include "tensor/spare_aliases.h"
@@ -72,6 +72,18 @@ struct LentTensor {
   const void* alias_key() const { return alias.unsafeGetTensorImpl(); }
 };
 
+// A dense operand that its engine reaches in place, and that shares written bytes with no other.
+// The loan's tables could tell a kernel nothing about it, so it enters them only if the kernel
+// changes its shape or returns a view.
+struct PlainOperand {
+  PlainOperand(const at::Tensor& owner, bool written) : owner(&owner), written(written) {}
+
+  const at::Tensor* owner;
+  bool written;
+  NativeBytes bytes = {};
+  const at::Tensor* alias = nullptr;
+};
+
 class Loan {
  public:
   enum class Term {
@@ -81,6 +93,10 @@ class Loan {
                   // their bytes and cannot grow on a GPU, and it may end on another thread.
   };
   enum class Outcome { Returned, Threw };
+  enum class Aliases {
+    Whole,
+    Bare,  // With no key above the engine's, no version counter and no need of a gradient.
+  };
 
   // A null `engine` is the cpu engine.
   Loan(Engine* engine, Term term);
@@ -96,11 +112,10 @@ class Loan {
   at::Tensor lend(at::Tensor owner, bool written);
   c10::Storage lend(const c10::Storage& owner);
 
-  // A short cut for torch's CPU kernels that change no shape and compare no operands. It takes
-  // plain dense tensors that outlive the loan, as many as has_spares() allows.
+  // Fills in each one's alias, for Term::TorchKernel. They must outlive the loan, be its only
+  // operands, and be no more than has_spares() allows.
+  void lend(std::span<PlainOperand> operands, Aliases kind);
   bool has_spares(size_t count) const { return spares_ && spares_->left() >= count; }
-  const at::Tensor& lend_bare(const at::Tensor& owner);
-  at::ITensorListRef lend_bare(const at::ITensorListRef& owners);
 
   // Call it once the kernel has returned or thrown, and before take_back(). It waits for a GPU if
   // the host could otherwise race it, and carries resizes, changes of stride or storage and staged
@@ -127,11 +142,17 @@ class Loan {
   LentStorage& lend_storage(const c10::Storage& owner, size_t itemsize);
   LentStorage& lend_to_cpu(const c10::Storage& owner);
   LentStorage& lend_to_gpu(const c10::Storage& owner, size_t itemsize);
-  LentStorage& borrow(const c10::Storage& owner, NativeBytes bytes, c10::Allocator* allocator,
-                      bool resizable);
+  LentStorage& borrow(const c10::Storage& owner, NativeBytes bytes);
+  const at::Tensor& spare_over(const c10::Storage& owner, NativeBytes bytes);
+  c10::Allocator* allocator_to_grow(const c10::Storage& owner, NativeBytes bytes) const;
+  void enter_plain_operands();
+  bool has_entries() const { return tensors_.size() + storages_.size() > 0; }
   void keep_host_away();
+  void settle(Outcome outcome);
+  void drop_aliases();
   void settle_storage(LentStorage& lent);
-  bool was_changed(const LentTensor& lent);
+  bool was_changed(const PlainOperand& operand) const;
+  void settle_tensor(const LentTensor& lent);
   at::Tensor take_back_alias(const at::Tensor& native, c10::Device device);
 
   Engine* const engine_;
@@ -139,6 +160,7 @@ class Loan {
   const Term term_;
   SpareAliases* const spares_;
   const size_t first_spare_;
+  std::span<PlainOperand> plain_;
   LoanTable<LentStorage> storages_;
   LoanTable<LentTensor> tensors_;
 };

@@ -21,6 +21,11 @@ inline bool is_dense(const at::Tensor& tensor) {
   return tensor.key_set().has_any(c10::DispatchKeySet(c10::DispatchKey::Dense));
 }
 
+// A dense tensor's storage, without a virtual call.
+inline const c10::Storage& storage_of(const at::Tensor& dense) {
+  return dense.unsafeGetTensorImpl()->unsafe_storage();
+}
+
 inline bool is_compressed(const at::Tensor& tensor) {
   return tensor.key_set().has_any(c10::DispatchKeySet(c10::DispatchKey::SparseCsr));
 }

@@ -3,6 +3,7 @@
 // stack.
 #pragma once
 
+#include "base/torch_internals.h"
 #include "tensor/alias.h"
 
 namespace unimem {
@@ -16,55 +17,53 @@ class SpareAliases {
 
   size_t taken() const { return taken_; }
   size_t left() const { return kMost - taken_; }
-  const at::Tensor* next() const { return aliases_.get() + taken_; }
 
-  // A tensor with a storage of its own, which points at `data` without owning it. `owner` must
-  // outlive the loan.
+  // A tensor with a storage of its own, which points at `data` without owning it. Those that are
+  // taken in a row lie in a row. `owner` must outlive the loan.
   const at::Tensor& take(const c10::Storage& owner, const void* data, size_t nbytes,
                          c10::Device device, c10::Allocator* allocator, bool resizable) {
     at::Tensor& alias = aliases_[taken_];
-    if (!alias.defined()) {
-      alias = at::detail::make_tensor<c10::TensorImpl>(
-          c10::TensorImpl::VIEW, alias_storage({nullptr, c10::kCPU}, 0, false),
-          c10::DispatchKeySet(c10::DispatchKey::CPU), caffe2::TypeMeta::Make<float>());
-    }
-    c10::StorageImpl& storage =
-        *alias.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
-    storage.set_data_ptr_noswap({const_cast<void*>(data), device});
+    Lent& lent = lent_[taken_];
+    if (!alias.defined()) make(alias, lent.alias);
+    c10::StorageImpl& storage = *lent.alias.unsafeGetStorageImpl();
+    internals::replace_address(storage, const_cast<void*>(data));
+    internals::pointer_of(storage).unsafe_set_device(device);
     storage.set_nbytes(nbytes);
     storage.set_allocator(allocator);
     storage.set_resizable(resizable);
-    lent_[taken_++] = {owner.unsafeGetStorageImpl(), &storage};
+    lent.owner = owner.unsafeGetStorageImpl();
+    ++taken_;
     return alias;
   }
 
-  // The owner for which `alias` was taken, from position `first` on. Null if there is none.
-  c10::StorageImpl* owner_of(const c10::Storage& alias, size_t first) const {
-    for (size_t i = first; i < taken_; ++i) {
-      if (lent_[i].alias == alias.unsafeGetStorageImpl()) return lent_[i].owner;
-    }
-    return nullptr;
+  // The storage that take() gave `alias`. A kernel may have given it another since.
+  const c10::Storage& given_to(const at::Tensor& alias) const {
+    return lent_[&alias - aliases_.get()].alias;
   }
 
   // Takes back all but the first `count`. One that was changed, or that somebody kept, is let go,
-  // and `orphaned` is told of its owner and its storage if that is still the one that it came with.
+  // and `orphaned` is told of its owner and of the storage that it came with.
   template <typename Orphaned>
   void give_back(size_t count, const Orphaned& orphaned) {
     while (taken_ > count) {
-      const auto [owner, storage] = lent_[--taken_];
+      Lent& lent = lent_[--taken_];
       at::Tensor& alias = aliases_[taken_];
       c10::TensorImpl& impl = *alias.unsafeGetTensorImpl();
-      const bool intact = impl.unsafe_storage().unsafeGetStorageImpl() == storage;
-      if (intact && alias.use_count() == 1 && alias.weak_use_count() == 1 &&
-          impl.unsafe_storage().use_count() == 1 && !storage->data_ptr().get_context()) {
+      const c10::StorageImpl* storage = lent.alias.unsafeGetStorageImpl();
+      if (impl.unsafe_storage().unsafeGetStorageImpl() == storage && alias.use_count() == 1 &&
+          alias.weak_use_count() == 1 && lent.alias.use_count() == 2 &&
+          !storage->data_ptr().get_context()) {
         if (impl.autograd_meta()) impl.set_autograd_meta(nullptr);
         // A factory swaps a result whose counter is shared for a new tensor, unknown to the tracer.
-        impl.set_version_counter(c10::VariableVersion::DISABLED);
+        if (impl.version_counter().enabled()) {
+          impl.set_version_counter(c10::VariableVersion::DISABLED);
+        }
         continue;
       }
-      const c10::Storage kept = intact ? impl.unsafe_storage() : c10::Storage();
+      const c10::Storage kept = std::move(lent.alias);
+      c10::StorageImpl* owner = lent.owner;
       alias.reset();
-      if (kept) orphaned(owner, kept);
+      orphaned(owner, kept);
     }
   }
 
@@ -73,8 +72,15 @@ class SpareAliases {
 
   struct Lent {
     c10::StorageImpl* owner;
-    c10::StorageImpl* alias;
+    c10::Storage alias;
   };
+
+  [[gnu::cold, gnu::noinline]] static void make(at::Tensor& alias, c10::Storage& storage) {
+    storage = alias_storage({nullptr, c10::kCPU}, 0, false);
+    alias = at::detail::make_tensor<c10::TensorImpl>(c10::TensorImpl::VIEW, c10::Storage(storage),
+                                                     c10::DispatchKeySet(c10::DispatchKey::CPU),
+                                                     caffe2::TypeMeta::Make<float>());
+  }
 
   const std::unique_ptr<at::Tensor[]> aliases_{new at::Tensor[kMost]};
   const std::unique_ptr<Lent[]> lent_{new Lent[kMost]};

@@ -124,8 +124,8 @@ c10::Allocator* refusing_allocator() {
   return allocator;
 }
 
-c10::DataPtr take_back_bytes(Engine& engine, c10::DataPtr native, size_t nbytes,
-                             c10::Device device) {
+[[gnu::noinline]] c10::DataPtr take_back_bytes(Engine& engine, c10::DataPtr native, size_t nbytes,
+                                               c10::Device device) {
   if (!native.get() || nbytes == 0) return {nullptr, device};
   if (void* block = pool_address(native)) {
     native.release_context();

@@ -52,6 +52,7 @@ READS = {
     "item": lambda u: torch.tensor([v.item() for v in u]),
     "tolist": lambda u: torch.tensor(u.tolist()),
     "cow": flags(transfer="cow")(lambda u: u.cpu().clone()),
+    "cpu engine": flags(engine="cpu")(lambda u: (u * 1).cpu().clone()),
     "lazy clone": lambda u: u._lazy_clone().mul_(1).cpu().clone(),
     "resize_": lambda u: u.resize_(3000)[:300].cpu().clone(),
     "sparse fallback": lambda u: u.to_sparse().to_dense().cpu().clone(),
@@ -267,6 +268,12 @@ def test_a_segment_that_the_cache_gives_up_outlives_its_kernels():
     sums = [torch.ones(size, device=U)[-8:].sum() for size in sizes]
     assert torch.unimem.memory_reserved() < 4 * sum(sizes)
     assert [total.item() for total in sums] == [8] * len(sizes)
+
+
+def test_a_segment_that_takes_the_place_of_a_released_one_is_mapped_anew():
+    for value in range(4):
+        torch.unimem.empty_cache()
+        assert (torch.full((6 << 20,), value, device=U)[-8:] + 1).tolist() == [value + 1] * 8
 
 
 def test_an_output_grows_in_order():

@@ -44,10 +44,9 @@ class MpsEngine final : public TorchGpuEngine {
     return mapper_.driver().shared_contents(const_cast<void*>(storage.data()));
   }
 
-  void launch(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-              torch::jit::Stack* stack) override {
+  void launch_unboxed(c10::function_ref<void()> call) override {
     const std::lock_guard lock(mutex_);
-    TorchGpuEngine::launch(op, keys, stack);
+    TorchGpuEngine::launch_unboxed(call);
   }
   void fence() override {
     const std::lock_guard lock(mutex_);

@@ -54,20 +54,26 @@ UNBOXED = {
     "mse_loss": "F.mse_loss(a, b)",
     "nll_loss": "F.nll_loss(a, i)",
     "add_": "o.add_(a)",
+    "mul_": "o.mul_(o)",
+    "add with out": "torch.add(a, b, out=o)",
+    "index_put_": "o.index_put_((i,), b)",
+    "index": "a[i]",
 }
 # These go through the boxed bridge.
 BOXED = {
     "arange": "torch.arange(16, device=device)",
-    "mul_": "o.mul_(o)",
-    "add with out": "torch.add(a, b, out=o)",
-    "index_put_": "o.index_put_((i,), b)",
     "var": "a.var(1)",
     "nonzero": "m.nonzero()",
-    "index": "a[i]",
     "flip": "a.flip(0)",
     "dot": "v.dot(v)",
     "batch_norm": "F.batch_norm(a, v, v)",
     "conv2d": "F.conv2d(p, p)",
+    "trace": "a.trace()",
+    "masked_select": "a.masked_select(m)",
+    "index_fill_": "o.index_fill_(0, i, 1)",
+    "cumsum with out": "torch.cumsum(a, 0, out=o)",
+    "avg_pool2d": "F.avg_pool2d(p, 2)",
+    "roll": "a.roll(1, 0)",
 }
 SAMPLE = UNBOXED | BOXED
 
