@@ -1,12 +1,13 @@
 // Unboxed kernels for the ops that small tensors meet most, where boxing would cost as much as the
 // op. They make a plain call with bare aliases, and hand any other call to the bridge.
 //
-// An op may be here if it ignores requires_grad, draws no random numbers, and returns only new
-// tensors or the one operand that it writes. torch's structured and pointwise ops are all like
-// that.
+// An op may be here if it ignores requires_grad, and returns only numbers, new tensors or the one
+// operand that it writes. torch's structured and pointwise ops, and their other overloads, are all
+// like that.
 #include <ATen/TracerMode.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/_index_put_impl_ops.h>
+#include <ATen/ops/_local_scalar_dense_ops.h>
 #include <ATen/ops/_softmax_backward_data_ops.h>
 #include <ATen/ops/_softmax_ops.h>
 #include <ATen/ops/abs_ops.h>
@@ -15,10 +16,16 @@
 #include <ATen/ops/addmm_ops.h>
 #include <ATen/ops/amax_ops.h>
 #include <ATen/ops/argmax_ops.h>
+#include <ATen/ops/avg_pool2d_ops.h>
 #include <ATen/ops/cat_ops.h>
 #include <ATen/ops/clamp_ops.h>
+#include <ATen/ops/complex_ops.h>
 #include <ATen/ops/copy_ops.h>
+#include <ATen/ops/count_nonzero_ops.h>
 #include <ATen/ops/cumsum_ops.h>
+#include <ATen/ops/div_ops.h>
+#include <ATen/ops/dot_ops.h>
+#include <ATen/ops/equal_ops.h>
 #include <ATen/ops/fill_ops.h>
 #include <ATen/ops/gather_ops.h>
 #include <ATen/ops/gelu_ops.h>
@@ -33,6 +40,7 @@
 #include <ATen/ops/mul_ops.h>
 #include <ATen/ops/native_layer_norm_ops.h>
 #include <ATen/ops/nll_loss_forward_ops.h>
+#include <ATen/ops/normal_ops.h>
 #include <ATen/ops/pow_ops.h>
 #include <ATen/ops/relu_ops.h>
 #include <ATen/ops/scatter_ops.h>
@@ -40,7 +48,9 @@
 #include <ATen/ops/sort_ops.h>
 #include <ATen/ops/sum_ops.h>
 #include <ATen/ops/topk_ops.h>
+#include <ATen/ops/trace_ops.h>
 #include <ATen/ops/tril_ops.h>
+#include <ATen/ops/uniform_ops.h>
 #include <ATen/ops/where_ops.h>
 #include <ATen/ops/zero_ops.h>
 
@@ -76,6 +86,9 @@ bool admit(PlainCall& call, const Indices& list) {
     if (index.isTensor() && !admit(call, index.toTensor())) return false;
   }
   return true;
+}
+bool admit(PlainCall&, const std::optional<at::Generator>& generator) {
+  return !generator;
 }
 bool admit(PlainCall&, const auto&) {
   return true;
@@ -115,6 +128,11 @@ at::Tensor& written_one(auto&... arguments) {
 at::Tensor taken_back(PlainCall& call, at::Tensor& result) {
   return call.take_back(std::move(result));
 }
+template <typename Number>
+  requires std::is_same_v<Number, bool> || std::is_same_v<Number, at::Scalar>
+Number taken_back(PlainCall&, Number& result) {
+  return result;
+}
 template <typename... Results>
 std::tuple<Results...> taken_back(PlainCall& call, std::tuple<Results...>& results) {
   return std::apply([&](Results&... each) { return std::tuple(taken_back(call, each)...); },
@@ -124,7 +142,11 @@ std::tuple<Results...> taken_back(PlainCall& call, std::tuple<Results...>& resul
 // What the kernels of every signature have in common.
 class UnboxedOp {
  public:
-  explicit UnboxedOp(const c10::OperatorHandle& op) : op_(op), name_(op.schema().name()) {}
+  explicit UnboxedOp(const c10::OperatorHandle& op)
+      : op_(op),
+        name_(op.schema().name()),
+        always_launches_(is_computation(op, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)) &&
+                         !op.hasTag(at::Tag::nondeterministic_seeded)) {}
 
   std::string_view name() const { return name_; }
 
@@ -132,7 +154,8 @@ class UnboxedOp {
   [[gnu::flatten]] bool can_make(PlainCall& call) const {
     if (at::tracer::impl::is_dispatch_enabled() || !call.choose_engine()) return false;
     const Engine* engine = call.engine();
-    return (!engine || (engine->takes_unboxed_calls() && has_kernel(*engine, op_))) &&
+    return (!engine ||
+            (always_launches_ && engine->takes_unboxed_calls() && has_kernel(*engine, op_))) &&
            call.reach_operands();
   }
 
@@ -167,6 +190,7 @@ class UnboxedOp {
  private:
   const c10::OperatorHandle op_;
   const std::string_view name_;
+  const bool always_launches_;  // Otherwise the bridge places it, on a GPU engine.
 };
 
 template <typename Signature>
@@ -188,7 +212,7 @@ class Unboxed<Result(Parameters...)> {
       return boxed(common_.long_way());
     }
     const audit::Span span(common_.name());
-    std::remove_reference_t<Result> result;
+    std::remove_reference_t<Result> result{};
     const std::exception_ptr refusal = common_.make(call, [&](c10::DispatchKeySet native) {
       const auto redispatch = [&](auto&&... aliases) {
         if constexpr (std::is_reference_v<Result>) {
@@ -215,10 +239,23 @@ class Unboxed<Result(Parameters...)> {
 };
 
 bool is_structured_or_pointwise(const c10::OperatorHandle& op) {
-  return op.schema().name().starts_with("aten::") &&
-         op.hasKernelForDispatchKey(c10::DispatchKey::CPU) &&
-         (op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutogradNonFunctional) ||
-          op.hasTag(at::Tag::pointwise));
+  return op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutogradNonFunctional) ||
+         op.hasTag(at::Tag::pointwise);
+}
+
+// The structured and pointwise ops, with every overload that has a CPU kernel.
+std::vector<c10::OperatorHandle> find_candidates() {
+  auto& dispatcher = c10::Dispatcher::singleton();
+  std::vector<c10::OperatorHandle> found;
+  std::unordered_set<std::string_view> names;
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    const auto op = name.name.starts_with("aten::") ? dispatcher.findSchema(name) : std::nullopt;
+    if (!op || !op->hasKernelForDispatchKey(c10::DispatchKey::CPU)) continue;
+    found.push_back(*op);
+    if (is_structured_or_pointwise(*op)) names.insert(op->schema().name());
+  }
+  std::erase_if(found, [&](const auto& op) { return !names.contains(op.schema().name()); });
+  return found;
 }
 
 // torch derives an op's C++ signature from just this much of its schema.
@@ -247,11 +284,7 @@ void register_with_its_like(const c10::OperatorHandle& model,
 template <typename... Ops>
 void register_with_their_like() {
   auto& dispatcher = c10::Dispatcher::singleton();
-  std::vector<c10::OperatorHandle> candidates;
-  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
-    const auto op = dispatcher.findSchema(name);
-    if (op && is_structured_or_pointwise(*op)) candidates.push_back(*op);
-  }
+  const std::vector<c10::OperatorHandle> candidates = find_candidates();
   (register_with_its_like<typename Ops::schema>(
        dispatcher.findSchemaOrThrow(Ops::name, Ops::overload_name), candidates),
    ...);
@@ -259,7 +292,7 @@ void register_with_their_like() {
 
 }  // namespace
 
-// These ops, and every structured or pointwise one that has the signature of one of them.
+// These ops, and every candidate that has the signature of one of them.
 void register_unboxed_ops() {
   using namespace at::_ops;
   register_with_their_like<
@@ -268,7 +301,9 @@ void register_unboxed_ops() {
       linalg_vector_norm, _softmax, tril, mse_loss, cat, index_select, gather, scatter_src,
       native_layer_norm, nll_loss_forward, max_pool2d_with_indices, relu_, zero_, fill__Scalar,
       mul__Tensor, add__Tensor, addcmul_, addmm_, masked_fill__Scalar, copy_, hardtanh_,
-      index_Tensor, _index_put_impl_, _softmax_backward_data, abs_out, mul_out, add_out>();
+      index_Tensor, _index_put_impl_, _softmax_backward_data, abs_out, mul_out, add_out, cumsum_out,
+      sum_IntList_out, tril_, clamp_, div_Tensor_mode, avg_pool2d, dot, trace, at::_ops::complex,
+      count_nonzero_dim_IntList, at::_ops::equal, _local_scalar_dense, normal_, uniform_>();
 }
 
 }  // namespace unimem

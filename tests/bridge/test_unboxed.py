@@ -110,8 +110,9 @@ def test_a_view_of_an_operand_outlives_the_call_and_shares_its_storage():
 
 
 def is_unboxed(op):
+    """torch infers a schema from an unboxed kernel, and none from a boxed one."""
     lines = torch._C._dispatch_dump(op).splitlines()
-    return any(line.startswith("PrivateUse1:") and "unboxed" in line for line in lines)
+    return any(line.startswith("PrivateUse1:") and "(none)" not in line for line in lines)
 
 
 class Overloads(TorchDispatchMode):
@@ -140,3 +141,11 @@ def test_a_tensor_that_is_written_twice_is_not_taken_for_one_that_the_host_wrote
     recwarn.clear()
     assert_same(u + 1, torch.full((4,), 2.0))
     assert not recwarn
+
+
+@pytest.mark.parametrize("device", [None, "cpu", U])
+def test_a_random_op_draws_from_the_generator_that_it_is_given(device):
+    torch.manual_seed(1 if device else 2)
+    generator = device and torch.Generator(device).manual_seed(2)
+    drawn = torch.empty(20, device=U).normal_(generator=generator)
+    assert_same(drawn, torch.empty(20).normal_(generator=torch.Generator().manual_seed(2)))

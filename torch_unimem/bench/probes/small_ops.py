@@ -58,6 +58,11 @@ UNBOXED = {
     "add with out": "torch.add(a, b, out=o)",
     "index_put_": "o.index_put_((i,), b)",
     "index": "a[i]",
+    "dot": "v.dot(v)",
+    "trace": "a.trace()",
+    "cumsum with out": "torch.cumsum(a, 0, out=o)",
+    "avg_pool2d": "F.avg_pool2d(p, 2)",
+    "equal": "torch.equal(a, b) or a",
 }
 # These go through the boxed bridge.
 BOXED = {
@@ -65,15 +70,16 @@ BOXED = {
     "var": "a.var(1)",
     "nonzero": "m.nonzero()",
     "flip": "a.flip(0)",
-    "dot": "v.dot(v)",
     "batch_norm": "F.batch_norm(a, v, v)",
     "conv2d": "F.conv2d(p, p)",
-    "trace": "a.trace()",
     "masked_select": "a.masked_select(m)",
     "index_fill_": "o.index_fill_(0, i, 1)",
-    "cumsum with out": "torch.cumsum(a, 0, out=o)",
-    "avg_pool2d": "F.avg_pool2d(p, 2)",
     "roll": "a.roll(1, 0)",
+    "cat with out": "torch.cat((a[:2], b[:2]), out=o)",
+    "take": "a.take(i)",
+    "aminmax": "a.aminmax()[0]",
+    "nan_to_num": "a.nan_to_num()",
+    "reflection pad": "F.pad(p, (1, 1, 1, 1), 'reflect')",
 }
 SAMPLE = UNBOXED | BOXED
 
