@@ -152,6 +152,9 @@ bool is_reachable_from_python(const Tensor& tensor) {
 
 // Autograd.
 
+// Before 2.14, native_group_norm's derivative makes its operands contiguous on other devices.
+constexpr bool kOnlyCpuGroupNormKeepsLayout = !UNIMEM_TORCH_AT_LEAST(2, 14);
+
 // Null unless autograd knows the tensor as a view.
 torch::autograd::DifferentiableViewMeta* view_meta_of(const at::TensorBase& tensor);
 

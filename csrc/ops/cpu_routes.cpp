@@ -6,6 +6,7 @@
 #include <ATen/ops/dropout_native.h>
 #include <ATen/ops/empty_like.h>
 #include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/jit/frontend/tracer.h>
 
 #include "base/audit.h"
@@ -38,6 +39,27 @@ at::Tensor share_with(const at::Tensor& tensor, c10::Device device) {
   }();
   torch::jit::tracer::setValueTrace(alias, value);
   return alias;
+}
+
+// Runs an op, autograd and all, on differentiable CPU views of its operands.
+void run_on_cpu_views(const c10::OperatorHandle& op, torch::jit::Stack* stack, c10::Device device,
+                      at::Tensor (*take_back)(const at::Tensor&, c10::Device)) {
+  const size_t base = stack->size() - op.schema().arguments().size();
+  audit::note_kernels(/*on_a_gpu=*/false);
+  for (size_t i = base; i < stack->size(); ++i) {
+    change_tensors((*stack)[i], [&](at::Tensor operand) {
+      return operand.is_privateuseone() ? share_with(operand, c10::kCPU) : operand;
+    });
+  }
+  {
+    const ResultScope results(device);
+    const HostAutocast autocast;
+    op.callBoxed(stack);
+  }
+  for (size_t i = base; i < stack->size(); ++i) {
+    change_tensors((*stack)[i],
+                   [&](const at::Tensor& result) { return take_back(result, device); });
+  }
 }
 
 // Other devices get native_dropout, which rounds differently.
@@ -116,7 +138,6 @@ bool try_rnn_with_overrides(const c10::OperatorHandle& op, torch::jit::Stack* st
   return true;
 }
 
-// On the cpu engine, runs a whole composite on differentiable CPU views of its operands.
 void run_rnn(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const size_t base = stack->size() - op.schema().arguments().size();
   const Arguments arguments(stack->data() + base, stack->size() - base);
@@ -139,21 +160,47 @@ void run_rnn(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
   const audit::Span span(op.schema().name());
   if (engine) audit::note_fallback(op.schema().name(), "the engine has no cell for this call");
-  audit::note_kernels(/*on_a_gpu=*/false);
-  for (size_t i = base; i < stack->size(); ++i) {
-    change_tensors((*stack)[i], [&](at::Tensor operand) {
-      return operand.is_privateuseone() ? share_with(operand, c10::kCPU) : operand;
+  run_on_cpu_views(op, stack, *device, &share_with);
+}
+
+bool would_leave_channels_last(Arguments arguments) {
+  const at::Tensor& input = arguments[0].toTensor();
+  if (!on_unimem(input) || !at::GradMode::is_enabled() || queue::active_engine() ||
+      torch::jit::tracer::isTracing()) {
+    return false;
+  }
+  bool plain = true, backward = false;
+  for (const c10::IValue& argument : arguments) {
+    visit_tensors(argument, [&](const at::Tensor& operand) {
+      plain = plain && is_dense(operand) && can_retag(operand) &&
+              !torch::autograd::isFwGradDefined(operand) && operand.device() == input.device();
+      backward |= operand.requires_grad();
     });
   }
-  {
-    const ResultScope results(*device);
-    const HostAutocast autocast;
-    op.callBoxed(stack);
+  return plain && backward && input.suggest_memory_format() != at::MemoryFormat::Contiguous &&
+         !is_any_overridden({"aten::native_group_norm", "aten::native_group_norm_backward"});
+}
+
+// Not as a view: the backward of an activation in place would have to replay that.
+at::Tensor take_over_result(const at::Tensor& result, c10::Device device) {
+  at::Tensor taken = retag(result.detach(), device);
+  if (result.requires_grad()) internals::record_as_copy(result, taken);
+  return taken;
+}
+
+// Its derivative copies channels-last operands for a kernel that rounds differently.
+void run_group_norm(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const Arguments arguments = torch::jit::last(*stack, op.schema().arguments().size());
+  if (!would_leave_channels_last(arguments)) {
+    return op.callBoxedForDispatchKey(c10::DispatchKey::Autograd, *stack);
   }
-  for (size_t i = base; i < stack->size(); ++i) {
-    change_tensors((*stack)[i],
-                   [&](const at::Tensor& result) { return share_with(result, *device); });
+  for (const c10::IValue& argument : arguments) {
+    visit_tensors(argument, [&](const at::Tensor& operand) {
+      warn_of_host_write(op.schema().name(), operand);
+    });
   }
+  const audit::Span span(op.schema().name());
+  run_on_cpu_views(op, stack, arguments[0].toTensor().device(), &take_over_result);
 }
 
 // Checking a coalesced tensor's invariants calls this past the dispatcher.
@@ -167,6 +214,10 @@ at::Tensor flatten_indices(const at::Tensor& indices, at::IntArrayRef sizes) {
 void register_cpu_routes() {
   internals::set_flatten_indices(&flatten_indices);
   internals::set_attention_choice(&choose_attention);
+  if (internals::kOnlyCpuGroupNormKeepsLayout) {
+    kernels_for("aten", c10::DispatchKey::AutogradPrivateUse1)
+        .impl("native_group_norm", torch::CppFunction::makeFromBoxedFunction<&run_group_norm>());
+  }
 
   // Inference mode skips the autograd key, so each route is registered under both.
   for (auto key : {c10::DispatchKey::AutogradPrivateUse1, c10::DispatchKey::PrivateUse1}) {

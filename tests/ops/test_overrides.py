@@ -67,3 +67,13 @@ def test_an_op_with_a_route_of_ours_calls_the_users_kernel():
         assert_same(nn.GRU(3, 3).to(U)(x)[0], data(2, 2, 3) + 1)
     with overriding("convolution_overrideable", lambda x, *_: x + 2):
         assert_same(nn.Conv2d(2, 2, 1).to(U)(x), data(2, 2, 3) + 2)
+
+
+def test_a_channels_last_group_norm_calls_the_users_backward():
+    def sevens(gradient, *_):
+        return torch.full_like(gradient, 7), None, None
+
+    x = data(2, 8, 4, 5).contiguous(memory_format=torch.channels_last).to(U).requires_grad_()
+    with overriding("native_group_norm_backward", sevens):
+        nn.functional.group_norm(x, 4).sum().backward()
+    assert x.grad.unique().tolist() == [7]

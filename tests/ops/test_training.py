@@ -9,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.profiler import ProfilerActivity, profile
 
-from torch_unimem import audit
+from torch_unimem import audit, flags
 
 
 def assert_matches_cpu(compute):
@@ -85,6 +85,36 @@ def test_batch_norm_with_and_without_its_optional_arguments(affine):
         return [*outputs, x.grad, norm.running_mean, norm.running_var]
 
     assert_matches_cpu(compute)
+
+
+@pytest.mark.parametrize("transfer", ["share", "cow"])
+@pytest.mark.parametrize("affine", [False, True])
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.channels_last_3d], ids=str)
+def test_group_norm_keeps_channels_last_in_backward(layout, affine, transfer):
+    shape = (2, 8, 4, 5) if layout == torch.channels_last else (2, 8, 3, 4, 5)
+
+    def compute(device):
+        norm = nn.GroupNorm(4, 8, affine=affine).to(device)
+        x = data(*shape).contiguous(memory_format=layout).to(device).requires_grad_()
+        with audit(forbid_copies=True):
+            output = F.silu(norm(x), inplace=True)
+            gradients = torch.autograd.grad(output.square().sum(), [x, *norm.parameters()])
+        assert gradients[0].is_contiguous(memory_format=layout)
+        return [output, *gradients]
+
+    with flags(transfer=transfer):
+        assert_matches_cpu(compute)
+
+
+def test_a_channels_last_group_norm_has_every_derivative():
+    x = data(1, 4, 2, 3).double().contiguous(memory_format=torch.channels_last)
+    operands = [t.to(U).requires_grad_() for t in (x, data(4, seed=1).double())]
+
+    def norm(x, weight):
+        return F.group_norm(x, 2, weight)
+
+    assert torch.autograd.gradcheck(norm, operands)
+    assert torch.autograd.gradgradcheck(norm, operands)
 
 
 def test_composites_that_are_cpu_kernels_in_disguise():
