@@ -203,6 +203,20 @@ void run_group_norm(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   run_on_cpu_views(op, stack, arguments[0].toTensor().device(), &take_over_result);
 }
 
+// torch checks a tensor of quantiles only on the CPU. Elsewhere a negative one can give a value.
+// On a GPU engine the check would cost a wait, which the stock device does not pay.
+void run_quantile(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  if (try_override(op, stack)) return;
+  const at::Tensor q = torch::jit::peek(*stack, 1, op.schema().arguments().size()).toTensor();
+  if (on_unimem(q) && is_dense(q) && q.is_floating_point() && can_retag(q) &&
+      !queue::active_engine() && !torch::jit::tracer::isTracing()) {
+    const at::Tensor values = retag(q.detach(), c10::kCPU);
+    TORCH_CHECK(values.ge(0).logical_and_(values.le(1)).all().item<bool>(),
+                "quantile() q values must be in the range [0, 1]");
+  }
+  op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
+}
+
 // Checking a coalesced tensor's invariants calls this past the dispatcher.
 at::Tensor flatten_indices(const at::Tensor& indices, at::IntArrayRef sizes) {
   const ResultScope results(indices.device());
@@ -223,6 +237,9 @@ void register_cpu_routes() {
   for (auto key : {c10::DispatchKey::AutogradPrivateUse1, c10::DispatchKey::PrivateUse1}) {
     auto& kernels = kernels_for("aten", key);
     kernels.impl("dropout", TORCH_FN(dropout));
+    for (const char* name : {"quantile", "quantile.out", "nanquantile", "nanquantile.out"}) {
+      kernels.impl(name, torch::CppFunction::makeFromBoxedFunction<&run_quantile>());
+    }
     // On a device these call fused cells that have no CPU kernel, skip oneDNN's LSTM, and multiply
     // their input one step at a time.
     for (const char* name :

@@ -58,8 +58,9 @@ void register_special_bridges() {
   // Composites that run below autograd and choose their kernel by the device, or call a CPU kernel
   // without going through the dispatcher.
   for (const char* name :
-       {"conj_physical_", "mode.values", "mkldnn_convolution", "_nnpack_spatial_convolution",
-        "_grid_sampler_2d_cpu_fallback", "_grid_sampler_2d_cpu_fallback_backward"}) {
+       {"conj_physical_", "ldexp.Tensor", "ldexp.out", "ldexp_", "mode.values",
+        "mkldnn_convolution", "_nnpack_spatial_convolution", "_grid_sampler_2d_cpu_fallback",
+        "_grid_sampler_2d_cpu_fallback_backward"}) {
     kernels_for("aten", DispatchKey::PrivateUse1).impl(name, boxed<&bridge>());
   }
   for (const char* name : {"convolution", "_convolution", "convolution_backward"}) {

@@ -116,6 +116,15 @@ def test_a_kernel_of_the_gpus_own(kernel):
     check(*CASES[kernel], kernel)
 
 
+def test_ldexp_is_one_kernel_that_does_not_overflow():
+    x, n = torch.tensor([2.0**-100, 1.5]), torch.tensor([150, 3])
+    operands = x.to(U, copy=True), n.to(U, copy=True)
+    with audit() as report:
+        result = torch.ldexp(*operands)
+    assert (report.launches, report.fallbacks) == (1, {})
+    assert_close(result, torch.tensor([2.0**50, 12]))
+
+
 def test_half_softmax_widens_in_its_kernel():
     check(lambda x: x.softmax(1, torch.float32), [data(3, 8, dtype=torch.half)], "_softmax", 1e-2)
     with Ops() as ops:

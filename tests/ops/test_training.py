@@ -132,6 +132,39 @@ def test_composites_that_are_cpu_kernels_in_disguise():
     assert_matches_cpu(compute)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_ldexp_takes_exponents_whose_powers_of_two_do_not_fit(dtype):
+    def compute(device):
+        x = torch.tensor([1e-30, 1.5, 3e30], dtype=dtype, device=device)
+        n = torch.tensor([150, 3, -160], device=device)
+        return [x.ldexp(n), torch.ldexp(x, n, out=x.new_empty(0)), x.clone().ldexp_(n)]
+
+    assert_matches_cpu(compute)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("quantile", [torch.quantile, torch.nanquantile])
+@pytest.mark.parametrize("q", [-0.1, 1.1, torch.nan])
+def test_a_quantile_out_of_range_is_refused(q, quantile, mode):
+    x, q = data(5).to(U), torch.tensor([0.5, q], device=U)
+    for options in ({}, {"out": x.new_empty(0)}):
+        with mode(), pytest.raises(RuntimeError, match="must be in the range"):
+            quantile(x, q, **options)
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_quantiles_under_vmap_and_compile(mode):
+    def compute(device):
+        x, q = data(3, 5).to(device), torch.tensor([0.2, 0.9], device=device)
+        torch.compiler.reset()
+        compiled = torch.compile(lambda x, q: x.quantile(q), backend="aot_eager", fullgraph=True)
+        with mode():
+            return [func.vmap(lambda row: row.quantile(q))(x), compiled(x, q)]
+
+    assert_matches_cpu(compute)
+
+
 def test_conjugate_views_in_products():
     def compute(device):
         z = torch.complex(data(2, 3, 3), data(2, 3, 3, seed=1)).to(device)

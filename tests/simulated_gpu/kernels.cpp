@@ -294,6 +294,9 @@ extern "C" void simulated_gpu_replace_kernels() {
     kernels.impl(c10::toString(name).c_str(), twin ? CppFunction::makeFromBoxedFunction<&simulate>()
                                                    : CppFunction::makeFromBoxedFunction<&refuse>());
   }
-  kernels.impl("convolution", CppFunction::makeFromBoxedFunction<&simulate>());
+  // These composites launch past the dispatcher.
+  for (const char* name : {"convolution", "ldexp.Tensor", "ldexp.out", "ldexp_"}) {
+    kernels.impl(name, CppFunction::makeFromBoxedFunction<&simulate>());
+  }
   kernels.impl("copy_", CppFunction::makeFromBoxedFunction<&copy>());
 }
