@@ -155,14 +155,14 @@ def test_a_quantile_out_of_range_is_refused(q, quantile, mode):
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 def test_quantiles_under_vmap_and_compile(mode):
-    def compute(device):
-        x, q = data(3, 5).to(device), torch.tensor([0.2, 0.9], device=device)
-        torch.compiler.reset()
-        compiled = torch.compile(lambda x, q: x.quantile(q), backend="aot_eager", fullgraph=True)
-        with mode():
-            return [func.vmap(lambda row: row.quantile(q))(x), compiled(x, q)]
+    def quantiles(x):
+        return x.quantile(x.new_tensor([0.2, 0.9]))
 
-    assert_matches_cpu(compute)
+    torch.compiler.reset()
+    compiled = torch.compile(quantiles, backend="aot_eager", fullgraph=True)
+    with mode():
+        assert_same(compiled(data(3, 5).to(U)), quantiles(data(3, 5)))
+        assert_matches_cpu(lambda device: [func.vmap(quantiles)(data(3, 5).to(device))])
 
 
 def test_conjugate_views_in_products():
