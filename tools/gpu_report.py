@@ -52,6 +52,12 @@ class Machine:
         report = self.command("conformance", "--sample", str(sample), "--timeout", "120", *DTYPES)
         return report | {"ok": report["ok"] and report["engine_ops"]["launches"] > sample}
 
+    def bench_without_values(self) -> Report:
+        """Run the gpu suite where kernels compute nothing, so that no value is there to compare."""
+        report = self.command("bench", "gpu", "--quick")
+        suite = report.get("suites", {}).get("gpu")
+        return report | {"ok": bool(suite and suite["steps"] and not suite["notes"])}
+
 
 def on_hardware(engine: str) -> dict[str, Any]:
     """Return the steps for a real GPU. Only CUDA has the tests of its routes and counts."""
@@ -83,7 +89,7 @@ def simulated(quick: bool) -> dict[str, Any]:
             "counts, coherent": lambda: Machine("counting", "coherent").tests(COUNTS),
             "conformance, coherent": lambda: coherent.conformance(1500),
             "bench transfer": lambda: registered.command("bench", "transfer", "--quick"),
-            "bench gpu": lambda: counting.command("bench", "gpu", "--quick"),
+            "bench gpu": counting.bench_without_values,
         }
     )
 

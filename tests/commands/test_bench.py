@@ -1,14 +1,16 @@
+import contextlib
 import copy
 import json
 import shlex
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import psutil
 import pytest
 from helpers import ROOT, run
 
-from torch_unimem.bench import contest
+from torch_unimem.bench import contest, gpu
 from torch_unimem.bench.probes.networks import Gpt, resnet
 from torch_unimem.bench.processes import RowFailed
 from torch_unimem.bench.transfer import SIZES, sizes_that_fit, verdicts
@@ -221,3 +223,23 @@ def test_ctrl_c_keeps_the_finished_rows_and_leaves_no_child(tmp_path):
     assert "| 4 KiB | host copy |" in done.stdout
     assert "Interrupted" in done.stdout
     assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))
+
+
+@pytest.mark.parametrize(("ours", "status"), [(1.001, 0), (1.5, 1), (float("nan"), 1)])
+def test_a_step_with_other_values_fails_the_gpu_suite(ours, status, monkeypatch, capsys):
+    counts = ["peak_host_bytes", "peak_device_bytes", "waits", "copied_bytes", "ops_on_the_cpu"]
+
+    def process(backend, environment=None):
+        answers = {
+            "start_stepping": [ours if backend else 1.0],
+            "time_step": [1e-3, 2e-3],
+            "summarize_step": dict.fromkeys(counts, 1),
+        }
+        return contextlib.nullcontext(SimpleNamespace(ask=lambda name, *_: answers[name]))
+
+    monkeypatch.setattr(gpu, "measuring_process", process)
+    monkeypatch.setattr(gpu, "choice", SimpleNamespace(resolve=lambda: "cuda"))
+    assert main(["bench", "gpu", "--quick"]) == status
+    shown = capsys.readouterr().out
+    assert "One warm step on unimem" in shown
+    assert ("gave other values than the stock device" in shown) == bool(status)

@@ -43,6 +43,8 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         for name in progress.track(STEPS, description="gpu"):
             with row(result, name, ours=True):
                 result["steps"]["tiny " * options.quick + name] = _compare(name, gpu, options.quick)
+    if not all(step["same_values"] for step in result["steps"].values()):
+        result["ok"] = False
     result["seconds"] = {
         name: {path: step[path]["seconds"] for path in (gpu, UNIMEM)}
         for name, step in result["steps"].items()
