@@ -153,6 +153,7 @@ ON_A_GPU_ENGINE = """
     config.post_grad_custom_post_pass = lambda _: launchers.append(config.use_static_cuda_launcher)
     step = torch.compile(lambda x: x.sin() * 2, mode="reduce-overhead")
     with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
         sums = [step(torch.full((n,), 0.5, device="unimem")).sum().item() for n in (4, 4, 8)]
     said = [str(warning.message) for warning in seen if "CUDA graphs" in str(warning.message)]
     print(json.dumps([sums, len(said), launchers[0], config.use_static_cuda_launcher]))

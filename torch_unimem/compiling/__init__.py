@@ -4,6 +4,7 @@ The compiled graph is then one more kernel to lend to. It gets native aliases of
 outputs are retagged, so it runs exactly the code that it would on that device.
 """
 
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -60,6 +61,12 @@ def uncompiled_if_overridden(graph: torch.fx.GraphModule, inputs: Sequence[Any])
     return graph.forward
 
 
+@functools.cache
+def _warn_of_no_cuda_graphs() -> None:
+    """Python would repeat it: compiling changes the filters, which forgets what has been shown."""
+    warnings.warn(NO_CUDA_GRAPHS, stacklevel=1)
+
+
 def _mutated_afterwards(inputs: Sequence[Any], is_backward: bool) -> set[int]:
     """Return the inputs that AOTAutograd writes once the graph has run."""
     context = tracing_context()
@@ -106,7 +113,7 @@ def compile_graph(
     outputs = [getattr(node, "meta", {}).get("val") for node in graph.graph.output_node().args[0]]  # type: ignore[union-attr]
     returned = _viewed_by_outputs(graph.graph, outputs)
     if engine and options.get("cudagraphs"):
-        warnings.warn(NO_CUDA_GRAPHS, stacklevel=1)
+        _warn_of_no_cuda_graphs()
         options["cudagraphs"].value = False
     native_inputs = retarget(graph, inputs, engine.device if engine else torch.device("cpu"))
     # On Intel's GPUs, Inductor's own launcher refuses host memory. Triton's takes it.
