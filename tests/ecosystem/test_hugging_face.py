@@ -134,8 +134,9 @@ def test_trainer_matches_the_cpu_and_resumes_exactly(tmp_path):
     assert whole == resumed == [U, run_script(script(True), backend=False)[0][1]]
 
 
-def test_accelerate():
-    ours, theirs = run_script("""
+@pytest.mark.parametrize(("told", "device"), [({"ACCELERATE_TORCH_DEVICE": U}, U), ({}, "cpu")])
+def test_accelerate_takes_the_cpu_engine_only_when_told(told, device):
+    script = """
         from accelerate import Accelerator
         def train(prepare):
             torch.manual_seed(0)
@@ -147,5 +148,6 @@ def test_accelerate():
                 optimizer.step()
             return [batch.device.type, model.weight.device.type, model.weight.tolist()]
         print(json.dumps([train(Accelerator().prepare), train(lambda *parts: parts)]))
-    """)
-    assert ours == [U, U, theirs[2]]
+    """
+    ours, theirs = run_script(script, told)
+    assert ours == [device, device, theirs[2]]
