@@ -49,11 +49,15 @@ def library(name, sources, flags=()):
     return path
 
 
+def preloading(double):
+    """Return the variable that puts this double in front of a process's libraries."""
+    preload = library(double, [DOUBLES / f"{double}.cpp"], ["-ldl"])
+    return {"LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {preload}".strip()}
+
+
 def other_machine(folder, files):
     """Return the variables under which the extension reads these files of /proc and /sys."""
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
-    preload = library("other-machine", [DOUBLES / "other_machine.cpp"], ["-ldl"])
-    earlier = os.environ.get("LD_PRELOAD", "")
-    return {"LD_PRELOAD": f"{earlier} {preload}".strip(), "OTHER_MACHINE": str(folder)}
+    return preloading("other_machine") | {"OTHER_MACHINE": str(folder)}

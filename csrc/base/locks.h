@@ -5,6 +5,10 @@
 
 namespace unimem {
 
+// Note [Statics are made before any fork]
+// A child that is forked while another thread makes a local static waits for that static forever.
+// So whatever the cpu engine needs is made at import, or under one of these locks.
+
 // In locking order: a thread that holds one may only take a later one.
 enum class Lock { Ownership, Pool, Engine, Queue, CowRecords, Families, History, Audit, Count };
 

@@ -29,6 +29,10 @@ struct DifferentiableViewMeta;
 
 namespace unimem::internals {
 
+// Each translation unit has its own copy of this table, which every dispatch reads.
+// See Note [Statics are made before any fork].
+[[maybe_unused]] static const auto& dispatch_table_offsets = c10::offsetsAndMasks();
+
 // Storages.
 
 // The storage's pointer, with no hook run and no copy made.

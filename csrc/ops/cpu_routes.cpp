@@ -62,12 +62,14 @@ void run_on_cpu_views(const c10::OperatorHandle& op, torch::jit::Stack* stack, c
   }
 }
 
+const c10::OperatorHandle kDropout =
+    c10::Dispatcher::singleton().findSchemaOrThrow("aten::dropout", "");
+
 // Other devices get native_dropout, which rounds differently.
 at::Tensor dropout(const at::Tensor& input, double p, bool train) {
-  static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("aten::dropout", "");
-  if (is_overridden(op)) {
+  if (is_overridden(kDropout)) {
     torch::jit::Stack stack{input, p, train};
-    return try_override(op, &stack), stack[0].toTensor();
+    return try_override(kDropout, &stack), stack[0].toTensor();
   }
   if (!train || !(p > 0 && p < 1) || input.sym_numel() == 0 ||
       (queue::active_engine() && flags::random == Random::Engine)) {

@@ -154,6 +154,7 @@ c10::DataPtr allocate_to_fill(c10::Allocator& allocator, size_t nbytes) {
 }
 
 void register_allocators() {
+  device_allocator(0);  // See Note [Statics are made before any fork].
   c10::SetAllocator(kUnimem, new DeviceAllocator(/*index=*/-1));
   c10::SetCPUAllocator(host_allocator());
   at::setHostAllocator(kUnimem, static_cast<PinnedAllocator*>(pinned_allocator()));

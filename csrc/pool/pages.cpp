@@ -18,15 +18,15 @@ namespace {
 constexpr int kAccess = PROT_READ | PROT_WRITE;
 constexpr int kAnonymous = MAP_PRIVATE | MAP_ANONYMOUS;
 
-size_t transparent_page_size() {
-  static const size_t size = [] {
-    size_t bytes = 0;
-    std::ifstream("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size") >> bytes;
-    // Kernels with 64 KiB base pages report 512 MiB, too coarse a unit to cache by.
-    return bytes == 0 ? 2 * kMiB : std::min(bytes, 32 * kMiB);
-  }();
-  return size;
-}
+// See Note [Statics are made before any fork].
+const auto kBasePageSize = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+const size_t kPhysicalMemory = static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * kBasePageSize;
+const size_t kTransparentPageSize = [] {
+  size_t bytes = 0;
+  std::ifstream("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size") >> bytes;
+  // Kernels with 64 KiB base pages report 512 MiB, too coarse a unit to cache by.
+  return bytes == 0 ? 2 * kMiB : std::min(bytes, 32 * kMiB);
+}();
 
 // mmap promises only base-page alignment, so map too much and trim both ends.
 char* map_aligned(size_t size, size_t alignment) {
@@ -69,18 +69,16 @@ char* map_hugetlb(size_t size, size_t page, int node) {
 }  // namespace
 
 size_t base_page_size() {
-  static const auto size = static_cast<size_t>(sysconf(_SC_PAGESIZE));
-  return size;
+  return kBasePageSize;
 }
 
 size_t physical_memory() {
-  static const size_t size = static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * base_page_size();
-  return size;
+  return kPhysicalMemory;
 }
 
 size_t granule_of(PageKind kind) {
   if (is_hugetlb(kind)) return kind == PageKind::Huge2M ? 2 * kMiB : kGiB;
-  return kind == PageKind::Normal ? 64 * kKiB : transparent_page_size();
+  return kind == PageKind::Normal ? 64 * kKiB : kTransparentPageSize;
 }
 
 char* map_pages(size_t size, PageKind kind, [[maybe_unused]] int node) {

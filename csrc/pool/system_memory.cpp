@@ -70,14 +70,17 @@ void apply_nodes(const std::vector<int>& nodes, SystemMemory& memory) {
   if (total > 0) memory = {std::min(memory.available, available), std::min(memory.total, total)};
 }
 
+#ifdef __APPLE__
+const mach_port_t kHost = mach_host_self();
+#endif
+
 SystemMemory machine_memory() {
   SystemMemory memory{physical_memory(), physical_memory()};
 #ifdef __APPLE__
   // macOS compresses and swaps whatever is not wired.
-  static const mach_port_t host = mach_host_self();
   vm_statistics64_data_t pages;
   mach_msg_type_number_t count = HOST_VM_INFO64_COUNT;
-  if (host_statistics64(host, HOST_VM_INFO64, reinterpret_cast<host_info64_t>(&pages), &count) ==
+  if (host_statistics64(kHost, HOST_VM_INFO64, reinterpret_cast<host_info64_t>(&pages), &count) ==
       KERN_SUCCESS) {
     memory.available -= std::min(memory.available, pages.wire_count * base_page_size());
   }

@@ -18,15 +18,14 @@ using torch::autograd::edge_list;
 using torch::autograd::InputMetadata;
 using torch::autograd::variable_list;
 
-torch::autograd::Engine* torchs_engine = nullptr;
+// Set at import. See Note [Statics are made before any fork].
+torch::autograd::Engine *torchs_engine = nullptr, *forwarding_engine = nullptr;
+std::optional<c10::DeviceType> native_gpu;
 
 // Not at import: on a GPU machine this starts threads, which rule out a later fork.
 void start_without_device_thread() {
-  [[maybe_unused]] static const bool once = [] {
-    const HideDevices hidden;
-    torchs_engine->initialize_device_threads_pool();
-    return true;
-  }();
+  const HideDevices hidden;
+  torchs_engine->initialize_device_threads_pool();  // Only the first call does anything.
 }
 
 // Every input of every node, as an edge.
@@ -92,19 +91,18 @@ class ForwardingEngine<variable_list (torch::autograd::Engine::*)(const edge_lis
 
 BackwardPass::BackwardPass(const edge_list& roots, const std::vector<at::Tensor>& gradients)
     : multithreading_(c10::AutogradState::get_tls_state().get_multithreading_enabled()) {
-  static const std::vector<c10::DeviceType> gpus = built_gpus();
   start_without_device_thread();
-  if (!gpus.empty()) {
+  if (native_gpu) {
     const edge_list inputs = inputs_below(roots);
     bool ours = false, native = false;
     const auto note = [&](c10::Device device) {
       ours |= device.type() == kUnimem;
-      native |= device.type() == gpus[0] || RelabelledGpu::behind(device);
+      native |= device.type() == *native_gpu || RelabelledGpu::behind(device);
     };
     for (const auto& input : inputs) note(metadata_of(input).device());
     for (const at::Tensor& gradient : gradients) note(gradient.device());
     view_.emplace(ours || (!native && slot::is_ours()));
-    if (native && slot::is_ours()) relabel(inputs, gpus[0]);
+    if (native && slot::is_ours()) relabel(inputs, *native_gpu);
   }
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
 }
@@ -154,10 +152,10 @@ BackwardPass::~BackwardPass() {
 
 void register_autograd_engine() {
   torchs_engine = &torch::autograd::Engine::get_default_engine();
-  torch::autograd::set_default_engine_stub([]() -> torch::autograd::Engine& {
-    static auto* const engine = new ForwardingEngine<>();
-    return *engine;
-  });
+  forwarding_engine = new ForwardingEngine<>();
+  if (const auto gpus = built_gpus(); !gpus.empty()) native_gpu = gpus[0];
+  torch::autograd::set_default_engine_stub(
+      []() -> torch::autograd::Engine& { return *forwarding_engine; });
 }
 
 }  // namespace unimem

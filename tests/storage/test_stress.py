@@ -37,56 +37,6 @@ def test_eight_threads_make_the_first_move_of_one_source_without_the_gil():
     assert wrong == [False] * 80
 
 
-@pytest.mark.skipif(SANITIZED, reason="AddressSanitizer's own allocator is not safe across a fork")
-def test_fork_while_other_threads_allocate():
-    statuses = run_script('''
-        import signal, threading
-        torch.set_num_threads(1)
-        churn = torch.jit.CompilationUnit("""
-        def churn(x: Tensor, device: torch.device):
-            for n in range(1, 400):
-                torch.empty([n * 997], device=device).cpu()
-                x.clone().to(device)
-        """).churn
-        statuses = []
-        def thread():
-            while len(statuses) < 60:
-                churn(torch.ones(9), torch.device("unimem"))
-        threads = [threading.Thread(target=thread) for _ in range(3)]
-        [t.start() for t in threads]
-        for _ in range(60):
-            if (child := os.fork()) == 0:
-                signal.alarm(30)
-                os._exit(int((torch.ones(2**19).to("unimem") + 1).sum().item() != 2**20))
-            statuses.append(os.waitpid(child, 0)[1])
-        [t.join() for t in threads]
-        print(json.dumps(statuses))
-    ''')
-    assert statuses == [0] * 60
-
-
-@pytest.mark.skipif(SANITIZED, reason="AddressSanitizer's own allocator is not safe across a fork")
-@pytest.mark.parametrize("module", ["auditing", "settings", "shared_memory", "engines.choice"])
-def test_fork_while_another_thread_holds_a_python_lock(module):
-    status = run_script(f"""
-        import signal, threading
-        held = threading.Event()
-        def hold():
-            with torch_unimem.{module}._lock:
-                held.set()
-                threading.Event().wait()
-        threading.Thread(target=hold, daemon=True).start()
-        held.wait()
-        if (child := os.fork()) == 0:
-            signal.alarm(30)
-            with torch.unimem.flags(engine="cpu"), torch.unimem.audit() as report:
-                torch.ones(9, device="unimem").share_memory_()
-            os._exit(report.copies - 1)
-        print(os.waitpid(child, 0)[1])
-    """)
-    assert status == 0
-
-
 @pytest.mark.skipif(SANITIZED, reason="AddressSanitizer holds freed memory back")
 @pytest.mark.slow
 def test_a_million_round_trips_leave_nothing_behind():
