@@ -78,10 +78,12 @@ class Arena {
 
 inline void Arena::count(StatArray& stat, int64_t change) const {
   using c10::CachingAllocator::StatType;
-  for (auto type : {StatType::AGGREGATE, small ? StatType::SMALL_POOL : StatType::LARGE_POOL}) {
+  const auto add_to = [&](StatType type) {
     auto& entry = stat[static_cast<size_t>(type)];
     change >= 0 ? entry.increase(change) : entry.decrease(-change);
-  }
+  };
+  add_to(StatType::AGGREGATE);
+  add_to(small ? StatType::SMALL_POOL : StatType::LARGE_POOL);
 }
 
 }  // namespace unimem
