@@ -135,11 +135,12 @@ def test_the_benchmarks_boxed_ops_are_boxed(name):
 
 
 def test_a_tensor_that_is_written_twice_is_not_taken_for_one_that_the_host_wrote(recwarn):
-    x = torch.zeros(4)
+    x, expected = torch.zeros(4), torch.zeros(4)
     u = x.to(U)
-    torch.aminmax(torch.ones(3, 4, device=U), dim=0, out=(u, u))
+    for both in (u, expected):
+        torch.ops.aten.log_sigmoid_forward.output(torch.ones_like(both), output=both, buffer=both)
     recwarn.clear()
-    assert_same(u + 1, torch.full((4,), 2.0))
+    assert_same(u + 1, expected + 1)
     assert not recwarn
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from helpers import U, assert_same, data, run_script
 from torch import nn
+from torch.jit._trace import trace  # torch 2.16 has no public name for it.
 from torch.masked import masked_tensor
 from torch.nn.attention import flex_attention
 from torch.optim.swa_utils import AveragedModel
@@ -95,7 +96,7 @@ TRACED = {
 def test_a_trace_is_the_cpus_and_follows_its_input(name, trainable):
     def traced(device):
         model = seeded(TRACED[name]).eval().requires_grad_(trainable).to(device)
-        return torch.jit.trace(model, data(1, 2, 4, 4).to(device), check_trace=False)
+        return trace(model, data(1, 2, 4, 4).to(device), check_trace=False)
 
     ours, theirs = traced(U), traced("cpu")
     assert_same(ours(data(1, 2, 4, 4, seed=1).to(U)), theirs(data(1, 2, 4, 4, seed=1)))
@@ -107,7 +108,7 @@ def test_a_traced_factory_follows_its_input_and_draws_anew():
     def noisy(x):
         return torch.rand(x.size(0), device=x.device) + torch.ones(x.size(0), device=x.device)
 
-    traced = torch.jit.trace(noisy, torch.ones(2, device=U), check_trace=False)
+    traced = trace(noisy, torch.ones(2, device=U), check_trace=False)
     assert_same(seeded(lambda: traced(torch.ones(5, device=U))), seeded(lambda: noisy(data(5))))
 
 
@@ -176,10 +177,10 @@ def through_a_package(value, file):
     return PackageImporter(file).load_pickle("all", "value")
 
 
-def through_a_file(value, file, **options):
-    torch.save(value, file, **options)
+def through_a_file(value, file, zipfile=True):
+    torch.save(value, file, _use_new_zipfile_serialization=zipfile)
     file.seek(0)
-    return torch.load(file)
+    return torch.load(file, weights_only=zipfile)
 
 
 @pytest.mark.parametrize("transfer", ["share", "cow"])
@@ -188,7 +189,7 @@ def through_a_file(value, file, **options):
     [
         through_a_package,
         through_a_file,
-        lambda value, file: through_a_file(value, file, _use_new_zipfile_serialization=False),
+        lambda value, file: through_a_file(value, file, zipfile=False),
     ],
     ids=["package", "zip", "legacy"],
 )
