@@ -60,7 +60,10 @@ def torch_fork_rng(_):
 def torch_block_mask(_):
     from torch.nn.attention.flex_attention import create_block_mask
 
-    return create_block_mask(lambda b, h, q, k: q >= k, 1, 1, 4, 4).to_dense()
+    # Left to choose, a CUDA build takes cuda even where it has no driver.
+    lacks_its_gpu = torch.backends.cuda.is_built() and not torch.cuda.is_available()
+    where = {"device": "cpu"} if lacks_its_gpu else {}
+    return create_block_mask(lambda b, h, q, k: q >= k, 1, 1, 4, 4, **where).to_dense()
 
 
 def torch_bare_index(_):
