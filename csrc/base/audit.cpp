@@ -96,7 +96,8 @@ void note_retag(c10::function_ref<size_t()> nbytes) {
 }
 
 void note_cpu_op() {
-  if (is_observed()) count(cpu_ops, &Counts::cpu_ops);
+  if (is_observed()) [[unlikely]]
+    count(cpu_ops, &Counts::cpu_ops);
 }
 
 void note_wait() {

@@ -53,12 +53,14 @@ class Span {
   enum class Quiet : bool { No, Yes };
 
   explicit Span(std::string_view name, Quiet quiet = Quiet::No) {
-    if (spans_are_wanted.load(std::memory_order_relaxed)) open(name, quiet);
+    if (spans_are_wanted.load(std::memory_order_relaxed)) [[unlikely]]
+      open(name, quiet);
   }
   Span(const Span&) = delete;
   Span& operator=(const Span&) = delete;
   ~Span() noexcept(false) {
-    if (state_) close();
+    if (state_) [[unlikely]]
+      close();
   }
 
   struct State;

@@ -15,6 +15,38 @@ DECLARE_DISPATCH(Tensor (*)(const Tensor&, IntArrayRef), flatten_indices_stub)
 }  // namespace at::native
 
 namespace unimem::internals {
+namespace {
+
+// These members are private, but an explicit instantiation may name them.
+const c10::impl::OperatorEntry& entry_of(const c10::OperatorHandle& op);
+c10::OperatorKernel* functor_in(const c10::KernelFunction& kernel);
+std::array<void* c10::KernelFunction::*, 2> unboxed_members();
+
+template <auto Definition, auto Boxed, auto Functor, auto WithInts, auto WithSymInts>
+struct RevealKernels {
+  friend const c10::impl::OperatorEntry& entry_of(const c10::OperatorHandle& op) {
+    return (op.*Definition)->op;
+  }
+  friend c10::OperatorKernel* functor_in(const c10::KernelFunction& kernel) {
+    return ((kernel.*Boxed).*Functor)();
+  }
+  friend std::array<void* c10::KernelFunction::*, 2> unboxed_members() {
+    return {WithInts, WithSymInts};
+  }
+};
+template struct RevealKernels<
+    &c10::OperatorHandle::operatorDef_, &c10::KernelFunction::boxed_kernel_func_,
+    &c10::BoxedKernel::getFunctor, &c10::KernelFunction::unboxed_kernel_func_,
+    &c10::KernelFunction::sym_unboxed_kernel_func_>;
+
+// A torch that calls its unboxed functions in another way has to fail here.
+struct SampleKernel : c10::OperatorKernel {
+  bool operator()(double);
+};
+static_assert(std::is_same_v<decltype(c10::impl::wrap_kernel_functor_unboxed<SampleKernel>::call),
+                             bool(c10::OperatorKernel*, c10::DispatchKeySet, double)>);
+
+}  // namespace
 
 torch::autograd::DifferentiableViewMeta* view_meta_of(const at::TensorBase& tensor) {
   return torch::autograd::impl::get_view_autograd_meta(tensor);
@@ -51,6 +83,25 @@ void set_attention_choice(at::native::fused_sdp_choice_fn choose) {
 bool has_kernel_from_elsewhere(const c10::OperatorHandle& op, const char* ours) {
   return op.hasKernelForDispatchKey(c10::DispatchKey::PrivateUse1) &&
          op.dumpState().find(c10::str("\nPrivateUse1: registered at ", ours)) == std::string::npos;
+}
+
+const c10::KernelFunction& kernel_for(const c10::OperatorHandle& op, c10::DispatchKey key) {
+  return entry_of(op).lookup(c10::DispatchKeySet(key));
+}
+
+UnboxedFunctions unboxed_functions_of(const c10::KernelFunction& kernel) {
+  const auto [with_ints, with_symints] = unboxed_members();
+  return {kernel.*with_ints, kernel.*with_symints};
+}
+
+void set_unboxed_functions(c10::KernelFunction& kernel, UnboxedFunctions functions) {
+  const auto [with_ints, with_symints] = unboxed_members();
+  kernel.*with_ints = functions.with_ints;
+  kernel.*with_symints = functions.with_symints;
+}
+
+c10::OperatorKernel* functor_of(const c10::KernelFunction& kernel) {
+  return functor_in(kernel);
 }
 
 bool rebind_has_out_of_tree_device(bool (*answer)()) {

@@ -20,12 +20,40 @@ class TensorBase;
 }  // namespace at
 
 namespace c10 {
+class KernelFunction;
 class OperatorHandle;
-}
+struct OperatorKernel;
+}  // namespace c10
 
 namespace torch::autograd {
 struct DifferentiableViewMeta;
 }
+
+// What torch's copy_generic_tensor_metadata does, but for the device, in a third of its
+// instructions. Only a friend reaches the bit fields, and TensorImpl names this template as one. A
+// newer torch may have more fields, and is left to its own function.
+#if !UNIMEM_TORCH_AT_LEAST(2, 17)
+template <>
+class c10::C10_TensorImpl_Size_Check_Dummy_Class<0, 0, 0, 0, 0, 0, 0, 0> {
+ public:
+  static bool try_copy_shape(const TensorImpl& from, TensorImpl& to) {
+    if (from.extra_meta_ || to.extra_meta_) return false;
+    to.is_contiguous_ = from.is_contiguous_;
+    to.is_channels_last_ = from.is_channels_last_;
+    to.is_channels_last_contiguous_ = from.is_channels_last_contiguous_;
+    to.is_channels_last_3d_ = from.is_channels_last_3d_;
+    to.is_channels_last_3d_contiguous_ = from.is_channels_last_3d_contiguous_;
+    to.is_non_overlapping_and_dense_ = from.is_non_overlapping_and_dense_;
+    to.is_wrapped_number_ = from.is_wrapped_number_;
+    to.reserved_ = from.reserved_;
+    to.data_type_ = from.data_type_;
+    to.numel_ = from.numel_;
+    to.storage_offset_ = from.storage_offset_;
+    to.sizes_and_strides_ = from.sizes_and_strides_;
+    return true;
+  }
+};
+#endif
 
 namespace unimem::internals {
 
@@ -135,6 +163,15 @@ template struct RevealCount<&CowContext::refcount_>;
 struct TensorFields : c10::TensorImpl {
   using c10::TensorImpl::copy_generic_tensor_metadata;
 
+  // For two plain dense tensors. set_tag() has to follow.
+  static void copy_shape(const c10::TensorImpl& from, c10::TensorImpl& to) {
+#if !UNIMEM_TORCH_AT_LEAST(2, 17)
+    using Friend = c10::C10_TensorImpl_Size_Check_Dummy_Class<0, 0, 0, 0, 0, 0, 0, 0>;
+    if (Friend::try_copy_shape(from, to)) return;
+#endif
+    copy_generic_tensor_metadata(&from, &to);
+  }
+
   static void set_tag(c10::TensorImpl& impl, c10::Device device, c10::DispatchKeySet keys) {
     impl.*(&TensorFields::device_opt_) = device;
     impl.*(&TensorFields::key_set_) = keys;
@@ -211,6 +248,20 @@ Info lane_row(int64_t lane, int64_t row, const char* name) {
 // Whether the op's kernel for the device is in force, and was registered from another file than
 // `ours`.
 bool has_kernel_from_elsewhere(const c10::OperatorHandle& op, const char* ours);
+
+// The entry of the op's dispatch table for `key`, which has a kernel. Later registrations change it
+// in place.
+const c10::KernelFunction& kernel_for(const c10::OperatorHandle& op, c10::DispatchKey key);
+
+// A kernel's unboxed functions take its functor, the dispatch keys and then the op's arguments.
+// Either may be null.
+struct UnboxedFunctions {
+  void* with_ints;
+  void* with_symints;
+};
+UnboxedFunctions unboxed_functions_of(const c10::KernelFunction& kernel);
+void set_unboxed_functions(c10::KernelFunction& kernel, UnboxedFunctions functions);
+c10::OperatorKernel* functor_of(const c10::KernelFunction& kernel);
 
 // The value 1 asks for timing in every version, whether as a name of its own or as a bit.
 template <typename EventFlag>

@@ -50,6 +50,12 @@ bool is_written(const c10::FunctionSchema& schema, Arguments arguments, size_t p
   return alias ? alias->isWrite() : is_written_unsaid(schema, arguments, position);
 }
 
+bool may_write_unsaid(const c10::FunctionSchema& schema) {
+  return std::ranges::any_of(schema.arguments(), [](const c10::Argument& argument) {
+    return argument.name() == "weight_arr" || argument.name().starts_with("running_");
+  });
+}
+
 bool only_swaps_bytes(const c10::OperatorHandle& op) {
   return op.hasTag(at::Tag::inplace_view) ||
          std::string_view(op.schema().name()) == "aten::_cudnn_rnn_flatten_weight";

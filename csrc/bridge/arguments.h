@@ -27,6 +27,9 @@ inline Loan::Term term_for(const c10::FunctionSchema& schema) {
 // Whether this call writes its argument number `position`.
 bool is_written(const c10::FunctionSchema& schema, Arguments arguments, size_t position);
 
+// Whether that can be so of an argument which the schema does not mark.
+bool may_write_unsaid(const c10::FunctionSchema& schema);
+
 // set_ and the like count as writes, but leave the old bytes alone.
 bool only_swaps_bytes(const c10::OperatorHandle& op);
 

@@ -64,8 +64,8 @@ class ReusedStack {
 
 }  // namespace
 
-[[gnu::flatten]] bool try_plain_call(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                                     Stack& stack) {
+[[gnu::flatten, gnu::hot]] bool try_plain_call(const c10::OperatorHandle& op,
+                                               c10::DispatchKeySet keys, Stack& stack) {
   const c10::FunctionSchema& schema = op.schema();
   if (term_for(schema) != Loan::Term::TorchKernel ||
       keys.highestPriorityTypeId() != c10::DispatchKey::PrivateUse1) {

@@ -28,7 +28,8 @@ class HostAutocast {
   HostAutocast() {
     constexpr c10::DispatchKeySet both(
         {c10::DispatchKey::AutocastCPU, c10::DispatchKey::AutocastPrivateUse1});
-    if (c10::impl::tls_local_dispatch_key_set().excluded_.has_all(both)) return;
+    if (c10::impl::tls_local_dispatch_key_set().excluded_.has_all(both)) [[likely]]
+      return;
     outer_ = state_of(c10::kCPU);
     State inner = state_of(c10::kPrivateUse1);
     inner.cache = false;  // Its keys would be aliases, which are never seen again.
@@ -37,7 +38,8 @@ class HostAutocast {
   HostAutocast(const HostAutocast&) = delete;
   HostAutocast& operator=(const HostAutocast&) = delete;
   ~HostAutocast() {
-    if (outer_) apply(*outer_);
+    if (outer_) [[unlikely]]
+      apply(*outer_);
   }
 
  private:
@@ -47,12 +49,12 @@ class HostAutocast {
     bool cache;
   };
 
-  static State state_of(c10::DeviceType type) {
+  [[gnu::noinline]] static State state_of(c10::DeviceType type) {
     return {at::autocast::is_autocast_enabled(type), at::autocast::get_autocast_dtype(type),
             at::autocast::is_autocast_cache_enabled()};
   }
 
-  static void apply(const State& state) {
+  [[gnu::noinline]] static void apply(const State& state) {
     at::autocast::set_autocast_enabled(c10::kCPU, state.enabled);
     at::autocast::set_autocast_dtype(c10::kCPU, state.dtype);
     at::autocast::set_autocast_cache_enabled(state.cache);

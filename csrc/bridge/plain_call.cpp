@@ -1,6 +1,7 @@
 #include "bridge/plain_call.h"
 
 #include "base/audit.h"
+#include "base/flags.h"
 #include "bridge/bridge.h"
 #include "engines/engine.h"
 #include "engines/locate.h"
@@ -9,12 +10,28 @@
 #include "move/shared_writes.h"
 #include "pool/allocators.h"
 #include "storage/copy_on_write.h"
+#include "storage/shared_memory.h"
 
 namespace unimem {
 namespace {
 
 bool share_their_bytes(const c10::Storage& a, const c10::Storage& b) {
   return a.data() == b.data() && (a.data() || a.unsafeGetStorageImpl() == b.unsafeGetStorageImpl());
+}
+
+[[gnu::noinline]] bool reach(Engine& engine, PlainOperand& operand) {
+  const at::Tensor& owner = *operand.owner;
+  if (!engine.supports(owner.scalar_type())) return false;
+  const std::optional<NativeBytes> found = locate(engine, storage_of(owner), owner.itemsize());
+  if (found) operand.bytes = *found;
+  return found.has_value();
+}
+
+[[gnu::noinline]] void launch(Engine& engine, c10::Device device,
+                              c10::function_ref<void()> kernel) {
+  const queue::Launch queueing(engine);
+  const NativeResults results(&engine, device);
+  kernel();
 }
 
 }  // namespace
@@ -26,10 +43,18 @@ bool PlainCall::admit(const at::Tensor& operand, bool written, bool apart) {
   const c10::TensorImpl& impl = *operand.unsafeGetTensorImpl();
   if (!on_unimem(operand)) return !operand.defined() || (impl.is_wrapped_number() && !written);
   if (operands_.empty()) device_ = impl.device();
-  if ((impl.key_set() | harmless) != harmless || impl.device() != device_) return false;
+  if (impl.device() != device_) [[unlikely]]
+    return false;
+  if ((impl.key_set() | harmless) != harmless) [[unlikely]] {
+    constexpr auto lazy =
+        harmless | c10::DispatchKeySet({c10::DispatchKey::Conjugate, c10::DispatchKey::Negative});
+    if ((impl.key_set() | lazy) != lazy) return false;
+    needs_whole_aliases_ = needs_cpu_engine_ = true;
+  }
   const c10::Storage& bytes = storage_of(operand);
   writes_ |= written;
-  if (operands_.size() >= kMostCompared) {
+  has_some_apart_ |= apart;
+  if (operands_.size() >= kMostCompared) [[unlikely]] {
     if (writes_) return false;
   } else if (!apart) {  // See Note [Lent aliases keep their identity].
     PlainOperand* itself = nullptr;
@@ -37,12 +62,15 @@ bool PlainCall::admit(const at::Tensor& operand, bool written, bool apart) {
       if (earlier.owner->is_same(operand)) {
         itself = &earlier;
       } else if ((written || earlier.written) &&
-                 share_their_bytes(storage_of(*earlier.owner), bytes)) {
-        return false;
+                 share_their_bytes(storage_of(*earlier.owner), bytes)) [[unlikely]] {
+        if (storage_of(*earlier.owner).unsafeGetStorageImpl() != bytes.unsafeGetStorageImpl())
+          return false;
+        needs_joined_storages_ = needs_cpu_engine_ = true;
       }
     }
-    if (itself) {
+    if (itself) [[unlikely]] {
       if (written && itself->written) return false;  // Its version takes two steps, each excused.
+      if (written && has_some_apart_) return false;
       itself->written |= written;
       return true;
     }
@@ -51,10 +79,29 @@ bool PlainCall::admit(const at::Tensor& operand, bool written, bool apart) {
   return true;
 }
 
+[[gnu::noinline]] bool PlainCall::admit_from_host(const at::Tensor& operand) {
+  constexpr c10::DispatchKeySet harmless({c10::DispatchKey::CPU, c10::DispatchKey::AutogradCPU,
+                                          c10::DispatchKey::ADInplaceOrView,
+                                          c10::DispatchKey::AutocastCPU});
+  if (!operand.defined() || (operand.key_set() | harmless) != harmless || operand.requires_grad())
+    return false;
+  needs_cpu_engine_ = true;
+  // Only the long way's aliases would show a kernel that it writes these bytes.
+  const c10::Storage& bytes = storage_of(operand);
+  return bytes && !is_shared(bytes) && !behind_file_proxy(bytes.data_ptr());
+}
+
+bool PlainCall::admit(const at::Generator& generator) {
+  needs_cpu_engine_ = true;
+  return generator.defined() && (generator.device().type() == kUnimem ||
+                                 (generator.device().is_cpu() && !flags::strict_devices));
+}
+
 bool PlainCall::choose_engine() {
-  if (operands_.empty()) return false;
+  if (operands_.empty()) [[unlikely]]
+    return false;
   engine_ = queue::active_engine(device_.index());
-  return true;
+  return !engine_ || !needs_cpu_engine_;
 }
 
 bool PlainCall::reach_operands() {
@@ -63,23 +110,22 @@ bool PlainCall::reach_operands() {
     const c10::Storage& bytes = storage_of(owner);
     if (follows_versions(bytes)) warn_of_host_write(op_, owner);
     // A CPU kernel may write without saying so, and only the long way's alias would copy first.
-    if (is_cow(bytes) && (!engine_ || operand.written || take_over(bytes))) return false;
-    if (!engine_) {
+    if (is_cow(bytes) && (!engine_ || operand.written || take_over(bytes))) [[unlikely]]
+      return false;
+    if (!engine_) [[likely]] {
       operand.bytes = {const_cast<void*>(bytes.data()), 0};
-      continue;
+    } else if (!reach(*engine_, operand)) {
+      return false;
     }
-    if (!engine_->supports(owner.scalar_type())) return false;
-    const std::optional<NativeBytes> found = locate(*engine_, bytes, owner.itemsize());
-    if (!found) return false;
-    operand.bytes = *found;
   }
-  if (loan_.emplace(engine_, Loan::Term::TorchKernel).has_spares(operands_.size())) return true;
+  if (loan_.emplace(engine_, Loan::Term::TorchKernel).has_spares(operands_.size())) [[likely]]
+    return true;
   loan_.reset();
   return false;
 }
 
 void PlainCall::lend(Loan::Aliases kind) {
-  if (!engine_) {
+  if (!engine_) [[likely]] {
     queue::fence();
     audit::note_cpu_op();
   }
@@ -88,22 +134,25 @@ void PlainCall::lend(Loan::Aliases kind) {
       warn_of_device_write(op_, *operand.owner);
     }
   }
-  loan_->lend(std::span(operands_.data(), operands_.size()), kind);
+  loan_->lend(std::span(operands_.data(), operands_.size()),
+              needs_whole_aliases_ ? Loan::Aliases::Whole : kind);
+  if (needs_joined_storages_) [[unlikely]]
+    loan_->join_storages();
 }
 
 const at::Tensor& PlainCall::alias_of(const at::Tensor& operand) {
   if (!on_unimem(operand)) return operand;
-  const auto is_it = [&](const PlainOperand& each) { return each.owner->is_same(operand); };
-  if (next_ < operands_.size() && is_it(operands_[next_])) return *operands_[next_++].alias;
-  return *std::find_if(operands_.begin(), operands_.end(), is_it)->alias;
+  if (next_ < operands_.size() && operands_[next_].owner->is_same(operand)) [[likely]]
+    return *operands_[next_++].alias;
+  const PlainOperand* earlier = operands_.begin();
+  while (!earlier->owner->is_same(operand)) ++earlier;
+  return *earlier->alias;
 }
 
 std::exception_ptr PlainCall::run(c10::function_ref<void()> kernel) {
   try {
-    if (engine_) {
-      const queue::Launch queueing(*engine_);
-      const NativeResults results(engine_, device_);
-      kernel();
+    if (engine_) [[unlikely]] {
+      launch(*engine_, device_, kernel);
     } else {
       const ResultScope results(device_);
       const HostAutocast autocast;
@@ -115,7 +164,8 @@ std::exception_ptr PlainCall::run(c10::function_ref<void()> kernel) {
     return std::current_exception();
   }
   loan_->finish(Loan::Outcome::Returned);
-  if (engine_) audit::note_launch();
+  if (engine_) [[unlikely]]
+    audit::note_launch();
   return nullptr;
 }
 

@@ -1,6 +1,9 @@
 // The short way through the bridge, for a call of torch's own op whose operands are all plain:
 // dense, on one unimem device, and within the engine's reach as they are. Most calls are like that,
 // and it looks at each operand once.
+//
+// Most of its code runs once for each op, so its time is that of fetching the code. Branches are
+// marked to keep the cpu engine's usual path in one piece, since a GPU's launch costs far more.
 #pragma once
 
 #include <c10/util/FunctionRef.h>
@@ -13,12 +16,15 @@ class PlainCall {
  public:
   explicit PlainCall(std::string_view op) : op_(op) {}
 
-  // Each of the next three is false if the call has to go the long way. It has changed nothing
+  // Each of the next five is false if the call has to go the long way. It has changed nothing
   // then.
 
   // For each tensor, in order. It must outlive this. One that comes twice gets one alias, unless it
-  // is `apart`, which no operand of a call that writes may be.
+  // is `apart`. Those come before any that is written.
   bool admit(const at::Tensor& operand, bool written, bool apart = false);
+  // For a CPU tensor that the op only reads, and takes from the CPU on every device.
+  bool admit_from_host(const at::Tensor& operand);
+  bool admit(const at::Generator& generator);
   // After the last.
   bool choose_engine();
   // After the caller has found that the engine can run the op.
@@ -46,6 +52,10 @@ class PlainCall {
   c10::Device device_ = c10::kCPU;
   Engine* engine_ = nullptr;
   bool writes_ = false;
+  bool has_some_apart_ = false;
+  bool needs_cpu_engine_ = false;
+  bool needs_joined_storages_ = false;
+  bool needs_whole_aliases_ = false;
   size_t next_ = 0;
   c10::SmallVector<PlainOperand, 8> operands_;
   std::optional<Loan> loan_;

@@ -1,309 +1,304 @@
-// Unboxed kernels for the ops that small tensors meet most, where boxing would cost as much as the
-// op. They make a plain call with bare aliases, and hand any other call to the bridge.
-//
-// An op may be here if it ignores requires_grad, and returns only numbers, new tensors or the one
-// operand that it writes. torch's structured and pointwise ops, and their other overloads, are all
-// like that.
+// Unboxed kernels for aten's ops, since on small tensors boxing would cost as much as the op. They
+// make a plain call, and hand any other call to the bridge.
 #include <ATen/TracerMode.h>
-#include <ATen/core/Tensor.h>
-#include <ATen/ops/_index_put_impl_ops.h>
-#include <ATen/ops/_local_scalar_dense_ops.h>
-#include <ATen/ops/_softmax_backward_data_ops.h>
-#include <ATen/ops/_softmax_ops.h>
-#include <ATen/ops/abs_ops.h>
-#include <ATen/ops/add_ops.h>
-#include <ATen/ops/addcmul_ops.h>
-#include <ATen/ops/addmm_ops.h>
-#include <ATen/ops/amax_ops.h>
-#include <ATen/ops/argmax_ops.h>
-#include <ATen/ops/avg_pool2d_ops.h>
-#include <ATen/ops/cat_ops.h>
-#include <ATen/ops/clamp_ops.h>
-#include <ATen/ops/complex_ops.h>
-#include <ATen/ops/copy_ops.h>
-#include <ATen/ops/count_nonzero_ops.h>
-#include <ATen/ops/cumsum_ops.h>
-#include <ATen/ops/div_ops.h>
-#include <ATen/ops/dot_ops.h>
-#include <ATen/ops/equal_ops.h>
-#include <ATen/ops/fill_ops.h>
-#include <ATen/ops/gather_ops.h>
-#include <ATen/ops/gelu_ops.h>
-#include <ATen/ops/hardtanh_ops.h>
-#include <ATen/ops/index_ops.h>
-#include <ATen/ops/index_select_ops.h>
-#include <ATen/ops/linalg_vector_norm_ops.h>
-#include <ATen/ops/masked_fill_ops.h>
-#include <ATen/ops/max_ops.h>
-#include <ATen/ops/max_pool2d_with_indices_ops.h>
-#include <ATen/ops/mse_loss_ops.h>
-#include <ATen/ops/mul_ops.h>
-#include <ATen/ops/native_layer_norm_ops.h>
-#include <ATen/ops/nll_loss_forward_ops.h>
-#include <ATen/ops/normal_ops.h>
-#include <ATen/ops/pow_ops.h>
-#include <ATen/ops/relu_ops.h>
-#include <ATen/ops/scatter_ops.h>
-#include <ATen/ops/softplus_ops.h>
-#include <ATen/ops/sort_ops.h>
-#include <ATen/ops/sum_ops.h>
-#include <ATen/ops/topk_ops.h>
-#include <ATen/ops/trace_ops.h>
-#include <ATen/ops/tril_ops.h>
-#include <ATen/ops/uniform_ops.h>
-#include <ATen/ops/where_ops.h>
-#include <ATen/ops/zero_ops.h>
 
 #include "base/audit.h"
 #include "base/library.h"
+#include "base/torch_internals.h"
+#include "bridge/arguments.h"
 #include "bridge/bridge.h"
 #include "bridge/placement.h"
 #include "bridge/plain_call.h"
+#include "bridge/signature.h"
+#include "engines/generator.h"
 
 namespace unimem {
 namespace {
 
-using Indices = c10::List<std::optional<at::Tensor>>;
+using torch::jit::Stack;
 
-// A mutable argument is written.
-bool admit(PlainCall& call, at::Tensor& operand) {
-  return call.admit(operand, /*written=*/true);
+// An argument that has a say in the call.
+struct Operand {
+  uint8_t position;
+  Parameter::Kind kind;
+};
+
+template <typename T>
+const T& as(const void* argument) {
+  return *static_cast<const T*>(argument);
 }
-bool admit(PlainCall& call, const at::Tensor& operand) {
-  return call.admit(operand, /*written=*/false);
+
+bool is_one_tensor(Operand operand) {
+  return operand.kind == Parameter::Kind::Read || operand.kind == Parameter::Kind::Written;
 }
-bool admit(PlainCall& call, const std::optional<at::Tensor>& operand) {
-  return !operand || admit(call, *operand);
+
+[[gnu::noinline]] bool admit_cpu_scalar(PlainCall& call, const at::Tensor& operand) {
+  return is_dense(operand) && !operand.is_nested() && operand.dim() == 0 &&
+         call.admit_from_host(operand);
 }
-bool admit(PlainCall& call, const at::ITensorListRef& list) {
-  return !list.empty() && std::all_of(list.begin(), list.end(), [&](const at::Tensor& operand) {
-    return on_unimem(operand) && call.admit(operand, /*written=*/false, /*apart=*/true);
-  });
-}
-bool admit(PlainCall& call, const Indices& list) {
-  for (const auto& element : list) {
+
+[[gnu::noinline]] bool admit_other(PlainCall& call, Parameter::Kind kind, const void* argument) {
+  if (kind == Parameter::Kind::Generator) {
+    const auto& generator = as<std::optional<at::Generator>>(argument);
+    return !generator || call.admit(*generator);
+  }
+  if (kind == Parameter::Kind::Optional) {
+    const auto& operand = as<std::optional<at::Tensor>>(argument);
+    return !operand || call.admit(*operand, /*written=*/false);
+  }
+  if (kind == Parameter::Kind::List) {
+    const auto& list = as<at::ITensorListRef>(argument);
+    return !list.empty() && std::all_of(list.begin(), list.end(), [&](const at::Tensor& operand) {
+      return on_unimem(operand) && call.admit(operand, /*written=*/false, /*apart=*/true);
+    });
+  }
+  for (const auto& element : as<Indices>(argument)) {
     const c10::IValue& index = element.get();  // The list's own, where any other access copies.
-    if (index.isTensor() && !admit(call, index.toTensor())) return false;
+    if (index.isTensor() && !call.admit(index.toTensor(), /*written=*/false) &&
+        !call.admit_from_host(index.toTensor()))
+      return false;
   }
   return true;
 }
-bool admit(PlainCall&, const std::optional<at::Generator>& generator) {
-  return !generator;
-}
-bool admit(PlainCall&, const auto&) {
-  return true;
-}
 
-at::Tensor& lent(PlainCall& call, at::Tensor& operand) {
-  return const_cast<at::Tensor&>(call.alias_of(operand));
-}
-const at::Tensor& lent(PlainCall& call, const at::Tensor& operand) {
-  return call.alias_of(operand);
-}
-std::optional<at::Tensor> lent(PlainCall& call, const std::optional<at::Tensor>& operand) {
-  return operand ? std::optional(call.alias_of(*operand)) : std::nullopt;
-}
-at::ITensorListRef lent(PlainCall& call, const at::ITensorListRef& list) {
-  const at::Tensor* last = nullptr;
-  for (const at::Tensor& operand : list) last = &call.alias_of(operand);
-  return at::TensorList(last + 1 - list.size(), list.size());
-}
-Indices lent(PlainCall& call, const Indices& list) {
-  Indices aliases;
-  aliases.reserve(list.size());
-  for (const std::optional<at::Tensor>& index : list) aliases.push_back(lent(call, index));
-  return aliases;
-}
-const auto& lent(PlainCall&, const auto& other) {
-  return other;
-}
-
-// It comes first, or last as an `out`.
-at::Tensor& written_one(auto&... arguments) {
-  const auto all = std::tie(arguments...);
-  constexpr bool first = std::is_same_v<decltype(std::get<0>(all)), at::Tensor&>;
-  return std::get<first ? 0 : sizeof...(arguments) - 1>(all);
-}
-
-at::Tensor taken_back(PlainCall& call, at::Tensor& result) {
-  return call.take_back(std::move(result));
-}
-template <typename Number>
-  requires std::is_same_v<Number, bool> || std::is_same_v<Number, at::Scalar>
-Number taken_back(PlainCall&, Number& result) {
-  return result;
-}
-template <typename... Results>
-std::tuple<Results...> taken_back(PlainCall& call, std::tuple<Results...>& results) {
-  return std::apply([&](Results&... each) { return std::tuple(taken_back(call, each)...); },
-                    results);
-}
-
-// What the kernels of every signature have in common.
-class UnboxedOp {
+// Holds the lent arguments that are not just a tensor. No op has two lists of a kind.
+class OtherAliases {
  public:
-  explicit UnboxedOp(const c10::OperatorHandle& op)
-      : op_(op),
+  [[gnu::noinline]] OtherAliases() {}
+  [[gnu::noinline]] ~OtherAliases() {}
+
+  [[gnu::noinline]] const void* lend(PlainCall& call, Parameter::Kind kind, const void* argument) {
+    if (kind == Parameter::Kind::Generator) {
+      const auto& generator = as<std::optional<at::Generator>>(argument);
+      if (!generator || generator->device().is_cpu()) return argument;
+      return &(generator_ = host_generator(*generator));
+    }
+    if (kind == Parameter::Kind::Optional) {
+      const auto& operand = as<std::optional<at::Tensor>>(argument);
+      return operand ? &optionals_.emplace_back(call.alias_of(*operand)) : argument;
+    }
+    if (kind == Parameter::Kind::List) {
+      const auto& list = as<at::ITensorListRef>(argument);
+      const at::Tensor* last = nullptr;
+      for (const at::Tensor& operand : list) last = &call.alias_of(operand);
+      return &list_.emplace(at::TensorList(last + 1 - list.size(), list.size()));
+    }
+    indices_.emplace().reserve(as<Indices>(argument).size());
+    for (const std::optional<at::Tensor>& index : as<Indices>(argument)) {
+      indices_->push_back(index ? std::optional(call.alias_of(*index)) : std::nullopt);
+    }
+    return &*indices_;
+  }
+
+ private:
+  c10::SmallVector<std::optional<at::Tensor>, Signature::kMostParameters> optionals_;
+  std::optional<at::ITensorListRef> list_;
+  std::optional<Indices> indices_;
+  std::optional<at::Generator> generator_;
+};
+
+class UnboxedOp final : public UnboxedKernel {
+ public:
+  UnboxedOp(const c10::OperatorHandle& op, const Signature& signature, Loan::Aliases aliases)
+      : signature_(signature),
+        on_cpu_(internals::kernel_for(op, c10::DispatchKey::CPU)),
         name_(op.schema().name()),
+        aliases_(aliases),
+        copies_(name_ == "aten::copy_"),
         always_launches_(is_computation(op, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)) &&
-                         !op.hasTag(at::Tag::nondeterministic_seeded)) {}
-
-  std::string_view name() const { return name_; }
-
-  // Once the operands have been admitted.
-  [[gnu::flatten]] bool can_make(PlainCall& call) const {
-    if (at::tracer::impl::is_dispatch_enabled() || !call.choose_engine()) return false;
-    const Engine* engine = call.engine();
-    return (!engine ||
-            (always_launches_ && engine->takes_unboxed_calls() && has_kernel(*engine, op_))) &&
-           call.reach_operands();
+                         !op.hasTag(at::Tag::nondeterministic_seeded)),
+        op_(op) {
+    for (uint8_t i = 0; i < signature.parameters.size(); ++i) {
+      const Parameter::Kind kind = signature.parameters[i]->kind;
+      if (kind != Parameter::Kind::PassedAsItIs) operands_.push_back({i, kind});
+    }
   }
 
-  [[gnu::flatten]] std::exception_ptr make(
-      PlainCall& call, c10::function_ref<void(c10::DispatchKeySet)> kernel) const {
-    call.lend(Loan::Aliases::Bare);
-    return call.run([&] {
-      Engine* engine = call.engine();
-      if (!engine) return kernel(c10::DispatchKeySet(c10::DispatchKey::CPU));
-      engine->launch_unboxed([&] { kernel(c10::DispatchKeySet(engine->key())); });
-    });
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) const {
+    (copies_ ? bridge_copy : bridge)(op, keys, stack);
   }
 
-  c10::BoxedKernel long_way() const {
-    return name_ == "aten::copy_" ? c10::BoxedKernel::makeFromFunction<&bridge_copy>()
-                                  : c10::BoxedKernel::makeFromFunction<&bridge>();
+  void call(c10::DispatchKeySet keys, void* const* arguments, void* results) const override {
+    if (try_plain_call(keys, arguments, results)) return;
+    call_boxed(arguments, results, [&](Stack& stack) { (*this)(op_, keys, &stack); });
   }
 
-  static c10::BoxedKernel after(std::exception_ptr refusal, c10::Device device) {
-    struct Kernel final : c10::OperatorKernel {
-      Kernel(std::exception_ptr refusal, c10::Device device) : refusal(refusal), device(device) {}
-      void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                      torch::jit::Stack* stack) const {
-        bridge_after_refusal(op, keys, stack, device, refusal);
+ private:
+  [[gnu::flatten, gnu::hot]] bool try_plain_call(c10::DispatchKeySet keys, void* const* arguments,
+                                                 void* results) const {
+    PlainCall call(name_);
+    for (const Operand operand : operands_) {
+      const void* argument = arguments[operand.position];
+      const bool written = operand.kind == Parameter::Kind::Written;
+      if (!is_one_tensor(operand)) [[unlikely]] {
+        if (!admit_other(call, operand.kind, argument)) return false;
+      } else if (!call.admit(as<at::Tensor>(argument), written)) [[unlikely]] {
+        if (written || copies_ || !admit_cpu_scalar(call, as<at::Tensor>(argument))) return false;
       }
-      const std::exception_ptr refusal;
-      const c10::Device device;
-    };
-    return c10::BoxedKernel::makeFromFunctor(std::make_unique<Kernel>(refusal, device));
-  }
-
- private:
-  const c10::OperatorHandle op_;
-  const std::string_view name_;
-  const bool always_launches_;  // Otherwise the bridge places it, on a GPU engine.
-};
-
-template <typename Signature>
-class Unboxed;
-
-template <typename Result, typename... Parameters>
-class Unboxed<Result(Parameters...)> {
- public:
-  using Signature = Result(Parameters...);
-
-  explicit Unboxed(const c10::OperatorHandle& op) : common_(op), op_(op.typed<Signature>()) {}
-
-  Result operator()(c10::DispatchKeySet keys, Parameters... arguments) const {
-    const auto boxed = [&](const c10::BoxedKernel& kernel) -> Result {
-      return c10::impl::BoxedKernelWrapper<Signature>::call(kernel, op_, keys, arguments...);
-    };
-    PlainCall call(common_.name());
-    if (!(admit(call, arguments) && ...) || !common_.can_make(call)) {
-      return boxed(common_.long_way());
     }
-    const audit::Span span(common_.name());
-    std::remove_reference_t<Result> result{};
-    const std::exception_ptr refusal = common_.make(call, [&](c10::DispatchKeySet native) {
-      const auto redispatch = [&](auto&&... aliases) {
-        if constexpr (std::is_reference_v<Result>) {
-          op_.redispatch(native, aliases...);
+    if (at::tracer::impl::is_dispatch_enabled() || !call.choose_engine()) [[unlikely]]
+      return false;
+    Engine* engine = call.engine();
+    const c10::KernelFunction* kernel = C10_UNLIKELY(engine) ? kernel_on(*engine) : &on_cpu_;
+    if (!kernel || !call.reach_operands()) [[unlikely]]
+      return false;
+
+    const audit::Span span(name_);
+    call.lend(aliases_);
+    const std::exception_ptr refusal = call.run([&] {
+      void* lent[Signature::kMostParameters];
+      for (size_t i = 0; i < signature_.parameters.size(); ++i) lent[i] = arguments[i];
+      std::optional<OtherAliases> others;
+      for (const Operand operand : operands_) {
+        void*& argument = lent[operand.position];
+        if (is_one_tensor(operand)) [[likely]] {
+          argument = const_cast<at::Tensor*>(&call.alias_of(as<at::Tensor>(argument)));
         } else {
-          result = op_.redispatch(native, aliases...);
+          if (!others) others.emplace();
+          argument = const_cast<void*>(others->lend(call, operand.kind, argument));
         }
-      };
-      // Braces keep the order.
-      std::apply(redispatch,
-                 std::tuple<decltype(lent(call, arguments))...>{lent(call, arguments)...});
+      }
+      if (!engine) [[likely]]
+        return call_kernel(*kernel, c10::DispatchKeySet(c10::DispatchKey::CPU), lent, results);
+      engine->launch_unboxed(
+          [&] { call_kernel(*kernel, c10::DispatchKeySet(engine->key()), lent, results); });
     });
-    if (refusal) return boxed(UnboxedOp::after(refusal, call.device()));
-    if constexpr (std::is_reference_v<Result>) {
-      return written_one(arguments...);
-    } else {
-      return taken_back(call, result);
+    if (refusal) [[unlikely]] {
+      call_boxed(arguments, results, [&](Stack& stack) {
+        bridge_after_refusal(op_, keys, &stack, call.device(), refusal);
+      });
+      return true;
     }
+    for (at::Tensor& result :
+         std::span(static_cast<at::Tensor*>(results), signature_.new_tensors)) {
+      result = call.take_back(std::move(result));
+    }
+    return true;
   }
 
- private:
-  const UnboxedOp common_;
-  const c10::TypedOperatorHandle<Signature> op_;
+  void call_kernel(const c10::KernelFunction& kernel, c10::DispatchKeySet keys,
+                   void* const* arguments, void* results) const {
+    const auto [with_ints, with_symints] = internals::unboxed_functions_of(kernel);
+    const bool symbolic = with_symints && signature_.call_with_symints;
+    if (!symbolic && !with_ints) [[unlikely]] {  // As for a kernel in Python.
+      return call_boxed(arguments, results,
+                        [&](Stack& stack) { kernel.callBoxed(op_, keys, &stack); });
+    }
+    (symbolic ? signature_.call_with_symints : signature_.call_with_ints)(
+        symbolic ? with_symints : with_ints, internals::functor_of(kernel), keys, arguments,
+        results);
+  }
+
+  [[gnu::noinline]] const c10::KernelFunction* kernel_on(const Engine& engine) const {
+    const bool launches =
+        always_launches_ && engine.takes_unboxed_calls() && has_kernel(engine, op_);
+    return launches ? &internals::kernel_for(op_, engine.key()) : nullptr;
+  }
+
+  [[gnu::noinline]] void call_boxed(void* const* arguments, void* results,
+                                    c10::function_ref<void(Stack&)> kernel) const {
+    Stack stack;
+    stack.reserve(signature_.parameters.size());
+    for (const Parameter* parameter : signature_.parameters) parameter->push(stack, *arguments++);
+    kernel(stack);
+    signature_.pop(stack, results);
+  }
+
+  const Signature& signature_;
+  const c10::KernelFunction& on_cpu_;
+  const std::string_view name_;
+  const Loan::Aliases aliases_;
+  const bool copies_;           // One between devices is counted.
+  const bool always_launches_;  // Otherwise the bridge places it, on a GPU engine.
+  c10::SmallVector<Operand, Signature::kMostParameters> operands_;
+  const c10::OperatorHandle op_;
 };
 
-bool is_structured_or_pointwise(const c10::OperatorHandle& op) {
-  return op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutogradNonFunctional) ||
-         op.hasTag(at::Tag::pointwise);
+// Whether a plain call of the op needs no more than its signature tells.
+bool may_be_unboxed(const c10::OperatorHandle& op) {
+  return touches_bytes(op, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)) &&
+         !only_swaps_bytes(op) && !may_write_unsaid(op.schema());
 }
 
-// The structured and pointwise ops, with every overload that has a CPU kernel.
-std::vector<c10::OperatorHandle> find_candidates() {
+// An op can do with bare aliases if it ignores requires_grad, and returns only numbers, new tensors
+// or operands that it writes. torch's structured and pointwise ops, and their other overloads, are
+// all like that.
+std::unordered_set<std::string_view> ops_for_bare_aliases(
+    const std::vector<c10::OperatorHandle>& ops) {
+  std::unordered_set<std::string_view> names = {"aten::_index_put_impl_",
+                                                "aten::_local_scalar_dense",
+                                                "aten::complex",
+                                                "aten::copy_",
+                                                "aten::count_nonzero",
+                                                "aten::dot",
+                                                "aten::equal",
+                                                "aten::fill_",
+                                                "aten::hardtanh_",
+                                                "aten::index_select",
+                                                "aten::masked_fill_",
+                                                "aten::native_layer_norm",
+                                                "aten::normal_",
+                                                "aten::trace",
+                                                "aten::uniform_",
+                                                "aten::zero_"};
+  for (const c10::OperatorHandle& op : ops) {
+    if (op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutogradNonFunctional) ||
+        op.hasTag(at::Tag::pointwise)) {
+      names.insert(op.schema().name());
+    }
+  }
+  return names;
+}
+
+// Those with a CPU kernel, and a few composites that are run whole on the engine.
+std::vector<c10::OperatorHandle> ops_that_compute() {
   auto& dispatcher = c10::Dispatcher::singleton();
-  std::vector<c10::OperatorHandle> found;
-  std::unordered_set<std::string_view> names;
+  std::vector<c10::OperatorHandle> ops;
+  for (const char* name : {"aten::abs", "aten::complex", "aten::conj_physical_", "aten::copy_"}) {
+    ops.push_back(dispatcher.findSchemaOrThrow(name, ""));
+  }
+  ops.push_back(dispatcher.findSchemaOrThrow("aten::mode", "values"));
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     const auto op = name.name.starts_with("aten::") ? dispatcher.findSchema(name) : std::nullopt;
-    if (!op || !op->hasKernelForDispatchKey(c10::DispatchKey::CPU)) continue;
-    found.push_back(*op);
-    if (is_structured_or_pointwise(*op)) names.insert(op->schema().name());
+    if (op && op->hasKernelForDispatchKey(c10::DispatchKey::CPU)) ops.push_back(*op);
   }
-  std::erase_if(found, [&](const auto& op) { return !names.contains(op.schema().name()); });
-  return found;
+  return ops;
 }
 
-// torch derives an op's C++ signature from just this much of its schema.
-bool have_one_signature(const c10::FunctionSchema& a, const c10::FunctionSchema& b) {
-  const auto alike = [](const c10::Argument& x, const c10::Argument& y) {
-    return *x.real_type() == *y.real_type() && !x.alias_info() == !y.alias_info();
-  };
-  return std::ranges::equal(a.arguments(), b.arguments(), alike) &&
-         std::ranges::equal(a.returns(), b.returns(), alike);
-}
-
-template <typename Signature>
-void register_with_its_like(const c10::OperatorHandle& model,
-                            const std::vector<c10::OperatorHandle>& candidates) {
-  const auto add = [](const c10::OperatorHandle& op) {
-    if (op.hasKernelForDispatchKey(c10::DispatchKey::PrivateUse1)) return;
-    kernels_for("aten", c10::DispatchKey::PrivateUse1)
-        .impl(c10::toString(op.operator_name()).c_str(), Unboxed<Signature>(op));
-  };
-  add(model);
-  for (const c10::OperatorHandle& op : candidates) {
-    if (have_one_signature(op.schema(), model.schema())) add(op);
-  }
-}
-
-template <typename... Ops>
-void register_with_their_like() {
-  auto& dispatcher = c10::Dispatcher::singleton();
-  const std::vector<c10::OperatorHandle> candidates = find_candidates();
-  (register_with_its_like<typename Ops::schema>(
-       dispatcher.findSchemaOrThrow(Ops::name, Ops::overload_name), candidates),
-   ...);
+void register_unboxed(const c10::OperatorHandle& op, const Signature& signature,
+                      Loan::Aliases aliases) {
+  auto kernel = c10::KernelFunction::makeFromBoxedFunctor(
+      std::make_unique<UnboxedOp>(op, signature, aliases));
+  void* entry = signature.entry();
+  internals::set_unboxed_functions(kernel, signature.call_with_symints
+                                               ? internals::UnboxedFunctions{nullptr, entry}
+                                               : internals::UnboxedFunctions{entry, nullptr});
+  static auto& registrations = *new std::vector<c10::RegistrationHandleRAII>();
+  registrations.push_back(c10::Dispatcher::singleton().registerImpl(
+      op.operator_name(), c10::DispatchKey::PrivateUse1, std::move(kernel),
+      signature.for_the_dispatcher(), /*inferred_function_schema=*/nullptr,
+      c10::str("registered at ", kLibraryFile, " with a signature")));
 }
 
 }  // namespace
 
-// These ops, and every candidate that has the signature of one of them.
 void register_unboxed_ops() {
-  using namespace at::_ops;
-  register_with_their_like<
-      relu, at::_ops::abs, mul_Tensor, add_Tensor, pow_Tensor_Scalar, gelu, clamp, softplus,
-      where_self, addcmul, addmm, sum_dim_IntList, amax, argmax, cumsum, max_dim, topk, sort_stable,
-      linalg_vector_norm, _softmax, tril, mse_loss, cat, index_select, gather, scatter_src,
-      native_layer_norm, nll_loss_forward, max_pool2d_with_indices, relu_, zero_, fill__Scalar,
-      mul__Tensor, add__Tensor, addcmul_, addmm_, masked_fill__Scalar, copy_, hardtanh_,
-      index_Tensor, _index_put_impl_, _softmax_backward_data, abs_out, mul_out, add_out, cumsum_out,
-      sum_IntList_out, tril_, clamp_, div_Tensor_mode, avg_pool2d, dot, trace, at::_ops::complex,
-      count_nonzero_dim_IntList, at::_ops::equal, _local_scalar_dense, normal_, uniform_>();
+  const Signatures signatures;
+  const std::vector<c10::OperatorHandle> ops = ops_that_compute();
+  const std::unordered_set<std::string_view> bare = ops_for_bare_aliases(ops);
+  for (const c10::OperatorHandle& op : ops) {
+    if (op.hasKernelForDispatchKey(c10::DispatchKey::PrivateUse1) || !may_be_unboxed(op)) continue;
+    const Signature* signature = signatures.find(op.schema());
+    if (!signature) continue;
+    try {
+      register_unboxed(
+          op, *signature,
+          bare.contains(op.schema().name()) ? Loan::Aliases::Bare : Loan::Aliases::Whole);
+    } catch (const c10::Error&) {
+      // One spelling can stand for two C++ types, as Tensor[] does. The dispatcher refuses the
+      // wrong one, and the op stays with the bridge.
+    }
+  }
 }
 
 }  // namespace unimem

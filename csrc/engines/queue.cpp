@@ -122,7 +122,8 @@ void watch_forks_and_frees() {
 }  // namespace
 
 Engine* active_engine(int index) {
-  if (const auto choose = pending_chooser.load()) choose(index);
+  if (const auto choose = pending_chooser.load()) [[unlikely]]
+    choose(index);
   return active;
 }
 
@@ -173,7 +174,8 @@ Launch::~Launch() {
 }
 
 void fence() {
-  if (!has_work()) return;
+  if (!has_work()) [[likely]]
+    return;
   Engine& engine = *busy;
   wait_until(engine, queued, [&] { engine.fence(); });
 }

@@ -36,14 +36,14 @@ void watch_move(const at::Tensor& source, const at::Tensor& result) {
   });
 }
 
-void warn_of_host_write(std::string_view op, const at::Tensor& tensor) {
+[[gnu::noinline]] void warn_of_host_write(std::string_view op, const at::Tensor& tensor) {
   if (!has_plain_bytes(tensor) || tensor._is_zerotensor()) return;
   for_each_part(tensor, [&](const at::Tensor& part) {
     if (was_written_by_host(part.storage())) shared_write_handler(op, Witness::DeviceTensor);
   });
 }
 
-void warn_of_device_write(std::string_view op, const at::Tensor& tensor) {
+[[gnu::noinline]] void warn_of_device_write(std::string_view op, const at::Tensor& tensor) {
   for_each_part(tensor, [&](const at::Tensor& part) {
     const c10::Storage& storage = part.storage();
     if (!is_shared(storage)) return;

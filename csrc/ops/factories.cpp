@@ -9,9 +9,11 @@
 #include <ATen/ops/view_as_real_native.h>
 #include <ATen/ops/view_native.h>
 
+#include "bridge/bridge.h"
 #include "ops/register.h"
 #include "pool/allocators.h"
 #include "pool/devices.h"
+#include "tensor/parts.h"
 
 namespace unimem {
 namespace {
@@ -47,6 +49,20 @@ at::Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef stride,
       size, stride, allocator_of(device, pin_memory), kDenseKeys, c10::dtype_or_default(dtype)));
 }
 
+// Composites resize their `out`, which mostly has the size already.
+struct Resize {
+  const at::Tensor& operator()(c10::DispatchKeySet keys, const at::Tensor& self,
+                               at::IntArrayRef size, optional<at::MemoryFormat> format) const {
+    if (self.sizes() == size && !format && !is_half_resized(self)) return self;
+    torch::jit::Stack stack = {self, size, format};
+    bridge(op, keys, &stack);
+    return self;
+  }
+
+  const c10::OperatorHandle op =
+      c10::Dispatcher::singleton().findSchemaOrThrow("aten::resize_", "");
+};
+
 // All streams share one queue, so a block is never reused ahead of another stream's work.
 void record_stream(at::Tensor&, c10::Stream) {}
 
@@ -56,6 +72,7 @@ void register_factories_and_views() {
   auto& kernels = kernels_for("aten", c10::DispatchKey::PrivateUse1);
   kernels.impl("empty.memory_format", TORCH_FN(empty));
   kernels.impl("empty_strided", TORCH_FN(empty_strided));
+  kernels.impl("resize_", Resize());
   kernels.impl("record_stream", TORCH_FN(record_stream));
   kernels.impl("as_strided", TORCH_FN(at::native::as_strided_tensorimpl));
   kernels.impl("view", TORCH_FN(at::native::view));

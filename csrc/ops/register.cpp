@@ -42,10 +42,16 @@ void convolution(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   op.callBoxedForDispatchKey(DispatchKey::CompositeExplicitAutograd, *stack);
 }
 
+// As an unboxed kernel, which leads to the same bridge.
+bool is_registered(const std::string& name, DispatchKey key) {
+  const auto op = c10::Dispatcher::singleton().findSchema(torch::jit::parseName("aten::" + name));
+  return op && op->hasKernelForDispatchKey(key);
+}
+
 void register_special_bridges() {
   for (const auto& [host, device] : kLayouts) {
-    if (host == DispatchKey::CPU) continue;  // Its unboxed kernel leads there.
-    kernels_for("aten", device).impl("copy_", boxed<&bridge_copy>());
+    if (!is_registered("copy_", device))
+      kernels_for("aten", device).impl("copy_", boxed<&bridge_copy>());
   }
   // This composite swaps the indices with dense ops. See Note [Only bytes are shared].
   kernels_for("aten", DispatchKey::SparsePrivateUse1).impl("transpose_", boxed<&bridge>());
@@ -61,6 +67,7 @@ void register_special_bridges() {
        {"conj_physical_", "ldexp.Tensor", "ldexp.out", "ldexp_", "mode.values",
         "mkldnn_convolution", "_nnpack_spatial_convolution", "_grid_sampler_2d_cpu_fallback",
         "_grid_sampler_2d_cpu_fallback_backward"}) {
+    if (is_registered(name, DispatchKey::PrivateUse1)) continue;
     kernels_for("aten", DispatchKey::PrivateUse1).impl(name, boxed<&bridge>());
   }
   for (const char* name : {"convolution", "_convolution", "convolution_backward"}) {

@@ -41,12 +41,14 @@ Stack stack_for(Action action);
 class KernelScope {
  public:
   KernelScope() {
-    if (is_recording.load(std::memory_order_relaxed)) open();
+    if (is_recording.load(std::memory_order_relaxed)) [[unlikely]]
+      open();
   }
   KernelScope(const KernelScope&) = delete;
   KernelScope& operator=(const KernelScope&) = delete;
   ~KernelScope() {
-    if (outer_) close();
+    if (outer_) [[unlikely]]
+      close();
   }
 
  private:

@@ -116,7 +116,7 @@ void or_out_of_memory(c10::DeviceIndex index, size_t nbytes, const Attempt& atte
 
 }  // namespace
 
-[[gnu::flatten, gnu::noinline]] void* allocate(c10::DeviceIndex index, size_t nbytes) {
+[[gnu::flatten, gnu::hot, gnu::noinline]] void* allocate(c10::DeviceIndex index, size_t nbytes) {
   if (nbytes == 0) return nullptr;
   Recorded recorded(history::Action::Alloc);
   Block* block = nullptr;
@@ -136,7 +136,7 @@ void or_out_of_memory(c10::DeviceIndex index, size_t nbytes, const Attempt& atte
   return block->data;
 }
 
-[[gnu::flatten, gnu::noinline]] bool try_free(void* data) {
+[[gnu::flatten, gnu::hot, gnu::noinline]] bool try_free(void* data) {
   Recorded recorded(history::Action::Free);
   c10::DeviceIndex index = 0;
   size_t size = 0, in_use = 0, reserved = 0;

@@ -125,7 +125,7 @@ void become(const at::Tensor& tensor, const at::Tensor& model) {
 
 void reshape_as_alias_of(const at::Tensor& alias, const at::Tensor& model, c10::Device device) {
   c10::TensorImpl& impl = *alias.unsafeGetTensorImpl();
-  TensorFields::copy_generic_tensor_metadata(model.unsafeGetTensorImpl(), &impl);
+  TensorFields::copy_shape(*model.unsafeGetTensorImpl(), impl);
   TensorFields::set_tag(impl, device, keys_on(model.key_set() - c10::python_ks, device.type()));
   impl.set_version_counter(model.is_inference() ? c10::VariableVersion::DISABLED
                                                 : model.unsafeGetTensorImpl()->version_counter());
@@ -133,9 +133,14 @@ void reshape_as_alias_of(const at::Tensor& alias, const at::Tensor& model, c10::
 
 void reshape_as_bare_alias_of(const at::Tensor& alias, const at::Tensor& model, c10::Device device,
                               DispatchKeySet key) {
-  TensorFields::copy_generic_tensor_metadata(model.unsafeGetTensorImpl(),
-                                             alias.unsafeGetTensorImpl());
+  TensorFields::copy_shape(*model.unsafeGetTensorImpl(), *alias.unsafeGetTensorImpl());
   TensorFields::set_tag(*alias.unsafeGetTensorImpl(), device, key);
+}
+
+void restore_keys(const at::Tensor& tensor, const at::Tensor& model) {
+  constexpr DispatchKeySet lazy({DispatchKey::Conjugate, DispatchKey::Negative});
+  TensorFields::set_tag(*tensor.unsafeGetTensorImpl(), tensor.device(),
+                        (model.key_set() - lazy - c10::python_ks) | (tensor.key_set() & lazy));
 }
 
 void retag_in_place_unsafe(const at::Tensor& tensor, c10::Device device) {

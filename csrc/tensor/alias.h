@@ -49,6 +49,10 @@ void reshape_as_alias_of(const at::Tensor& alias, const at::Tensor& model, c10::
 void reshape_as_bare_alias_of(const at::Tensor& alias, const at::Tensor& model, c10::Device device,
                               c10::DispatchKeySet key);
 
+// Gives what was made of a bare alias the keys of its `model` again, but for those that say whether
+// it is conjugated or negated.
+void restore_keys(const at::Tensor& tensor, const at::Tensor& model);
+
 inline bool is_sole_holder(const at::Tensor& result) {
   return is_dense(result) && result.use_count() == 1 && storage_of(result).use_count() == 1 &&
          !result.unsafeGetTensorImpl()->autograd_meta();

@@ -29,7 +29,8 @@ c10::DataPtr owning(const c10::Storage& owner, const void* alias, c10::Device de
 }
 
 void shift_offset(const at::Tensor& tensor, int64_t nbytes) {
-  if (nbytes == 0) return;
+  if (nbytes == 0) [[likely]]
+    return;
   const auto item = static_cast<int64_t>(tensor.itemsize());
   const int64_t offset = tensor.storage_offset() + nbytes / item;
   TORCH_CHECK(nbytes % item == 0 && offset >= 0,
@@ -41,7 +42,7 @@ void shift_offset(const at::Tensor& tensor, int64_t nbytes) {
 
 Loan::Loan(Engine* engine, Term term)
     : engine_(engine),
-      device_(engine ? engine->device() : c10::kCPU),
+      device_(C10_UNLIKELY(engine) ? engine->device() : c10::kCPU),
       term_(term),
       spares_(term == Term::Open ? nullptr : &SpareAliases::of_this_thread()),
       first_spare_(spares_ ? spares_->taken() : 0) {
@@ -49,7 +50,10 @@ Loan::Loan(Engine* engine, Term term)
 }
 
 [[gnu::flatten]] Loan::~Loan() {
-  if (has_entries()) drop_aliases();
+  if (tables_) [[unlikely]]
+    drop_aliases();
+  if (!joined_.empty()) [[unlikely]]
+    part_storages();
   if (!spares_) return;
   spares_->give_back(first_spare_, [this](c10::StorageImpl* owner, const c10::Storage& alias) {
     own_if_kept(owner, alias, device_);
@@ -57,8 +61,8 @@ Loan::Loan(Engine* engine, Term term)
 }
 
 [[gnu::noinline]] void Loan::drop_aliases() {
-  for (LentTensor& lent : tensors_) lent.alias.reset();
-  for (LentStorage& lent : storages_) {
+  for (LentTensor& lent : tables().tensors) lent.alias.reset();
+  for (LentStorage& lent : tables().storages) {
     if (!lent.spare) own_if_kept(lent.owner.unsafeGetStorageImpl(), lent.alias, device_);
     lent.alias = {};
   }
@@ -71,7 +75,7 @@ at::Tensor Loan::lend(at::Tensor owner, bool written) {
     storage->written |= written;
     if (written && storage->stage) storage->stage->will_write();
   }
-  if (LentTensor* lent = tensors_.of_owner(owner.unsafeGetTensorImpl())) {
+  if (LentTensor* lent = tables().tensors.of_owner(owner.unsafeGetTensorImpl())) {
     lent->written |= written;
     return lent->alias;
   }
@@ -84,8 +88,8 @@ at::Tensor Loan::lend(at::Tensor owner, bool written) {
   }
   if (storage) shift_offset(alias, static_cast<int64_t>(storage->offset));
   if (term_ != Term::Open) mirror_requires_grad(owner, alias);
-  const size_t position = storage ? storage - storages_.begin() : 0;
-  return tensors_.add({std::move(owner), std::move(alias), written, position}).alias;
+  const size_t position = storage ? storage - tables().storages.begin() : 0;
+  return tables().tensors.add({std::move(owner), std::move(alias), written, position}).alias;
 }
 
 c10::Storage Loan::lend(const c10::Storage& owner) {
@@ -94,7 +98,9 @@ c10::Storage Loan::lend(const c10::Storage& owner) {
 
 void Loan::lend(std::span<PlainOperand> operands, Aliases kind) {
   plain_ = operands;
-  const auto bare = keys_on(c10::DispatchKeySet(c10::DispatchKey::CPU), device_.type());
+  c10::DispatchKeySet bare(c10::DispatchKey::CPU);
+  if (engine_) [[unlikely]]
+    bare = keys_on(bare, device_.type());
   for (PlainOperand& operand : operands) {
     const at::Tensor& owner = *operand.owner;
     const at::Tensor& alias = spare_over(storage_of(owner), operand.bytes);
@@ -105,20 +111,48 @@ void Loan::lend(std::span<PlainOperand> operands, Aliases kind) {
       mirror_requires_grad(owner, alias);
     }
     shift_offset(alias, static_cast<int64_t>(operand.bytes.offset));
-    operand.alias = &alias;
+    operand.alias = operand.first_on_storage = &alias;
+  }
+}
+
+[[gnu::noinline]] void Loan::join_storages() {
+  joined_ = plain_;
+  for (PlainOperand& operand : joined_) {
+    const PlainOperand* first = joined_.data();
+    while (storage_of(*first->owner).unsafeGetStorageImpl() !=
+           storage_of(*operand.owner).unsafeGetStorageImpl())
+      ++first;
+    if (first == &operand) continue;
+    operand.first_on_storage = first->alias;
+    operand.alias->unsafeGetTensorImpl()->set_storage_keep_dtype(spares_->given_to(*first->alias));
+  }
+}
+
+// So that the spares can be used again. One that a kernel kept stays as it is.
+[[gnu::noinline]] void Loan::part_storages() {
+  for (const PlainOperand& operand : joined_) {
+    const at::Tensor& alias = *operand.alias;
+    if (&alias != operand.first_on_storage && alias.use_count() == 1 &&
+        alias.weak_use_count() == 1) {
+      alias.unsafeGetTensorImpl()->set_storage_keep_dtype(spares_->given_to(alias));
+    }
   }
 }
 
 [[gnu::noinline]] void Loan::enter_plain_operands() {
-  for (const auto& [owner, written, bytes, alias] : std::exchange(plain_, {})) {
-    tensors_.add({*owner, *alias, written, storages_.size()});
-    storages_.add(
-        {owner->storage(), spares_->given_to(*alias), bytes.handle, bytes.offset, alias, written});
+  for (const auto& [owner, written, bytes, alias, first] : std::exchange(plain_, {})) {
+    auto& [storages, tensors] = tables();
+    const c10::Storage& given = spares_->given_to(*first);
+    LentStorage* lent =
+        alias == first ? &storages.add({owner->storage(), given, bytes.handle, bytes.offset, alias})
+                       : storages.of_alias(given.unsafeGetStorageImpl());
+    lent->written |= written;
+    tensors.add({*owner, *alias, written, static_cast<size_t>(lent - storages.begin())});
   }
 }
 
 Loan::LentStorage& Loan::lend_storage(const c10::Storage& owner, size_t itemsize) {
-  if (LentStorage* lent = storages_.of_owner(owner.unsafeGetStorageImpl())) return *lent;
+  if (LentStorage* lent = tables().storages.of_owner(owner.unsafeGetStorageImpl())) return *lent;
   return engine_ ? lend_to_gpu(owner, itemsize) : lend_to_cpu(owner);
 }
 
@@ -131,14 +165,14 @@ Loan::LentStorage& Loan::lend_to_cpu(const c10::Storage& owner) {
   }
   if (!alias) alias = share_storage(owner, c10::kCPU);
   const void* data = alias.data();
-  return storages_.add({owner, std::move(alias), data});
+  return tables().storages.add({owner, std::move(alias), data});
 }
 
 Loan::LentStorage& Loan::lend_to_gpu(const c10::Storage& owner, size_t itemsize) {
   const std::optional<NativeBytes> found = bring_within_reach(*engine_, owner, itemsize);
   if (!found) {
     auto stage = std::make_unique<Stage>(*engine_, owner);
-    LentStorage& lent = storages_.add({owner, stage->alias(), stage->alias().data()});
+    LentStorage& lent = tables().storages.add({owner, stage->alias(), stage->alias().data()});
     lent.stage = std::move(stage);
     return lent;
   }
@@ -149,7 +183,8 @@ Loan::LentStorage& Loan::lend_to_gpu(const c10::Storage& owner, size_t itemsize)
 
 // Some kernels grow a storage without asking whether it is resizable.
 c10::Allocator* Loan::allocator_to_grow(const c10::Storage& owner, NativeBytes bytes) const {
-  if (!engine_) return host_allocator();
+  if (!engine_) [[likely]]
+    return host_allocator();
   const bool may_grow = term_ != Term::Open && owner.resizable() && bytes.offset == 0;
   return may_grow ? engine_->allocator() : refusing_allocator();
 }
@@ -163,29 +198,35 @@ const at::Tensor& Loan::spare_over(const c10::Storage& owner, NativeBytes bytes)
 Loan::LentStorage& Loan::borrow(const c10::Storage& owner, NativeBytes bytes) {
   if (has_spares(1)) {
     const at::Tensor& spare = spare_over(owner, bytes);
-    return storages_.add({owner, spare.storage(), bytes.handle, bytes.offset, &spare});
+    return tables().storages.add({owner, spare.storage(), bytes.handle, bytes.offset, &spare});
   }
   c10::Storage alias =
       alias_storage({bytes.handle, c10::kCPU}, bytes.offset + owner.nbytes(), owner.resizable());
   alias.set_data_ptr_noswap({bytes.handle, device_});
   alias.unsafeGetStorageImpl()->set_allocator(allocator_to_grow(owner, bytes));
-  return storages_.add({owner, std::move(alias), bytes.handle, bytes.offset});
+  return tables().storages.add({owner, std::move(alias), bytes.handle, bytes.offset});
 }
 
 void Loan::finish(Outcome outcome) {
-  const auto changed = [this](const PlainOperand& operand) { return was_changed(operand); };
-  if (std::any_of(plain_.begin(), plain_.end(), changed)) enter_plain_operands();
-  if (engine_) keep_host_away();
-  if (has_entries()) settle(outcome);
+  for (const PlainOperand& operand : plain_) {
+    if (was_changed(operand)) [[unlikely]] {
+      enter_plain_operands();
+      break;
+    }
+  }
+  if (engine_) [[unlikely]]
+    keep_host_away();
+  if (tables_) [[unlikely]]
+    settle(outcome);
 }
 
 [[gnu::noinline]] void Loan::settle(Outcome outcome) {
-  for (LentStorage& lent : storages_) {
+  for (LentStorage& lent : tables().storages) {
     if (lent.stage) lent.stage->write_back();
   }
   if (term_ == Term::Open) return;
-  for (LentStorage& lent : storages_) settle_storage(lent);
-  for (const LentTensor& lent : tensors_) {
+  for (LentStorage& lent : tables().storages) settle_storage(lent);
+  for (const LentTensor& lent : tables().tensors) {
     // torch sets a new shape before it finds the bytes for it. An owner whose alias could not grow
     // keeps its old shape, and stays safe to use.
     if (outcome == Outcome::Returned || !is_half_resized(lent.alias)) settle_tensor(lent);
@@ -202,8 +243,10 @@ void Loan::finish(Outcome outcome) {
     safe = guard_from_host(owner, written || term_ == Term::OtherKernel);
   };
   for (const PlainOperand& operand : plain_) guard(storage_of(*operand.owner), operand.written);
-  for (const LentStorage& lent : storages_) {
-    if (!lent.stage) guard(lent.owner, lent.written);
+  if (tables_) {
+    for (const LentStorage& lent : tables_->storages) {
+      if (!lent.stage) guard(lent.owner, lent.written);
+    }
   }
   if (!safe) queue::fence();
 }
@@ -227,7 +270,7 @@ void Loan::settle_storage(LentStorage& lent) {
 bool Loan::was_changed(const PlainOperand& operand) const {
   const at::Tensor &owner = *operand.owner, &alias = *operand.alias;
   const c10::StorageImpl* storage = storage_of(alias).unsafeGetStorageImpl();
-  return storage != spares_->given_to(alias).unsafeGetStorageImpl() ||
+  return storage != spares_->given_to(*operand.first_on_storage).unsafeGetStorageImpl() ||
          storage->data() != operand.bytes.handle ||
          (operand.written ? !same_view(owner, alias, operand.bytes.offset)
                           : owner.numel() != alias.numel());
@@ -239,7 +282,7 @@ void Loan::settle_tensor(const LentTensor& lent) {
     if (!lent.written || owner.is_nested()) return;
   } else if (!lent.written && owner.numel() == alias.numel()) {
     return;
-  } else if (const LentStorage& storage = storages_[lent.storage];
+  } else if (const LentStorage& storage = tables().storages[lent.storage];
              storage.alias_key() == alias.storage().unsafeGetStorageImpl() &&
              storage.owner_key() == owner.storage().unsafeGetStorageImpl()) {
     if (same_view(owner, alias, storage.offset)) return;
@@ -248,22 +291,25 @@ void Loan::settle_tensor(const LentTensor& lent) {
                                                                 alias.storage_offset());
     }
   }
-  become(owner, take_back_alias(alias, owner.device()));
+  const at::Tensor changed = take_back_alias(alias, owner.device());
+  if (is_dense(owner)) restore_keys(changed, owner);
+  become(owner, changed);
 }
 
 [[gnu::flatten]] at::Tensor Loan::take_back(at::Tensor result, c10::Device device) {
   if (!result.defined()) return result;
   const bool fresh = is_sole_holder(result);
-  if (!fresh) {
+  if (!fresh) [[unlikely]] {
     for (const PlainOperand& operand : plain_) {
       if (operand.alias->is_same(result)) return *operand.owner;
     }
     enter_plain_operands();
-    if (const auto* lent = tensors_.of_alias(result.unsafeGetTensorImpl())) return lent->owner;
+    if (const auto* lent = tables().tensors.of_alias(result.unsafeGetTensorImpl()))
+      return lent->owner;
   }
   if (device.is_cpu() || !has_plain_bytes(result) || result.device() != device_) return result;
   if (!fresh) return take_back_alias(result, device);
-  if (engine_) {
+  if (engine_) [[unlikely]] {
     c10::StorageImpl& storage = *storage_of(result).unsafeGetStorageImpl();
     storage.set_data_ptr_noswap(
         take_back_bytes(*engine_, std::move(storage.mutable_data_ptr()), storage.nbytes(), device));
@@ -275,7 +321,7 @@ void Loan::settle_tensor(const LentTensor& lent) {
 [[gnu::noinline]] at::Tensor Loan::take_back_alias(const at::Tensor& native, c10::Device device) {
   size_t offset = 0;
   at::Tensor result = alias_on(native, device, [&](const c10::Storage& bytes) {
-    if (const LentStorage* lent = storages_.of_alias(bytes.unsafeGetStorageImpl())) {
+    if (const LentStorage* lent = tables().storages.of_alias(bytes.unsafeGetStorageImpl())) {
       offset = lent->offset;
       return lent->owner.device() == device ? lent->owner : share_storage(lent->owner, device);
     }
@@ -283,7 +329,7 @@ void Loan::settle_tensor(const LentTensor& lent) {
                          : is_cow(bytes) ? cow_copy(bytes, device)
                                          : share_storage(bytes, device);
     // Recorded, so that results which view one buffer still do afterwards.
-    return storages_.add({std::move(owner), bytes, bytes.data()}).owner;
+    return tables().storages.add({std::move(owner), bytes, bytes.data()}).owner;
   });
   shift_offset(result, -static_cast<int64_t>(offset));
   return result;

@@ -29,7 +29,6 @@ class LoanTable {
 
   Entry& add(Entry entry) { return entries_.emplace_back(std::move(entry)); }
 
-  size_t size() const { return entries_.size(); }
   Entry& operator[](size_t position) { return entries_[position]; }
   auto begin() { return entries_.begin(); }
   auto end() { return entries_.end(); }
@@ -72,9 +71,9 @@ struct LentTensor {
   const void* alias_key() const { return alias.unsafeGetTensorImpl(); }
 };
 
-// A dense operand that its engine reaches in place, and that shares written bytes with no other.
-// The loan's tables could tell a kernel nothing about it, so it enters them only if the kernel
-// changes its shape or returns a view.
+// A dense operand that its engine reaches in place, and that shares written bytes with no other
+// storage. The loan's tables could tell a kernel nothing about it, so it enters them only if the
+// kernel changes its shape or returns a view.
 struct PlainOperand {
   PlainOperand(const at::Tensor& owner, bool written) : owner(&owner), written(written) {}
 
@@ -82,6 +81,7 @@ struct PlainOperand {
   bool written;
   NativeBytes bytes = {};
   const at::Tensor* alias = nullptr;
+  const at::Tensor* first_on_storage = nullptr;  // The alias whose storage this one has.
 };
 
 class Loan {
@@ -115,6 +115,8 @@ class Loan {
   // Fills in each one's alias, for Term::TorchKernel. They must outlive the loan, be its only
   // operands, and be no more than has_spares() allows.
   void lend(std::span<PlainOperand> operands, Aliases kind);
+  // After that, if one is written on the storage of another. For the cpu engine.
+  void join_storages();
   bool has_spares(size_t count) const { return spares_ && spares_->left() >= count; }
 
   // Call it once the kernel has returned or thrown, and before take_back(). It waits for a GPU if
@@ -139,14 +141,24 @@ class Loan {
     const void* alias_key() const { return alias.unsafeGetStorageImpl(); }
   };
 
+  // Made on first use, which a plain call seldom comes to.
+  struct Tables {
+    [[gnu::noinline]] Tables() {}
+    [[gnu::noinline]] ~Tables() {}
+
+    LoanTable<LentStorage> storages;
+    LoanTable<LentTensor> tensors;
+  };
+
+  Tables& tables() { return tables_ ? *tables_ : tables_.emplace(); }
   LentStorage& lend_storage(const c10::Storage& owner, size_t itemsize);
   LentStorage& lend_to_cpu(const c10::Storage& owner);
   LentStorage& lend_to_gpu(const c10::Storage& owner, size_t itemsize);
   LentStorage& borrow(const c10::Storage& owner, NativeBytes bytes);
   const at::Tensor& spare_over(const c10::Storage& owner, NativeBytes bytes);
   c10::Allocator* allocator_to_grow(const c10::Storage& owner, NativeBytes bytes) const;
+  void part_storages();
   void enter_plain_operands();
-  bool has_entries() const { return tensors_.size() + storages_.size() > 0; }
   void keep_host_away();
   void settle(Outcome outcome);
   void drop_aliases();
@@ -160,9 +172,8 @@ class Loan {
   const Term term_;
   SpareAliases* const spares_;
   const size_t first_spare_;
-  std::span<PlainOperand> plain_;
-  LoanTable<LentStorage> storages_;
-  LoanTable<LentTensor> tensors_;
+  std::span<PlainOperand> plain_, joined_;
+  std::optional<Tables> tables_;
 };
 
 // An open loan's two ends, for lend() and for compiled graphs.

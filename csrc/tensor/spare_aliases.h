@@ -24,7 +24,8 @@ class SpareAliases {
                          c10::Device device, c10::Allocator* allocator, bool resizable) {
     at::Tensor& alias = aliases_[taken_];
     Lent& lent = lent_[taken_];
-    if (!alias.defined()) make(alias, lent.alias);
+    if (!alias.defined()) [[unlikely]]
+      make(alias, lent.alias);
     c10::StorageImpl& storage = *lent.alias.unsafeGetStorageImpl();
     internals::replace_address(storage, const_cast<void*>(data));
     internals::pointer_of(storage).unsafe_set_device(device);
@@ -52,8 +53,9 @@ class SpareAliases {
       const c10::StorageImpl* storage = lent.alias.unsafeGetStorageImpl();
       if (impl.unsafe_storage().unsafeGetStorageImpl() == storage && alias.use_count() == 1 &&
           alias.weak_use_count() == 1 && lent.alias.use_count() == 2 &&
-          !storage->data_ptr().get_context()) {
-        if (impl.autograd_meta()) impl.set_autograd_meta(nullptr);
+          !storage->data_ptr().get_context()) [[likely]] {
+        if (impl.autograd_meta()) [[unlikely]]
+          impl.set_autograd_meta(nullptr);
         // A factory swaps a result whose counter is shared for a new tensor, unknown to the tracer.
         if (impl.version_counter().enabled()) {
           impl.set_version_counter(c10::VariableVersion::DISABLED);

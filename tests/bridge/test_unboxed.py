@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import U, assert_same, data
+from helpers import U, assert_same, data, overwrite_freed_memory
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_unimem import SharedWriteWarning, audit
@@ -110,9 +110,19 @@ def test_a_view_of_an_operand_outlives_the_call_and_shares_its_storage():
 
 
 def is_unboxed(op):
-    """torch infers a schema from an unboxed kernel, and none from a boxed one."""
     lines = torch._C._dispatch_dump(op).splitlines()
-    return any(line.startswith("PrivateUse1:") and "(none)" not in line for line in lines)
+    return any(line.startswith("PrivateUse1:") and "with a signature" in line for line in lines)
+
+
+def test_most_ops_with_a_cpu_kernel_are_unboxed():
+    names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
+    ops = [name for name in names if torch._C._dispatch_has_kernel_for_dispatch_key(name, "CPU")]
+    assert sum(map(is_unboxed, ops)) > 0.85 * len(ops)
+    for name in ("copy_", "cat.out", "roll", "max.dim_max", "native_layer_norm_backward", "equal"):
+        assert is_unboxed(f"aten::{name}")
+    # An unsaid write, a change of storage, and a list of another C++ type than cat's.
+    for name in ("native_batch_norm", "set_.source_Tensor", "is_set_to", "_stack"):
+        assert not is_unboxed(f"aten::{name}")
 
 
 class Overloads(TorchDispatchMode):
@@ -150,3 +160,115 @@ def test_a_random_op_draws_from_the_generator_that_it_is_given(device):
     generator = device and torch.Generator(device).manual_seed(2)
     drawn = torch.empty(20, device=U).normal_(generator=generator)
     assert_same(drawn, torch.empty(20).normal_(generator=torch.Generator().manual_seed(2)))
+
+
+def outcome(call, device):
+    """What `call` returns or raises, and what it leaves in its operand."""
+    x = data(4, 4).to(device, copy=True)
+    try:
+        result = call(x)
+    except RuntimeError as error:
+        return str(error), x
+    return (result.storage_offset(), result.untyped_storage().nbytes(), result.tolist()), x
+
+
+def call_boxed(op, *operands):
+    """Autograd's kernel would make the call unboxed."""
+    key = "CPU" if operands[0].is_cpu else "PrivateUse1"
+    return op._op_dk(getattr(torch._C.DispatchKey, key), *operands)
+
+
+ON_ONE_STORAGE = {
+    "rows": lambda x: x[0].add_(x[1]),
+    "columns": lambda x: x[:, 0].mul_(x[:, 1]),
+    "three": lambda x: torch.addcmul(x[0], x[1], x[2], out=x[3]),
+    "itself by another view": lambda x: x.copy_(x.view(4, 4)),
+    "overlapping": lambda x: x[1:].add_(x[:-1]),
+    "an out that grows": lambda x: torch.cat((x[0], x[1], x[2]), out=x[3][:0]),
+    "an out that grows over an operand": lambda x: torch.add(x[1:3], 1, out=x[0][:0]),
+    "an out that is in the list": lambda x: torch.cat((x, x), out=x),
+    "two outs": lambda x: torch.aminmax(x[:2], dim=0, out=(x[2], x[3]))[1],
+    "a dropped alias": lambda x: x[0].masked_scatter_(x[1] > 0, x[2]),
+    "boxed": lambda x: call_boxed(torch.ops.aten.add_.Tensor, x[0], x[1]),
+    "boxed and overlapping": lambda x: call_boxed(torch.ops.aten.add_.Tensor, x[1:], x[:-1]),
+}
+
+
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
+@pytest.mark.parametrize("call", ON_ONE_STORAGE.values(), ids=ON_ONE_STORAGE)
+def test_views_of_one_storage_are_written_or_refused_as_on_the_cpu(call):
+    with torch.unimem.flags(engine="cpu"):
+        for _ in range(2):  # The second call gets the aliases that the first gave back.
+            (actual, u), (expected, x) = outcome(call, U), outcome(call, "cpu")
+            assert (actual, u.shape) == (expected, x.shape)
+            assert_same(u[:4], x[:4])  # A refused op may have added rows that it did not fill.
+            assert_same(u[0] - data(4).to(U), x[0] - data(4))
+
+
+@pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered")
+def test_a_view_that_a_kernel_keeps_beside_a_written_one_stays_valid():
+    kept = []
+    with torch.unimem.flags(engine="cpu"), torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("hypot_", lambda a, b: kept.append(b) or a, "CPU")
+        u = data(2, 1000).to(U, copy=True)
+        u[0].hypot_(u[1])
+    del u
+    _filler = [t + 0 for t in overwrite_freed_memory(2000)]
+    assert_same(kept[0], data(2, 1000)[1], device="cpu")
+
+
+def test_a_cpu_scalar_is_read_and_gets_its_gradient():
+    u, scalar = data(3).to(U), torch.tensor(2.0)
+    assert_same(scalar - u, 2 - data(3))
+    (u * scalar.requires_grad_()).sum().backward()
+    assert_same(scalar.grad, data(3).sum(), device="cpu")
+
+
+def test_a_cpu_scalar_on_the_written_bytes_is_seen_to_overlap():
+    torch.unimem.set_flags(transfer="share", engine="cpu")
+    x = data(3)
+    with pytest.raises(RuntimeError, match="refer to a single memory location"):
+        x.to(U).add_(x[1])
+
+
+@pytest.mark.parametrize("lazy", [torch.conj, torch._neg_view, lambda x: x.conj().imag])
+def test_a_lazy_conjugate_or_negative_is_read_and_written_through(lazy):
+    x = data(3, 3, dtype=torch.cfloat) * (1 + 2j)
+    u = x.to(U, copy=True)
+    assert_same(lazy(u).clone(), lazy(x).clone())
+    assert_same(lazy(u) @ lazy(u), lazy(x) @ lazy(x))
+    for both in (u, x):
+        lazy(both).copy_(torch.ones(3, device=both.device))
+    assert_same(u + 0, x + 0)
+
+
+@pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last])
+def test_an_alias_has_its_operands_layout_whatever_it_had_before(order):
+    for shape in [(2, 3, 4, 5), (2, 1, 2, 1, 2, 2, 2), (2, 3, 4, 5), (7,)]:
+        x = data(*shape).contiguous(memory_format=order) if len(shape) == 4 else data(*shape)
+        for view in (lambda t: t, lambda t: t[1:].transpose(0, -1)):
+            actual, expected = view(x.to(U, copy=True)).flip(0), view(x).flip(0)
+            assert actual.stride() == expected.stride()
+            assert_same(actual, expected)
+
+
+def test_a_resize_to_the_same_size_changes_nothing_unless_it_names_a_format():
+    u = data(2, 3, 4, 5).to(U, copy=True)
+    with audit() as report:
+        assert u.resize_(2, 3, 4, 5) is u
+    assert (u._version, report.cpu_ops, report.launches) == (0, 0, 0)
+    assert_same(u, data(2, 3, 4, 5))
+    u.resize_(2, 3, 4, 5, memory_format=torch.channels_last)
+    assert u.stride() == (60, 1, 15, 3)
+
+
+def test_an_out_whose_conjugate_bit_the_kernel_flips_still_takes_part_in_autograd():
+    results = []
+    for device in (U, "cpu"):
+        a = (data(4, 4, dtype=torch.cfloat) * (1 + 2j)).to(device, copy=True)
+        out, weight = torch.empty_like(a), torch.ones(4, device=device, requires_grad=True)
+        torch.linalg.lu_solve(*torch.linalg.lu_factor(a), a.mT.clone(), left=False, out=out)
+        assert not out.is_inference()
+        (out * weight).abs().sum().backward()
+        results.append((out.is_conj(), weight.grad.cpu()))
+    torch.testing.assert_close(*results)

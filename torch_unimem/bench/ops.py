@@ -13,7 +13,7 @@ from torch_unimem.units import format_bytes, format_seconds
 
 SMALL_OPS = {f"{op}, 16 elements": op for op in SAMPLE}
 # These have a row in the table, and are all that --quick takes.
-SHOWN = ("add", "relu", "sum", "mm", "softmax", "cat", "flip")
+SHOWN = ("add", "relu", "sum", "mm", "softmax", "cat", "flip", "batch_norm")
 IMPORTED = "cpu, after the import"
 
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 # `a` and `b` are 4 x 4, `v` has 4 elements, `i` has 4 indices, `m` is a mask, `o` may be written,
-# and `p` is a 1 x 1 x 4 x 4 picture.
+# `p` is a 1 x 1 x 4 x 4 picture, and `s` is a 0-dim tensor on the CPU.
 # These stay within the kernels of csrc/bridge/unboxed.cpp.
 UNBOXED = {
     "add": "a + b",
@@ -63,15 +63,10 @@ UNBOXED = {
     "cumsum with out": "torch.cumsum(a, 0, out=o)",
     "avg_pool2d": "F.avg_pool2d(p, 2)",
     "equal": "torch.equal(a, b) or a",
-}
-# These go through the boxed bridge.
-BOXED = {
     "arange": "torch.arange(16, device=device)",
     "var": "a.var(1)",
     "nonzero": "m.nonzero()",
     "flip": "a.flip(0)",
-    "batch_norm": "F.batch_norm(a, v, v)",
-    "conv2d": "F.conv2d(p, p)",
     "masked_select": "a.masked_select(m)",
     "index_fill_": "o.index_fill_(0, i, 1)",
     "roll": "a.roll(1, 0)",
@@ -80,6 +75,17 @@ BOXED = {
     "aminmax": "a.aminmax()[0]",
     "nan_to_num": "a.nan_to_num()",
     "reflection pad": "F.pad(p, (1, 1, 1, 1), 'reflect')",
+    "add_ between views": "o[0].add_(o[1])",
+    "mul by a CPU scalar": "a * s",
+}
+# These go through the boxed bridge.
+BOXED = {
+    "batch_norm": "F.batch_norm(a, v, v)",
+    "conv2d": "F.conv2d(p, p)",
+    "embedding_bag": "F.embedding_bag(i[None], a)",
+    "cummax": "a.cummax(0)[0]",
+    "slogdet": "torch.linalg.slogdet(a)[1]",
+    "tril_indices": "torch.tril_indices(4, 4, device=device)",
 }
 SAMPLE = UNBOXED | BOXED
 
@@ -90,5 +96,6 @@ def small_op(device: str, op: str) -> Callable[[], torch.Tensor]:
     values = {"a": a, "b": b, "v": a[0], "i": torch.randperm(4), "m": a > b, "o": torch.ones(4, 4)}
     names: dict[str, Any] = {name: value.to(device, copy=True) for name, value in values.items()}
     names |= {"p": names["a"][None, None], "torch": torch, "F": F, "device": torch.device(device)}
+    names["s"] = torch.tensor(2.0)
     call: Callable[[], torch.Tensor] = eval(f"lambda: {SAMPLE[op]}", names)
     return call
