@@ -28,16 +28,16 @@ struct RevealKernels {
     return (op.*Definition)->op;
   }
   friend c10::OperatorKernel* functor_in(const c10::KernelFunction& kernel) {
-    return ((kernel.*Boxed).*Functor)();
+    return ((kernel.*Boxed).*Functor).get();
   }
   friend std::array<void* c10::KernelFunction::*, 2> unboxed_members() {
     return {WithInts, WithSymInts};
   }
 };
-template struct RevealKernels<
-    &c10::OperatorHandle::operatorDef_, &c10::KernelFunction::boxed_kernel_func_,
-    &c10::BoxedKernel::getFunctor, &c10::KernelFunction::unboxed_kernel_func_,
-    &c10::KernelFunction::sym_unboxed_kernel_func_>;
+template struct RevealKernels<&c10::OperatorHandle::operatorDef_,
+                              &c10::KernelFunction::boxed_kernel_func_, &c10::BoxedKernel::functor_,
+                              &c10::KernelFunction::unboxed_kernel_func_,
+                              &c10::KernelFunction::sym_unboxed_kernel_func_>;
 
 // A torch that calls its unboxed functions in another way has to fail here.
 struct SampleKernel : c10::OperatorKernel {
