@@ -10,8 +10,9 @@ import psutil
 import pytest
 from helpers import ROOT, run
 
-from torch_unimem.bench import contest, gpu
+from torch_unimem.bench import contest, gpu, models
 from torch_unimem.bench.probes.networks import Gpt, resnet
+from torch_unimem.bench.probes.timing import summarize
 from torch_unimem.bench.processes import RowFailed
 from torch_unimem.bench.transfer import SIZES, sizes_that_fit, verdicts
 from torch_unimem.cli import main
@@ -120,6 +121,42 @@ def test_the_models_have_their_namesakes_sizes():
     assert sizes == [25_557_032, 81_912_576]
 
 
+def test_each_trial_has_new_processes_and_another_leader(monkeypatch):
+    started, prepared = [], []
+
+    def process(backend, environment):
+        started.append(backend)
+        number = len(started)
+
+        def ask(name, *arguments):
+            if name == "prepare":
+                prepared.append(arguments[1])
+            return {"prepare": [1.0], "round": float(number)}.get(name, [])
+
+        return contextlib.nullcontext(SimpleNamespace(ask=ask, import_seconds=None))
+
+    monkeypatch.setattr(contest, "measuring_process", process)
+    paths = {name: contest.Path(name) for name in "ab"}
+    result = contest.run("", paths, {"work": contest.Workload("", {}, 2)}, gpus=False, trials=3)
+    assert prepared == ["cpu", "a", "b", "cpu", "b", "a", "cpu", "a", "b"]
+    assert [trial["seconds"]["work"]["a"]["median"] for trial in result["trials"]] == [2, 6, 8]
+    assert result["seconds"]["work"]["a"].items() >= {"median": 6, "rounds": 6}.items()
+
+
+def test_speeds_are_taken_within_trials_and_a_cut_trial_gives_no_error_estimate():
+    def trial(**work):
+        def times(*pair):
+            return {p: summarize([s]) for p, s in zip(("cpu", "unimem"), pair, strict=True)}
+
+        return {"seconds": {name: times(*pair) for name, pair in work.items()}}
+
+    trials = [trial(a=(1, 1), b=(1, 1)), trial(a=(40, 10), b=(10, 10)), trial(a=(2, 1))]
+    assert list(models.blocks(trials[0] | {"trials": trials}))[1:] == [
+        "Speed over cpu: 1.41x (geometric mean), 1.00x at worst.",
+        "Its standard error is 0.500, from 2 trials.",
+    ]
+
+
 def test_a_saved_report_opens_and_compares(tmp_path, capsys):
     slower = copy.deepcopy(json.loads(SAVED.read_text()))
     times = slower["suites"]["ops"]["seconds"].pop("add, 16 elements")
@@ -158,6 +195,9 @@ def test_sizes_read_as_people_type_them():
         (["--sizes", "4 parsecs"], "not a size"),
         (["--sizes", "0"], "at least 4"),
         (["--sizes", "900T"], "RAM"),
+        (["models", "--trials", "0"], "at least 1"),
+        (["models", "--trials", "many"], "whole number"),
+        (["ops", "--trials", "2"], "for the models suite"),
         (["compare", SAVED], "two files"),
         (["compare", SAVED, "none.json"], "cannot read none.json"),
         (["compare", SAVED, __file__], "not a report"),

@@ -47,6 +47,12 @@ def _sizes(text: str) -> list[int]:
     return sizes
 
 
+def _trials(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's options."""
     add = parser.add_argument
@@ -60,6 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--detail", action="store_true", help="show every row of the transfer suite")
     add("--quick", action="store_true", help="use small sizes and few rounds")
     add("--sizes", "--size", type=_sizes, help='for transfer, such as "64k,512mb,4 GiB"')
+    add("--trials", type=_trials, metavar="N", help="for models: repeat in new processes")
     add("--plot", type=Path, metavar="FILE", help="draw the results; needs matplotlib")
 
 
@@ -79,6 +86,8 @@ def _reopen(options: argparse.Namespace) -> dict[str, Any]:
 def run(options: argparse.Namespace) -> dict[str, Any]:
     """Run the suites and return the report."""
     names = list(dict.fromkeys(options.suites)) or ["transfer"]
+    if options.trials and "models" not in names:
+        raise CommandError("--trials is for the models suite")
     if names[0] == "compare":
         if options.plot or options.sizes or options.quick:
             raise CommandError("compare takes no --plot, --sizes or --quick")

@@ -11,13 +11,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch_unimem.bench.probes.timing import summarize
-from torch_unimem.bench.processes import Process, RowFailed, measuring_process, row
+from torch_unimem.bench.processes import Process, RowFailed, interrupted, measuring_process, row
 from torch_unimem.reports import progress_bar
 from torch_unimem.tables import Table
 from torch_unimem.units import format_seconds, format_spread
 
 STOCK, TCMALLOC, UNIMEM = "cpu", "cpu, tcmalloc", "unimem"
 SETTLE_SECONDS = 0.015  # OpenMP's threads spin for a while after their work.
+
+Rounds = dict[str, dict[str, list[float]]]  # The seconds of each round, by workload and by path.
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ def _check(device: str, digest: list[float], reference: list[float]) -> None:
 
 def _race(
     name: str, work: Workload, runners: dict[str, tuple[Path, Process]], result: dict[str, Any]
-) -> dict[str, Any]:
+) -> dict[str, list[float]]:
     digests: dict[str, list[float]] = {}
     seconds: dict[str, list[float]] = {}
     for path, (where, process) in runners.items():
@@ -78,14 +80,17 @@ def _race(
     for path, (where, process) in runners.items():
         with row(result, f"the end of {name} on {path}", where.backend):
             process.ask("drop")
-    return {path: summarize(times) for path, times in seconds.items() if STOCK in seconds}
+    return seconds if STOCK in seconds else {}
 
 
-def run(
-    title: str, paths: dict[str, Path], workloads: dict[str, Workload], gpus: bool
-) -> dict[str, Any]:
-    """Return each workload's times by path. The stock CPU comes first, and is the reference."""
-    result: dict[str, Any] = {"seconds": {}, "notes": []}
+def _trial(
+    title: str,
+    paths: dict[str, Path],
+    workloads: dict[str, Workload],
+    gpus: bool,
+    result: dict[str, Any],
+) -> Rounds:
+    rounds: Rounds = {}
     with contextlib.ExitStack() as stack, progress_bar() as progress:
         task = progress.add_task(title, total=len(workloads))
 
@@ -100,11 +105,44 @@ def run(
         for name, work in workloads.items():
             progress.update(task, description=f"{title}: {name}")
             if times := _race(name, work, runners, result):
-                result["seconds"][name] = times
+                rounds[name] = times
             progress.advance(task)
         if imports := [p.import_seconds for _, p in runners.values() if p.import_seconds]:
             result["import_seconds"] = summarize(imports)
-    return result
+    return rounds
+
+
+def _pooled(trials: list[Rounds]) -> dict[str, Any]:
+    pooled: Rounds = {}
+    for trial in trials:
+        for name, by_path in trial.items():
+            for path, times in by_path.items():
+                pooled.setdefault(name, {}).setdefault(path, []).extend(times)
+    return {
+        name: {path: summarize(times) for path, times in by_path.items()}
+        for name, by_path in pooled.items()
+    }
+
+
+def run(
+    title: str, paths: dict[str, Path], workloads: dict[str, Workload], gpus: bool, trials: int = 1
+) -> dict[str, Any]:
+    """Return each workload's times by path. The stock CPU comes first, and is the reference.
+
+    Where a process's pages happen to lie changes its speed by more than further rounds average
+    out. So each trial has new processes, and another of `paths` leads.
+    """
+    result: dict[str, Any] = {"notes": []}
+    finished: list[Rounds] = []
+    order = list(paths.items())
+    while len(finished) < trials and not interrupted.is_set():
+        label = f"{title} {len(finished) + 1}/{trials}" if trials > 1 else title
+        finished.append(_trial(label, dict(order), workloads, gpus, result))
+        order = order[1:] + order[:1]
+    result["notes"] = list(dict.fromkeys(result["notes"]))
+    if trials > 1:
+        result["trials"] = [{"seconds": _pooled([trial])} for trial in finished if trial]
+    return {"seconds": _pooled(finished)} | result
 
 
 def paths_in(result: dict[str, Any]) -> list[str]:
