@@ -18,6 +18,7 @@
 #include "engines/queue.h"
 #include "move/retag.h"
 #include "move/shared_writes.h"
+#include "move/view_replay.h"
 #include "ops/disguise.h"
 #include "ops/gpu_routes.h"
 #include "ops/overrides.h"
@@ -41,6 +42,16 @@ at::Tensor share_with(const at::Tensor& tensor, c10::Device device) {
   return alias;
 }
 
+// matmul chooses between mm and bmm by requires_grad, even with gradients off. A view has its
+// base's. A leaf that had its own would add to autocast's cache in every call.
+at::Tensor cpu_view_of(const at::Tensor& operand) {
+  at::Tensor alias = share_with(operand, c10::kCPU);
+  const bool lost = operand.requires_grad() && !alias.requires_grad();
+  return lost && !at::GradMode::is_enabled() && !operand.is_inference() && can_retag(operand)
+             ? as_moved_view(operand, alias)
+             : alias;
+}
+
 // Runs an op, autograd and all, on differentiable CPU views of its operands.
 void run_on_cpu_views(const c10::OperatorHandle& op, torch::jit::Stack* stack, c10::Device device,
                       at::Tensor (*take_back)(const at::Tensor&, c10::Device)) {
@@ -48,7 +59,7 @@ void run_on_cpu_views(const c10::OperatorHandle& op, torch::jit::Stack* stack, c
   audit::note_kernels(/*on_a_gpu=*/false);
   for (size_t i = base; i < stack->size(); ++i) {
     change_tensors((*stack)[i], [&](at::Tensor operand) {
-      return operand.is_privateuseone() ? share_with(operand, c10::kCPU) : operand;
+      return operand.is_privateuseone() ? cpu_view_of(operand) : operand;
     });
   }
   {

@@ -66,6 +66,20 @@ def test_recurrent_layers(make):
     assert_matches_cpu(compute)
 
 
+@pytest.mark.parametrize("trainable", [False, True])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])
+def test_recurrent_layers_choose_the_cpus_products_without_gradients(kind, mode, trainable):
+    def products(device):
+        layer = kind(8, 16, batch_first=True).double().requires_grad_(trainable).to(device)
+        x = data(3, 5, 8).double().to(device)
+        with mode():
+            assert not layer(x)[0].requires_grad
+            return {name for name in kernels_used(lambda: layer(x)) if name.endswith("mm")}
+
+    assert products(U) == products("cpu") != set()
+
+
 def test_packed_sequences():
     def compute(device):
         lstm = nn.LSTM(3, 4).to(device)
