@@ -37,11 +37,6 @@ void add_to_spans(c10::function_ref<void(Activity&)> add) {
   for (Span::State* span = innermost; span; span = span->outer) add(span->with_inner);
 }
 
-bool is_observed() {
-  return listener.load(std::memory_order_relaxed) ||
-         spans_are_wanted.load(std::memory_order_relaxed);
-}
-
 [[gnu::noinline]] void count(std::atomic<uint64_t>& total, uint64_t Counts::* field,
                              uint64_t amount = 1) {
   total += amount;
@@ -83,6 +78,11 @@ void set_profiler(void (*record)(const Activity&)) {
   if (current && current->on_op && !innermost && state->quiet == Quiet::No && !unwinding) {
     current->on_op(state->with_inner);
   }
+}
+
+bool is_observed() {
+  return listener.load(std::memory_order_relaxed) ||
+         spans_are_wanted.load(std::memory_order_relaxed);
 }
 
 Counts counts() {

@@ -72,6 +72,9 @@ class Span {
   State* state_ = nullptr;
 };
 
+// Whether an audit is open or a profiler runs.
+bool is_observed();
+
 // Of what happened while anyone was listening.
 Counts counts();
 

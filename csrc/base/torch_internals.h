@@ -172,6 +172,10 @@ struct TensorFields : c10::TensorImpl {
     copy_generic_tensor_metadata(&from, &to);
   }
 
+  static void set_dtype(c10::TensorImpl& impl, caffe2::TypeMeta dtype) {
+    impl.*(&TensorFields::data_type_) = dtype;
+  }
+
   static void set_tag(c10::TensorImpl& impl, c10::Device device, c10::DispatchKeySet keys) {
     impl.*(&TensorFields::device_opt_) = device;
     impl.*(&TensorFields::key_set_) = keys;

@@ -16,23 +16,6 @@
 #include "tensor/parts.h"
 
 namespace unimem {
-namespace {
-
-// Batch norm updates its running statistics, and flattening an RNN gives its weights new bytes.
-// Their schemas do not say so.
-bool is_written_unsaid(const c10::FunctionSchema& schema, Arguments arguments, size_t position) {
-  const std::string_view name = schema.arguments()[position].name(), op = schema.name();
-  if (name == "weight_arr") return op == "aten::_cudnn_rnn_flatten_weight";
-  if (!name.starts_with("running_")) return false;
-  if (op == "aten::batch_norm_update_stats" || op.starts_with("aten::batch_norm_gather_stats")) {
-    return true;
-  }
-  return (op == "aten::native_batch_norm" || op == "aten::cudnn_batch_norm" ||
-          op == "aten::miopen_batch_norm") &&
-         arguments[*schema.argumentIndexWithName("training")].toBool();
-}
-
-}  // namespace
 
 bool belongs_on_host(const c10::Argument& argument) {
   constexpr std::array<std::string_view, 10> names = {
@@ -45,15 +28,27 @@ bool belongs_on_host(const c10::Argument& argument) {
   return index_list || std::find(names.begin(), names.end(), argument.name()) != names.end();
 }
 
-bool is_written(const c10::FunctionSchema& schema, Arguments arguments, size_t position) {
-  const c10::AliasInfo* alias = schema.arguments()[position].alias_info();
-  return alias ? alias->isWrite() : is_written_unsaid(schema, arguments, position);
+// Batch norm updates its running statistics, and flattening an RNN gives its weights new bytes.
+// Their schemas do not say so.
+Written when_written(const c10::FunctionSchema& schema, size_t position) {
+  const c10::Argument& argument = schema.arguments()[position];
+  const auto always_if = [](bool is_so) { return is_so ? Written::Always : Written::Never; };
+  if (const c10::AliasInfo* alias = argument.alias_info()) return always_if(alias->isWrite());
+  const std::string_view name = argument.name(), op = schema.name();
+  if (name == "weight_arr") return always_if(op == "aten::_cudnn_rnn_flatten_weight");
+  if (!name.starts_with("running_")) return Written::Never;
+  if (op == "aten::native_batch_norm" || op == "aten::cudnn_batch_norm" ||
+      op == "aten::miopen_batch_norm") {
+    return Written::InTraining;
+  }
+  return always_if(op == "aten::batch_norm_update_stats" ||
+                   op.starts_with("aten::batch_norm_gather_stats"));
 }
 
-bool may_write_unsaid(const c10::FunctionSchema& schema) {
-  return std::ranges::any_of(schema.arguments(), [](const c10::Argument& argument) {
-    return argument.name() == "weight_arr" || argument.name().starts_with("running_");
-  });
+bool is_written(const c10::FunctionSchema& schema, Arguments arguments, size_t position) {
+  const Written when = when_written(schema, position);
+  return when == Written::InTraining ? arguments[*schema.argumentIndexWithName("training")].toBool()
+                                     : when == Written::Always;
 }
 
 bool only_swaps_bytes(const c10::OperatorHandle& op) {
@@ -149,14 +144,17 @@ bool may_change_structure(const c10::OperatorHandle& op, Arguments arguments,
 // The old storages stay as they are, since pointers to their bytes may have been exported. Shared
 // memory stays shared, as on the CPU.
 void stop_sharing(const at::Tensor& tensor) {
-  bool copied = false;
-  const at::Tensor own = alias_on(tensor, tensor.device(), [&](const c10::Storage& bytes) {
-    if (!has_other_owners(bytes) || in_shared_memory(bytes)) return bytes;
-    audit::note_copy("change to the structure of a moved tensor", bytes.nbytes());
-    copied = true;
-    return eager_copy(bytes, tensor.device());
-  });
-  if (copied) become(tensor, own);
+  const auto must_part = [](const c10::Storage& bytes) {
+    return is_shared(bytes) && has_other_owners(bytes) && !in_shared_memory(bytes);
+  };
+  bool any = false;
+  for_each_part(tensor, [&](const at::Tensor& part) { any = any || must_part(part.storage()); });
+  if (!any) return;
+  become(tensor, alias_on(tensor, tensor.device(), [&](const c10::Storage& bytes) {
+           if (!must_part(bytes)) return bytes;
+           audit::note_copy("change to the structure of a moved tensor", bytes.nbytes());
+           return eager_copy(bytes, tensor.device());
+         }));
 }
 
 void prepare_write(const std::string& op, const at::Tensor& tensor) {
@@ -176,7 +174,7 @@ void prepare_write(const std::string& op, const at::Tensor& tensor) {
 
 void prepare_writes(const c10::OperatorHandle& op, Arguments arguments) {
   for (size_t i = 0; i < arguments.size(); ++i) {
-    if (!is_written(op.schema(), arguments, i)) continue;
+    if (!may_hold_tensors(arguments[i]) || !is_written(op.schema(), arguments, i)) continue;
     visit_tensors(arguments[i], [&](const at::Tensor& operand) {
       if (!on_unimem(operand)) return;
       if (may_change_structure(op, arguments, operand)) stop_sharing(operand);

@@ -24,11 +24,13 @@ inline Loan::Term term_for(const c10::FunctionSchema& schema) {
   return schema.name().starts_with("aten::") ? Loan::Term::TorchKernel : Loan::Term::OtherKernel;
 }
 
-// Whether this call writes its argument number `position`.
-bool is_written(const c10::FunctionSchema& schema, Arguments arguments, size_t position);
+enum class Written : uint8_t { Never, Always, InTraining };  // By its argument "training".
 
-// Whether that can be so of an argument which the schema does not mark.
-bool may_write_unsaid(const c10::FunctionSchema& schema);
+// When the op writes its argument number `position`.
+Written when_written(const c10::FunctionSchema& schema, size_t position);
+
+// Whether this call does.
+bool is_written(const c10::FunctionSchema& schema, Arguments arguments, size_t position);
 
 // set_ and the like count as writes, but leave the old bytes alone.
 bool only_swaps_bytes(const c10::OperatorHandle& op);
@@ -46,6 +48,10 @@ bool is_differentiable(const at::Tensor& tensor);
 
 [[noreturn]] void refuse_cpu_gradient(const c10::FunctionSchema& schema,
                                       const std::string& operand);
+
+inline bool may_hold_tensors(const c10::IValue& value) {
+  return value.isTensor() || value.isList();
+}
 
 // Calls `visit` on each defined tensor in `value`, which may be a list of them.
 template <typename Visit>

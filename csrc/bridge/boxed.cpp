@@ -14,13 +14,11 @@ bool admit_all(PlainCall& call, const c10::FunctionSchema& schema, Arguments arg
   bool plain = true;
   for (size_t i = 0; plain && i < arguments.size(); ++i) {
     const c10::IValue& argument = arguments[i];
-    if (argument.isTensor() || argument.isList()) {
+    if (may_hold_tensors(argument)) {
       const bool written = is_written(schema, arguments, i);
       visit_tensors(argument, [&](const at::Tensor& operand) {
         plain = plain && call.admit(operand, written);
       });
-    } else {
-      plain = !argument.isDevice() && !argument.isStorage() && !argument.isGenerator();
     }
   }
   return plain;
@@ -28,10 +26,8 @@ bool admit_all(PlainCall& call, const c10::FunctionSchema& schema, Arguments arg
 
 bool suits_the_engine(const PlainCall& call, const c10::OperatorHandle& op,
                       c10::DispatchKeySet keys, Arguments arguments) {
-  if (call.writes() && only_swaps_bytes(op)) return false;
-  if (!call.engine()) return touches_bytes(op, keys);
-  return is_computation(op, keys) && has_kernel(*call.engine(), op) &&
-         !must_draw_on_the_cpu(op, arguments);
+  if ((call.writes() && only_swaps_bytes(op)) || !touches_bytes(op, keys)) return false;
+  return !call.engine() || (has_kernel(*call.engine(), op) && !must_draw_on_the_cpu(op, arguments));
 }
 
 void push_lent(PlainCall& call, const c10::IValue& argument, Stack& native) {
@@ -67,11 +63,15 @@ class ReusedStack {
 [[gnu::flatten, gnu::hot]] bool try_plain_call(const c10::OperatorHandle& op,
                                                c10::DispatchKeySet keys, Stack& stack) {
   const c10::FunctionSchema& schema = op.schema();
-  if (term_for(schema) != Loan::Term::TorchKernel ||
-      keys.highestPriorityTypeId() != c10::DispatchKey::PrivateUse1) {
+  if (keys.highestPriorityTypeId() != c10::DispatchKey::PrivateUse1 ||
+      term_for(schema) != Loan::Term::TorchKernel) {
     return false;
   }
   const Arguments arguments = torch::jit::last(stack, schema.arguments().size());
+  const auto rules_it_out = [](const c10::IValue& argument) {
+    return argument.isDevice() || argument.isStorage() || argument.isGenerator();
+  };
+  if (std::ranges::any_of(arguments, rules_it_out)) return false;
   ReusedStack reused;
   Stack& native = *reused;
   std::exception_ptr refusal;

@@ -28,14 +28,15 @@ struct Placement {
   bool mixed = false;  // Some operand is elsewhere.
 };
 
-Placement place(const c10::FunctionSchema& schema, Arguments arguments) {
+[[gnu::flatten]] Placement place(const c10::FunctionSchema& schema, Arguments arguments) {
   std::optional<c10::Device> requested, first;
   bool mixed = false;
   for (const c10::IValue& argument : arguments) {
     if (argument.isDevice()) requested = argument.toDevice();
+    if (!may_hold_tensors(argument)) continue;
     visit_tensors(argument, [&](const at::Tensor& operand) {
       if (on_unimem(operand)) {
-        if (!is_dense(operand) || follows_versions(operand.storage())) {
+        if (!is_dense(operand) || follows_versions(storage_of(operand))) {
           warn_of_host_write(schema.name(), operand);
         }
         if (!first) first = operand.device();
@@ -60,7 +61,7 @@ void lend_arguments(const c10::OperatorHandle& op, c10::IValue* arguments, size_
                     Loan& loan) {
   for (size_t i = 0; i < count; ++i) {
     c10::IValue& argument = arguments[i];
-    if (argument.isTensor() || argument.isList()) {
+    if (may_hold_tensors(argument)) {
       const bool written = is_written(op.schema(), Arguments(arguments, count), i);
       change_tensors(argument, [&](at::Tensor operand) {
         return needs_lending(operand) ? loan.lend(std::move(operand), written) : operand;

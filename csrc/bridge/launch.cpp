@@ -25,7 +25,7 @@ Stack native_arguments(Loan& loan, const c10::FunctionSchema& schema, Arguments 
   Stack stack(arguments.begin(), arguments.end());
   for (size_t i = 0; i < stack.size(); ++i) {
     c10::IValue& argument = stack[i];
-    if (argument.isTensor() || argument.isList()) {
+    if (may_hold_tensors(argument)) {
       const bool written = is_written(schema, arguments, i);
       change_tensors(argument, [&](at::Tensor operand) {
         if (on_unimem(operand)) return loan.lend(std::move(operand), written);
@@ -117,7 +117,7 @@ std::string reason_after_refusal(const c10::OperatorHandle& op, Arguments argume
 
 bool try_launch(Engine& engine, const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                 Stack* stack, c10::Device device) {
-  if (!is_computation(op, keys)) return false;
+  if (!touches_bytes(op, keys)) return false;
   const c10::FunctionSchema& schema = op.schema();
   std::string reason =
       reason_to_stay(engine, op, keys, torch::jit::last(*stack, schema.arguments().size()));

@@ -64,11 +64,6 @@ bool touches_bytes(const c10::OperatorHandle& op, c10::DispatchKeySet keys) {
          keys.highestPriorityTypeId() != c10::DispatchKey::PrivateUse1;
 }
 
-bool is_computation(const c10::OperatorHandle& op, c10::DispatchKeySet keys) {
-  return touches_bytes(op, keys) &&
-         std::string_view(op.schema().name()) != "aten::_local_scalar_dense";
-}
-
 bool draws_random_numbers(const c10::FunctionSchema& schema, Arguments arguments) {
   for (size_t i = 0; i < arguments.size(); ++i) {
     const std::string_view name = schema.arguments()[i].name();
@@ -131,7 +126,7 @@ std::string reason_to_stay(const Engine& engine, const c10::OperatorHandle& op,
   bool writes = false;
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (arguments[i].isStorage()) reason = "it takes a storage";
-    if (!arguments[i].isTensor() && !arguments[i].isList()) continue;
+    if (!may_hold_tensors(arguments[i])) continue;
     const bool written = is_written(op.schema(), arguments, i);
     writes |= written;
     visit_tensors(arguments[i], [&](const at::Tensor& operand) {

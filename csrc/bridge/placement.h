@@ -20,9 +20,6 @@ bool has_kernel(const Engine& engine, const c10::OperatorHandle& op);
 // False for the few ops that only look at or rearrange a dense tensor's metadata.
 bool touches_bytes(const c10::OperatorHandle& op, c10::DispatchKeySet keys);
 
-// Whether the op is a kernel's work. The others touch no bytes, or hand one value to the host.
-bool is_computation(const c10::OperatorHandle& op, c10::DispatchKeySet keys);
-
 // Whether this call draws random numbers. Attention and RNNs do only with dropout.
 bool draws_random_numbers(const c10::FunctionSchema& schema, Arguments arguments);
 

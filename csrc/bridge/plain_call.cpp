@@ -15,10 +15,6 @@
 namespace unimem {
 namespace {
 
-bool share_their_bytes(const c10::Storage& a, const c10::Storage& b) {
-  return a.data() == b.data() && (a.data() || a.unsafeGetStorageImpl() == b.unsafeGetStorageImpl());
-}
-
 [[gnu::noinline]] bool reach(Engine& engine, PlainOperand& operand) {
   const at::Tensor& owner = *operand.owner;
   if (!engine.supports(owner.scalar_type())) return false;
@@ -40,7 +36,7 @@ bool PlainCall::admit(const at::Tensor& operand, bool written, bool apart) {
   constexpr c10::DispatchKeySet harmless(
       {c10::DispatchKey::PrivateUse1, c10::DispatchKey::AutogradPrivateUse1,
        c10::DispatchKey::ADInplaceOrView, c10::DispatchKey::AutocastPrivateUse1});
-  const c10::TensorImpl& impl = *operand.unsafeGetTensorImpl();
+  c10::TensorImpl& impl = *operand.unsafeGetTensorImpl();
   if (!on_unimem(operand)) return !operand.defined() || (impl.is_wrapped_number() && !written);
   if (operands_.empty()) device_ = impl.device();
   if (impl.device() != device_) [[unlikely]]
@@ -51,7 +47,10 @@ bool PlainCall::admit(const at::Tensor& operand, bool written, bool apart) {
     if ((impl.key_set() | lazy) != lazy) return false;
     needs_whole_aliases_ = needs_cpu_engine_ = true;
   }
-  const c10::Storage& bytes = storage_of(operand);
+  const c10::Storage& bytes = impl.unsafe_storage();
+  c10::StorageImpl* const storage = bytes.unsafeGetStorageImpl();
+  void* const data = const_cast<void*>(storage->data());
+  has_joint_bytes_ |= is_shared(bytes) || is_cow(bytes);
   writes_ |= written;
   has_some_apart_ |= apart;
   if (operands_.size() >= kMostCompared) [[unlikely]] {
@@ -59,12 +58,11 @@ bool PlainCall::admit(const at::Tensor& operand, bool written, bool apart) {
   } else if (!apart) {  // See Note [Lent aliases keep their identity].
     PlainOperand* itself = nullptr;
     for (PlainOperand& earlier : operands_) {
-      if (earlier.owner->is_same(operand)) {
+      if (earlier.owned.tensor == &impl) {
         itself = &earlier;
-      } else if ((written || earlier.written) &&
-                 share_their_bytes(storage_of(*earlier.owner), bytes)) [[unlikely]] {
-        if (storage_of(*earlier.owner).unsafeGetStorageImpl() != bytes.unsafeGetStorageImpl())
-          return false;
+      } else if ((written || earlier.written) && earlier.bytes.handle == data &&
+                 (data || earlier.owned.storage == storage)) [[unlikely]] {
+        if (earlier.owned.storage != storage) return false;
         needs_joined_storages_ = needs_cpu_engine_ = true;
       }
     }
@@ -75,7 +73,7 @@ bool PlainCall::admit(const at::Tensor& operand, bool written, bool apart) {
       return true;
     }
   }
-  operands_.emplace_back(operand, written);
+  operands_.emplace_back(operand, PlainOperand::Insides{&impl, storage}, written, data);
   return true;
 }
 
@@ -104,7 +102,7 @@ bool PlainCall::choose_engine() {
   return !engine_ || !needs_cpu_engine_;
 }
 
-bool PlainCall::reach_operands() {
+bool PlainCall::reach_each() {
   for (PlainOperand& operand : operands_) {
     const at::Tensor& owner = *operand.owner;
     const c10::Storage& bytes = storage_of(owner);
@@ -112,12 +110,16 @@ bool PlainCall::reach_operands() {
     // A CPU kernel may write without saying so, and only the long way's alias would copy first.
     if (is_cow(bytes) && (!engine_ || operand.written || take_over(bytes))) [[unlikely]]
       return false;
-    if (!engine_) [[likely]] {
-      operand.bytes = {const_cast<void*>(bytes.data()), 0};
-    } else if (!reach(*engine_, operand)) {
-      return false;
-    }
+    // A warning's handler may have given the tensor other bytes.
+    operand.owned.storage = bytes.unsafeGetStorageImpl();
+    operand.bytes = {const_cast<void*>(bytes.data()), 0};
+    if (engine_ && !reach(*engine_, operand)) return false;
   }
+  return true;
+}
+
+bool PlainCall::reach_operands() {
+  if ((engine_ || has_joint_bytes_) && !reach_each()) return false;
   if (loan_.emplace(engine_, Loan::Term::TorchKernel).has_spares(operands_.size())) [[likely]]
     return true;
   loan_.reset();
@@ -130,6 +132,7 @@ void PlainCall::lend(Loan::Aliases kind) {
     audit::note_cpu_op();
   }
   for (const PlainOperand& operand : operands_) {
+    if (!engine_ && !has_joint_bytes_) break;
     if (operand.written && is_shared(storage_of(*operand.owner))) {
       warn_of_device_write(op_, *operand.owner);
     }
@@ -138,6 +141,10 @@ void PlainCall::lend(Loan::Aliases kind) {
               needs_whole_aliases_ ? Loan::Aliases::Whole : kind);
   if (needs_joined_storages_) [[unlikely]]
     loan_->join_storages();
+}
+
+const at::Tensor* PlainCall::aliases_if_so_many(size_t count) const {
+  return operands_.size() == count ? operands_.front().alias : nullptr;
 }
 
 const at::Tensor& PlainCall::alias_of(const at::Tensor& operand) {

@@ -22,7 +22,7 @@ class PlainCall {
   // For each tensor, in order. It must outlive this. One that comes twice gets one alias, unless it
   // is `apart`. Those come before any that is written.
   bool admit(const at::Tensor& operand, bool written, bool apart = false);
-  // For a CPU tensor that the op only reads, and takes from the CPU on every device.
+  // For a CPU tensor that the op takes from the CPU on every device, and does not resize.
   bool admit_from_host(const at::Tensor& operand);
   bool admit(const at::Generator& generator);
   // After the last.
@@ -38,6 +38,8 @@ class PlainCall {
   void lend(Loan::Aliases kind);
   // For each tensor again, in the same order.
   const at::Tensor& alias_of(const at::Tensor& operand);
+  // Or all of them in a row, if each of the `count` tensors has an alias of its own. Else null.
+  const at::Tensor* aliases_if_so_many(size_t count) const;
   // Calls the kernel and finishes the loan. What a GPU's kernel throws is returned, for
   // bridge_after_refusal().
   std::exception_ptr run(c10::function_ref<void()> kernel);
@@ -48,10 +50,13 @@ class PlainCall {
   // Beyond so many operands, comparing each with all others would cost more than the long way.
   static constexpr size_t kMostCompared = 16;
 
+  bool reach_each();
+
   const std::string_view op_;
   c10::Device device_ = c10::kCPU;
   Engine* engine_ = nullptr;
   bool writes_ = false;
+  bool has_joint_bytes_ = false;  // Shared or copy-on-write.
   bool has_some_apart_ = false;
   bool needs_cpu_engine_ = false;
   bool needs_joined_storages_ = false;

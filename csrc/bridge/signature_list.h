@@ -27,6 +27,7 @@ UNIMEM_TYPE(MaybeInts, "int[]?", at::OptionalIntArrayRef);
 UNIMEM_TYPE(Sym, "SymInt", c10::SymInt);
 UNIMEM_TYPE(MaybeSym, "SymInt?", std::optional<c10::SymInt>);
 UNIMEM_TYPE(Syms, "SymInt[]", c10::SymIntArrayRef);
+UNIMEM_TYPE(MaybeSyms, "SymInt[]?", at::OptionalSymIntArrayRef);
 UNIMEM_TYPE(Real, "float", double);
 UNIMEM_TYPE(MaybeReal, "float?", std::optional<double>);
 UNIMEM_TYPE(Number, "Scalar", const at::Scalar&);
@@ -45,7 +46,6 @@ UNIMEM_TYPE(New2, "Tensor Tensor", std::tuple<New, New>);
 UNIMEM_TYPE(New3, "Tensor Tensor Tensor", std::tuple<New, New, New>);
 UNIMEM_TYPE(Out2, "Tensor! Tensor!", std::tuple<Out, Out>);
 UNIMEM_TYPE(Out3, "Tensor! Tensor! Tensor!", std::tuple<Out, Out, Out>);
-UNIMEM_TYPE(NewNumber, "Scalar", at::Scalar);
 
 #undef UNIMEM_TYPE
 
@@ -182,7 +182,15 @@ using All = List<
     Out3(In, In, In, Syms, Syms, Syms, Out, Out, Out), Out3(In, In, Bool, Bool, Out, Out, Out),
     Out3(In, MaybeIn, MaybeIn, Bool, Real, Real, Out, Out, Out), Out3(In, Out, Out, Out),
     Out3(In, Bool, Out, Out, Out), Out3(In, Bool, Bool, MaybeText, Out, Out, Out),
-    Out3(In, Bool, Bool, Out, Out, Out), NewNumber(In), Bool(In, In)>;
+    Out3(In, Bool, Bool, Out, Out, Out), Bool(In, In),
+    // Convolution and batch norm.
+    New(In, In, MaybeIn, Syms, Syms, Syms, Bool, Syms, Sym),
+    New3(In, In, In, MaybeSyms, Syms, Syms, Syms, Bool, Syms, Sym, Mask3),
+    New3(In, MaybeIn, MaybeIn, MaybeIn, MaybeIn, Bool, Real, Real),
+    New3(In, MaybeIn, MaybeIn, Out, Out, Bool, Real, Real),
+    New3(In, In, MaybeIn, MaybeIn, MaybeIn, MaybeIn, MaybeIn, Bool, Real, Mask3),
+    Out3(In, MaybeIn, MaybeIn, MaybeIn, MaybeIn, Bool, Real, Real, Out, Out, Out),
+    Out3(In, MaybeIn, MaybeIn, Out, Out, Bool, Real, Real, Out, Out, Out)>;
 // clang-format on
 
 }  // namespace unimem::signatures

@@ -1,7 +1,5 @@
 // Unboxed kernels for aten's ops, since on small tensors boxing would cost as much as the op. They
 // make a plain call, and hand any other call to the bridge.
-#include <ATen/TracerMode.h>
-
 #include "base/audit.h"
 #include "base/library.h"
 #include "base/torch_internals.h"
@@ -21,7 +19,14 @@ using torch::jit::Stack;
 struct Operand {
   uint8_t position;
   Parameter::Kind kind;
+  Written when;
 };
+
+// As at::tracer::impl::is_dispatch_enabled(), which makes two calls into torch.
+bool is_tracing() {
+  const c10::impl::LocalDispatchKeySet local = c10::impl::tls_local_dispatch_key_set();
+  return (local.included_ - local.excluded_).has(c10::DispatchKey::Tracer);
+}
 
 template <typename T>
 const T& as(const void* argument) {
@@ -32,19 +37,15 @@ bool is_one_tensor(Operand operand) {
   return operand.kind == Parameter::Kind::Read || operand.kind == Parameter::Kind::Written;
 }
 
-[[gnu::noinline]] bool admit_cpu_scalar(PlainCall& call, const at::Tensor& operand) {
-  return is_dense(operand) && !operand.is_nested() && operand.dim() == 0 &&
-         call.admit_from_host(operand);
-}
-
-[[gnu::noinline]] bool admit_other(PlainCall& call, Parameter::Kind kind, const void* argument) {
+[[gnu::noinline]] bool admit_other(PlainCall& call, Parameter::Kind kind, const void* argument,
+                                   bool written) {
   if (kind == Parameter::Kind::Generator) {
     const auto& generator = as<std::optional<at::Generator>>(argument);
     return !generator || call.admit(*generator);
   }
   if (kind == Parameter::Kind::Optional) {
     const auto& operand = as<std::optional<at::Tensor>>(argument);
-    return !operand || call.admit(*operand, /*written=*/false);
+    return !operand || call.admit(*operand, written);
   }
   if (kind == Parameter::Kind::List) {
     const auto& list = as<at::ITensorListRef>(argument);
@@ -64,10 +65,7 @@ bool is_one_tensor(Operand operand) {
 // Holds the lent arguments that are not just a tensor. No op has two lists of a kind.
 class OtherAliases {
  public:
-  [[gnu::noinline]] OtherAliases() {}
-  [[gnu::noinline]] ~OtherAliases() {}
-
-  [[gnu::noinline]] const void* lend(PlainCall& call, Parameter::Kind kind, const void* argument) {
+  const void* lend(PlainCall& call, Parameter::Kind kind, const void* argument) {
     if (kind == Parameter::Kind::Generator) {
       const auto& generator = as<std::optional<at::Generator>>(argument);
       if (!generator || generator->device().is_cpu()) return argument;
@@ -99,27 +97,31 @@ class OtherAliases {
 
 class UnboxedOp final : public UnboxedKernel {
  public:
-  UnboxedOp(const c10::OperatorHandle& op, const Signature& signature, Loan::Aliases aliases)
+  UnboxedOp(const c10::OperatorHandle& op, const Signature& signature, Loan::Aliases aliases,
+            const Detour* detour)
       : signature_(signature),
         on_cpu_(internals::kernel_for(op, c10::DispatchKey::CPU)),
         name_(op.schema().name()),
         aliases_(aliases),
+        detour_(detour),
+        training_(op.schema().argumentIndexWithName("training").value_or(0)),
         copies_(name_ == "aten::copy_"),
-        always_launches_(is_computation(op, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)) &&
-                         !op.hasTag(at::Tag::nondeterministic_seeded)),
+        always_launches_(!op.hasTag(at::Tag::nondeterministic_seeded)),
         op_(op) {
     for (uint8_t i = 0; i < signature.parameters.size(); ++i) {
       const Parameter::Kind kind = signature.parameters[i]->kind;
-      if (kind != Parameter::Kind::PassedAsItIs) operands_.push_back({i, kind});
+      if (kind == Parameter::Kind::PassedAsItIs) continue;
+      operands_.push_back({i, kind, when_written(op.schema(), i)});
+      has_others_ |= !is_one_tensor(operands_.back());
     }
   }
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) const {
-    (copies_ ? bridge_copy : bridge)(op, keys, stack);
+    (detour_ ? detour_->kernel : copies_ ? bridge_copy : bridge)(op, keys, stack);
   }
 
   void call(c10::DispatchKeySet keys, void* const* arguments, void* results) const override {
-    if (try_plain_call(keys, arguments, results)) return;
+    if (!(detour_ && detour_->is_taken()) && try_plain_call(keys, arguments, results)) return;
     call_boxed(arguments, results, [&](Stack& stack) { (*this)(op_, keys, &stack); });
   }
 
@@ -129,14 +131,15 @@ class UnboxedOp final : public UnboxedKernel {
     PlainCall call(name_);
     for (const Operand operand : operands_) {
       const void* argument = arguments[operand.position];
-      const bool written = operand.kind == Parameter::Kind::Written;
+      const bool written = operand.when == Written::Always;
       if (!is_one_tensor(operand)) [[unlikely]] {
-        if (!admit_other(call, operand.kind, argument)) return false;
+        const bool trained = operand.when == Written::InTraining && as<bool>(arguments[training_]);
+        if (!admit_other(call, operand.kind, argument, written || trained)) return false;
       } else if (!call.admit(as<at::Tensor>(argument), written)) [[unlikely]] {
-        if (written || copies_ || !admit_cpu_scalar(call, as<at::Tensor>(argument))) return false;
+        if (!admit_from_host(call, as<at::Tensor>(argument), written)) return false;
       }
     }
-    if (at::tracer::impl::is_dispatch_enabled() || !call.choose_engine()) [[unlikely]]
+    if (is_tracing() || !call.choose_engine()) [[unlikely]]
       return false;
     Engine* engine = call.engine();
     const c10::KernelFunction* kernel = C10_UNLIKELY(engine) ? kernel_on(*engine) : &on_cpu_;
@@ -148,20 +151,12 @@ class UnboxedOp final : public UnboxedKernel {
     const std::exception_ptr refusal = call.run([&] {
       void* lent[Signature::kMostParameters];
       for (size_t i = 0; i < signature_.parameters.size(); ++i) lent[i] = arguments[i];
-      std::optional<OtherAliases> others;
+      const at::Tensor* alias = has_others_ ? nullptr : call.aliases_if_so_many(operands_.size());
+      if (!alias) return lend_each_and_call(call, *kernel, lent, results);
       for (const Operand operand : operands_) {
-        void*& argument = lent[operand.position];
-        if (is_one_tensor(operand)) [[likely]] {
-          argument = const_cast<at::Tensor*>(&call.alias_of(as<at::Tensor>(argument)));
-        } else {
-          if (!others) others.emplace();
-          argument = const_cast<void*>(others->lend(call, operand.kind, argument));
-        }
+        lent[operand.position] = const_cast<at::Tensor*>(alias++);
       }
-      if (!engine) [[likely]]
-        return call_kernel(*kernel, c10::DispatchKeySet(c10::DispatchKey::CPU), lent, results);
-      engine->launch_unboxed(
-          [&] { call_kernel(*kernel, c10::DispatchKeySet(engine->key()), lent, results); });
+      call_on(engine, *kernel, lent, results);
     });
     if (refusal) [[unlikely]] {
       call_boxed(arguments, results, [&](Stack& stack) {
@@ -174,6 +169,37 @@ class UnboxedOp final : public UnboxedKernel {
       result = call.take_back(std::move(result));
     }
     return true;
+  }
+
+  // Any op may read a CPU scalar. Only the bridge tells an audit of a copy between devices.
+  [[gnu::noinline]] bool admit_from_host(PlainCall& call, const at::Tensor& operand,
+                                         bool written) const {
+    return is_dense(operand) && !operand.is_nested() &&
+           (copies_ ? !audit::is_observed() : !written && operand.dim() == 0) &&
+           call.admit_from_host(operand);
+  }
+
+  [[gnu::flatten, gnu::noinline]] void lend_each_and_call(PlainCall& call,
+                                                          const c10::KernelFunction& kernel,
+                                                          void** arguments, void* results) const {
+    OtherAliases others;
+    for (const Operand operand : operands_) {
+      void*& argument = arguments[operand.position];
+      if (is_one_tensor(operand)) {
+        argument = const_cast<at::Tensor*>(&call.alias_of(as<at::Tensor>(argument)));
+      } else {
+        argument = const_cast<void*>(others.lend(call, operand.kind, argument));
+      }
+    }
+    call_on(call.engine(), kernel, arguments, results);
+  }
+
+  void call_on(Engine* engine, const c10::KernelFunction& kernel, void* const* arguments,
+               void* results) const {
+    if (!engine) [[likely]]
+      return call_kernel(kernel, c10::DispatchKeySet(c10::DispatchKey::CPU), arguments, results);
+    engine->launch_unboxed(
+        [&] { call_kernel(kernel, c10::DispatchKeySet(engine->key()), arguments, results); });
   }
 
   void call_kernel(const c10::KernelFunction& kernel, c10::DispatchKeySet keys,
@@ -208,16 +234,19 @@ class UnboxedOp final : public UnboxedKernel {
   const c10::KernelFunction& on_cpu_;
   const std::string_view name_;
   const Loan::Aliases aliases_;
-  const bool copies_;           // One between devices is counted.
+  const Detour* const detour_;
+  const uint8_t training_;  // The position of that argument, if the op has it.
+  bool has_others_ = false;
+  const bool copies_;
   const bool always_launches_;  // Otherwise the bridge places it, on a GPU engine.
   c10::SmallVector<Operand, Signature::kMostParameters> operands_;
   const c10::OperatorHandle op_;
 };
 
-// Whether a plain call of the op needs no more than its signature tells.
+// Whether a call of the op can be plain.
 bool may_be_unboxed(const c10::OperatorHandle& op) {
   return touches_bytes(op, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)) &&
-         !only_swaps_bytes(op) && !may_write_unsaid(op.schema());
+         !only_swaps_bytes(op);
 }
 
 // An op can do with bare aliases if it ignores requires_grad, and returns only numbers, new tensors
@@ -226,7 +255,7 @@ bool may_be_unboxed(const c10::OperatorHandle& op) {
 std::unordered_set<std::string_view> ops_for_bare_aliases(
     const std::vector<c10::OperatorHandle>& ops) {
   std::unordered_set<std::string_view> names = {"aten::_index_put_impl_",
-                                                "aten::_local_scalar_dense",
+                                                "aten::bucketize",
                                                 "aten::complex",
                                                 "aten::copy_",
                                                 "aten::count_nonzero",
@@ -236,8 +265,14 @@ std::unordered_set<std::string_view> ops_for_bare_aliases(
                                                 "aten::hardtanh_",
                                                 "aten::index_select",
                                                 "aten::masked_fill_",
+                                                "aten::masked_scatter_",
+                                                "aten::native_group_norm",
                                                 "aten::native_layer_norm",
+                                                "aten::nonzero",
                                                 "aten::normal_",
+                                                "aten::polar",
+                                                "aten::searchsorted",
+                                                "aten::take",
                                                 "aten::trace",
                                                 "aten::uniform_",
                                                 "aten::zero_"};
@@ -251,12 +286,13 @@ std::unordered_set<std::string_view> ops_for_bare_aliases(
 }
 
 // Those with a CPU kernel, and a few composites that are run whole on the engine.
-std::vector<c10::OperatorHandle> ops_that_compute() {
+std::vector<c10::OperatorHandle> ops_that_compute(std::span<const Detour> detours) {
   auto& dispatcher = c10::Dispatcher::singleton();
   std::vector<c10::OperatorHandle> ops;
   for (const char* name : {"aten::abs", "aten::complex", "aten::conj_physical_", "aten::copy_"}) {
     ops.push_back(dispatcher.findSchemaOrThrow(name, ""));
   }
+  for (const Detour& detour : detours) ops.push_back(dispatcher.findSchemaOrThrow(detour.op, ""));
   ops.push_back(dispatcher.findSchemaOrThrow("aten::mode", "values"));
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     const auto op = name.name.starts_with("aten::") ? dispatcher.findSchema(name) : std::nullopt;
@@ -266,9 +302,9 @@ std::vector<c10::OperatorHandle> ops_that_compute() {
 }
 
 void register_unboxed(const c10::OperatorHandle& op, const Signature& signature,
-                      Loan::Aliases aliases) {
+                      Loan::Aliases aliases, const Detour* detour) {
   auto kernel = c10::KernelFunction::makeFromBoxedFunctor(
-      std::make_unique<UnboxedOp>(op, signature, aliases));
+      std::make_unique<UnboxedOp>(op, signature, aliases, detour));
   void* entry = signature.entry();
   internals::set_unboxed_functions(kernel, signature.call_with_symints
                                                ? internals::UnboxedFunctions{nullptr, entry}
@@ -282,18 +318,20 @@ void register_unboxed(const c10::OperatorHandle& op, const Signature& signature,
 
 }  // namespace
 
-void register_unboxed_ops() {
+void register_unboxed_ops(std::span<const Detour> detours) {
   const Signatures signatures;
-  const std::vector<c10::OperatorHandle> ops = ops_that_compute();
+  const std::vector<c10::OperatorHandle> ops = ops_that_compute(detours);
   const std::unordered_set<std::string_view> bare = ops_for_bare_aliases(ops);
   for (const c10::OperatorHandle& op : ops) {
     if (op.hasKernelForDispatchKey(c10::DispatchKey::PrivateUse1) || !may_be_unboxed(op)) continue;
     const Signature* signature = signatures.find(op.schema());
     if (!signature) continue;
+    const std::string& name = op.schema().name();
+    const auto detour = std::ranges::find(detours, name, &Detour::op);
     try {
-      register_unboxed(
-          op, *signature,
-          bare.contains(op.schema().name()) ? Loan::Aliases::Bare : Loan::Aliases::Whole);
+      register_unboxed(op, *signature,
+                       bare.contains(name) ? Loan::Aliases::Bare : Loan::Aliases::Whole,
+                       detour == detours.end() ? nullptr : &*detour);
     } catch (const c10::Error&) {
       // One spelling can stand for two C++ types, as Tensor[] does. The dispatcher refuses the
       // wrong one, and the op stays with the bridge.

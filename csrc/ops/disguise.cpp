@@ -49,7 +49,8 @@ at::Tensor disguised(const at::Tensor& tensor) {
 at::Tensor undisguised(const at::Tensor& tensor) {
   const at::Tensor wearer = tensor.has_storage() ? wearer_of(tensor.storage()) : at::Tensor();
   if (!wearer.defined()) return tensor;
-  TORCH_INTERNAL_ASSERT(same_view(tensor, wearer), "a composite made a view past the dispatcher");
+  TORCH_INTERNAL_ASSERT(same_view(*tensor.unsafeGetTensorImpl(), *wearer.unsafeGetTensorImpl()),
+                        "a composite made a view past the dispatcher");
   return wearer;
 }
 

@@ -4,6 +4,7 @@
 #include <ATen/native/TensorFactories.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/resize_native.h>
 #include <ATen/ops/unfold_native.h>
 #include <ATen/ops/view_as_complex_native.h>
 #include <ATen/ops/view_as_real_native.h>
@@ -13,6 +14,7 @@
 #include "ops/register.h"
 #include "pool/allocators.h"
 #include "pool/devices.h"
+#include "storage/copy_on_write.h"
 #include "tensor/parts.h"
 
 namespace unimem {
@@ -49,11 +51,29 @@ at::Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef stride,
       size, stride, allocator_of(device, pin_memory), kDenseKeys, c10::dtype_or_default(dtype)));
 }
 
-// Composites resize their `out`, which mostly has the size already.
+// Whether the storage is, or could be made, large enough without touching any bytes.
+bool make_room(const at::Tensor& self, at::IntArrayRef size) {
+  const c10::Storage& bytes = storage_of(self);
+  if (is_shared(bytes) || is_cow(bytes) || at::globalContext().deterministicAlgorithms()) {
+    return false;
+  }
+  // torch leaves a tensor half resized if it refuses the shape, and the bridge does not.
+  if (extent_of(size) + self.storage_offset() > 0x1p56) return false;
+  const size_t nbytes =
+      at::detail::computeStorageNbytesContiguous(size, self.itemsize(), self.storage_offset());
+  if (nbytes <= bytes.nbytes() || c10::multiply_integers(size) == 0) return true;
+  if (bytes.data() || !bytes.resizable()) return false;
+  replace_bytes(bytes, allocator_for(bytes.device())->allocate(nbytes), nbytes,
+                /*expected=*/nullptr);
+  return nbytes <= bytes.nbytes();
+}
+
+// Composites resize their `out`, which mostly is empty or has the size already.
 struct Resize {
   const at::Tensor& operator()(c10::DispatchKeySet keys, const at::Tensor& self,
                                at::IntArrayRef size, optional<at::MemoryFormat> format) const {
     if (self.sizes() == size && !format && !is_half_resized(self)) return self;
+    if (!format && make_room(self, size)) return at::native::resize_(self, size, format);
     torch::jit::Stack stack = {self, size, format};
     bridge(op, keys, &stack);
     return self;

@@ -1,10 +1,15 @@
 #include "ops/register.h"
 
+#include <ATen/ops/_local_scalar_dense_native.h>
+
+#include "base/audit.h"
 #include "bridge/bridge.h"
 #include "bridge/placement.h"
+#include "engines/queue.h"
 #include "engines/registry.h"
 #include "move/in_place_shapes.h"
 #include "move/move.h"
+#include "move/shared_writes.h"
 #include "move/view_replay.h"
 #include "move/wrappers.h"
 #include "ops/disguise.h"
@@ -32,14 +37,35 @@ torch::CppFunction boxed() {
 }
 
 // torch's composites reach the two ops that it has for an out-of-tree device's convolutions.
-void convolution(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                 torch::jit::Stack* stack) {
-  const bool backward = op.schema().name().ends_with("backward");
-  if (!is_any_overridden({backward ? "aten::convolution_backward_overrideable"
-                                   : "aten::convolution_overrideable"})) {
-    return bridge(op, keys, stack);
-  }
+bool user_convolves() {
+  return is_any_overridden({"aten::convolution_overrideable"});
+}
+
+bool user_convolves_backward() {
+  return is_any_overridden({"aten::convolution_backward_overrideable"});
+}
+
+template <bool (*IsTaken)()>
+void bridge_unless(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                   torch::jit::Stack* stack) {
+  if (!IsTaken()) return bridge(op, keys, stack);
   op.callBoxedForDispatchKey(DispatchKey::CompositeExplicitAutograd, *stack);
+}
+
+constexpr Detour kConvolutions[] = {
+    {"aten::convolution", &user_convolves, &bridge_unless<&user_convolves>},
+    {"aten::convolution_backward", &user_convolves_backward,
+     &bridge_unless<&user_convolves_backward>}};
+
+// The host reads the value under every engine, and the CPU's kernel asks for no more than a
+// pointer.
+at::Scalar read_scalar(const at::Tensor& self) {
+  constexpr std::string_view op = "aten::_local_scalar_dense";
+  const audit::Span span(op);
+  if (follows_versions(storage_of(self))) warn_of_host_write(op, self);
+  queue::fence();
+  audit::note_cpu_op();
+  return at::native::_local_scalar_dense_cpu(self);
 }
 
 // As an unboxed kernel, which leads to the same bridge.
@@ -70,8 +96,13 @@ void register_special_bridges() {
     if (is_registered(name, DispatchKey::PrivateUse1)) continue;
     kernels_for("aten", DispatchKey::PrivateUse1).impl(name, boxed<&bridge>());
   }
-  for (const char* name : {"convolution", "_convolution", "convolution_backward"}) {
-    kernels_for("aten", DispatchKey::PrivateUse1).impl(name, boxed<&convolution>());
+  auto& dense = kernels_for("aten", DispatchKey::PrivateUse1);
+  for (const char* name : {"convolution", "_convolution"}) {
+    if (is_registered(name, DispatchKey::PrivateUse1)) continue;
+    dense.impl(name, boxed<&bridge_unless<&user_convolves>>());
+  }
+  if (!is_registered("convolution_backward", DispatchKey::PrivateUse1)) {
+    dense.impl("convolution_backward", boxed<&bridge_unless<&user_convolves_backward>>());
   }
 }
 
@@ -113,7 +144,8 @@ void register_ops() {
   register_view_replays();
   register_in_place_shapes();
   register_collectives();
-  register_unboxed_ops();
+  kernels_for("aten", DispatchKey::PrivateUse1).impl("_local_scalar_dense", TORCH_FN(read_scalar));
+  register_unboxed_ops(kConvolutions);
   register_special_bridges();
   register_bridge_over_composites();
   for (const auto& [host, device] : kLayouts) kernels_for("_", device).fallback(boxed<&bridge>());

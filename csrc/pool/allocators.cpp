@@ -18,6 +18,10 @@ namespace {
 constexpr c10::DeviceIndex kNoScope = -1;
 thread_local c10::DeviceIndex result_device = kNoScope;
 
+[[gnu::noinline]] c10::DeviceIndex& device_of_this_thread() {
+  return result_device;
+}
+
 c10::DataPtr from_pool(c10::DeviceIndex heap, size_t nbytes, c10::Device device) {
   void* data = pool::allocate(heap, nbytes);
   return {data, data, &pool::free, device};
@@ -161,10 +165,12 @@ void register_allocators() {
 }
 
 ResultScope::ResultScope(c10::Device device)
-    : outer_(std::exchange(result_device, device.type() == kUnimem ? device.index() : kNoScope)) {}
+    : of_this_thread_(device_of_this_thread()),
+      outer_(std::exchange(of_this_thread_, device.type() == kUnimem ? device.index() : kNoScope)) {
+}
 
 ResultScope::~ResultScope() {
-  result_device = outer_;
+  of_this_thread_ = outer_;
 }
 
 }  // namespace unimem

@@ -31,7 +31,8 @@ class ResultScope {
 
  private:
   history::KernelScope recorded_;
-  c10::DeviceIndex outer_;
+  c10::DeviceIndex& of_this_thread_;  // Looking it up is a call.
+  const c10::DeviceIndex outer_;
 };
 
 }  // namespace unimem

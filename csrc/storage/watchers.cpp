@@ -125,6 +125,18 @@ struct Watchers {
     return *this;
   }
 
+  // For a move whose source is gone, as in `load().to(device)`, which then never enters the tables.
+  // False if somebody has written since.
+  bool drop_idle_follower() {
+    if (!latest || !latest->follower || latest->version.current_version() != latest->moved_at ||
+        !sides.empty()) {
+      return false;
+    }
+    latest->follower.reset();
+    latest->version = c10::VariableVersion::DISABLED;
+    return true;
+  }
+
   // Only when they have doubled, which keeps a move O(1) on average.
   void prune() {
     if (results.size() < prune_at) return;
@@ -216,7 +228,8 @@ void excuse_version(const c10::Storage& storage, const c10::VariableVersion& ver
   if (!follows_versions(storage)) return false;
   bool written = false;
   with_owners(storage, [&](const Owners& owners) {
-    Watchers& all = owners.bytes.watchers->settled();
+    Watchers& all = *owners.bytes.watchers;
+    if (owners.count > 1 || !all.drop_idle_follower()) all.settled();
     if (const auto side = all.sides.find(storage.unsafeGetStorageImpl()); side != all.sides.end()) {
       for (const auto& [number, host_writes] : side->second.seen) {
         Watchers::Counter* counter = all.find(number);

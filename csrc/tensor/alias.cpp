@@ -47,39 +47,25 @@ Impl nested_alias(const at::Tensor& source, DispatchKeySet keys, StorageMap stor
       nested.get_nested_strides(), nested.get_storage_offsets());
 }
 
-Impl coo_alias(const at::Tensor& source, c10::Device device, DispatchKeySet keys,
-               StorageMap storage_for) {
-  const auto& coo = impl_as<at::SparseTensorImpl>(source);
-  auto impl = c10::make_intrusive<at::SparseTensorImpl>(keys, source.dtype());
-  TensorFields::set_tag(*impl, device, keys);
-  impl->raw_resize_(coo.sparse_dim(), coo.dense_dim(), source.sizes());
-  impl->set_indices_and_values_unsafe(alias_on(coo.indices(), device, storage_for),
-                                      alias_on(coo.values(), device, storage_for));
-  impl->set_coalesced(coo.coalesced());
-  return impl;
-}
-
-Impl compressed_alias(const at::Tensor& source, c10::Device device, DispatchKeySet keys,
-                      StorageMap storage_for) {
-  const auto& csr = impl_as<at::SparseCsrTensorImpl>(source);
-  auto impl =
-      c10::make_intrusive<at::SparseCsrTensorImpl>(keys, device, source.layout(), source.dtype());
-  TensorFields::set_tag(*impl, device, keys);
-  impl->set_member_tensors(alias_on(csr.compressed_indices(), device, storage_for),
-                           alias_on(csr.plain_indices(), device, storage_for),
-                           alias_on(csr.values(), device, storage_for), source.sizes());
-  return impl;
-}
+// These constructors call ops, which are no business of autograd or of a dispatch mode.
+constexpr DispatchKeySet kNotForConstructors = c10::autograd_dispatch_keyset | c10::python_ks;
 
 [[gnu::noinline]] Impl structured_alias(const at::Tensor& source, c10::Device device,
                                         DispatchKeySet keys, StorageMap storage_for) {
-  // These constructors call ops, which are no business of autograd or of a dispatch mode.
-  const c10::impl::ExcludeDispatchKeyGuard quiet(c10::autograd_dispatch_keyset | c10::python_ks);
+  const c10::impl::ExcludeDispatchKeyGuard quiet(kNotForConstructors);
   if (source.is_quantized()) return quantized_alias(source, keys, storage_for);
   if (source.is_nested()) return nested_alias(source, keys, storage_for);
-  if (source.is_sparse()) return coo_alias(source, device, keys, storage_for);
-  TORCH_INTERNAL_ASSERT(is_compressed(source), "cannot alias a tensor with ", source.key_set());
-  return compressed_alias(source, device, keys, storage_for);
+  TORCH_INTERNAL_ASSERT(is_coo_or_compressed(source), "cannot alias a tensor with ",
+                        source.key_set());
+  const auto alias_of = [&](const at::Tensor& part) { return alias_on(part, device, storage_for); };
+  return sparse_alias_on(source, device, alias_of, /*shell=*/{}).unsafeReleaseIntrusivePtr();
+}
+
+at::Tensor new_shell(const at::Tensor& source, c10::Device device, DispatchKeySet keys) {
+  const c10::impl::ExcludeDispatchKeyGuard quiet(kNotForConstructors);
+  return source.is_sparse() ? at::detail::make_tensor<at::SparseTensorImpl>(keys, source.dtype())
+                            : at::detail::make_tensor<at::SparseCsrTensorImpl>(
+                                  keys, device, source.layout(), source.dtype());
 }
 
 }  // namespace
@@ -105,8 +91,44 @@ at::Tensor alias_on(const at::Tensor& source, c10::Device device, StorageMap sto
   return at::Tensor(std::move(impl));
 }
 
+[[gnu::noinline]] at::Tensor sparse_alias_on(const at::Tensor& source, c10::Device device,
+                                             PartMap alias_of, at::Tensor shell) {
+  const DispatchKeySet keys = keys_on(source.key_set() - c10::python_ks, device.type());
+  if (!shell.defined()) shell = new_shell(source, device, keys);
+  c10::TensorImpl& impl = *shell.unsafeGetTensorImpl();
+  TensorFields::set_tag(impl, device, keys);
+  TensorFields::set_dtype(impl, source.dtype());
+  if (source.is_sparse()) {
+    auto &coo = impl_as<at::SparseTensorImpl>(source),
+         &alias = impl_as<at::SparseTensorImpl>(shell);
+    alias.raw_resize_(coo.sparse_dim(), coo.dense_dim(), source.sizes());
+    alias.set_indices_and_values_unsafe(alias_of(coo.indices_), alias_of(coo.values_));
+    alias.set_coalesced(coo.coalesced());
+  } else {
+    auto &csr = impl_as<at::SparseCsrTensorImpl>(source),
+         &alias = impl_as<at::SparseCsrTensorImpl>(shell);
+    alias.set_layout(source.layout());
+    alias.set_member_tensors(alias_of(csr.compressed_indices()), alias_of(csr.plain_indices()),
+                             alias_of(csr.values()), source.sizes());
+  }
+  if (!source.is_inference()) {
+    impl.set_version_counter(source.unsafeGetTensorImpl()->version_counter());
+  }
+  return shell;
+}
+
 [[gnu::flatten]] at::Tensor shared_alias(const at::Tensor& source, c10::Device device) {
   return alias_on(source, device, [&](const auto& bytes) { return share_storage(bytes, device); });
+}
+
+void shift_offset(const at::Tensor& tensor, int64_t nbytes) {
+  if (nbytes == 0) [[likely]]
+    return;
+  const auto item = static_cast<int64_t>(tensor.itemsize());
+  const int64_t offset = tensor.storage_offset() + nbytes / item;
+  TORCH_CHECK(nbytes % item == 0 && offset >= 0,
+              "The tensor's bytes are not aligned to its dtype.");
+  tensor.unsafeGetTensorImpl()->set_storage_offset(offset);
 }
 
 void give_own_version(const at::Tensor& alias) {
@@ -123,18 +145,16 @@ void become(const at::Tensor& tensor, const at::Tensor& model) {
   }
 }
 
-void reshape_as_alias_of(const at::Tensor& alias, const at::Tensor& model, c10::Device device) {
-  c10::TensorImpl& impl = *alias.unsafeGetTensorImpl();
-  TensorFields::copy_shape(*model.unsafeGetTensorImpl(), impl);
-  TensorFields::set_tag(impl, device, keys_on(model.key_set() - c10::python_ks, device.type()));
-  impl.set_version_counter(model.is_inference() ? c10::VariableVersion::DISABLED
-                                                : model.unsafeGetTensorImpl()->version_counter());
+void reshape_as_alias_of(c10::TensorImpl& alias, const c10::TensorImpl& model, c10::Device device) {
+  reshape_as_bare_alias_of(alias, model, device,
+                           keys_on(model.key_set() - c10::python_ks, device.type()));
+  if (!alias.is_inference()) alias.set_version_counter(model.version_counter());
 }
 
-void reshape_as_bare_alias_of(const at::Tensor& alias, const at::Tensor& model, c10::Device device,
-                              DispatchKeySet key) {
-  TensorFields::copy_shape(*model.unsafeGetTensorImpl(), *alias.unsafeGetTensorImpl());
-  TensorFields::set_tag(*alias.unsafeGetTensorImpl(), device, key);
+void reshape_as_bare_alias_of(c10::TensorImpl& alias, const c10::TensorImpl& model,
+                              c10::Device device, DispatchKeySet key) {
+  TensorFields::copy_shape(model, alias);
+  TensorFields::set_tag(alias, device, key);
 }
 
 void restore_keys(const at::Tensor& tensor, const at::Tensor& model) {
@@ -143,10 +163,22 @@ void restore_keys(const at::Tensor& tensor, const at::Tensor& model) {
                         (model.key_set() - lazy - c10::python_ks) | (tensor.key_set() & lazy));
 }
 
+[[gnu::noinline]] bool is_sole_holder_of_parts(const at::Tensor& result) {
+  if (!is_coo_or_compressed(result) || !has_plain_bytes(result) || result.use_count() > 1 ||
+      result.unsafeGetTensorImpl()->autograd_meta()) {
+    return false;
+  }
+  bool sole = true;
+  for_each_part(result, [&](const at::Tensor& part) { sole = sole && is_sole_holder(part); });
+  return sole;
+}
+
 void retag_in_place_unsafe(const at::Tensor& tensor, c10::Device device) {
-  c10::StorageImpl& storage = *storage_of(tensor).unsafeGetStorageImpl();
-  internals::pointer_of(storage).unsafe_set_device(device);
-  storage.set_allocator(allocator_for(device));
+  if (is_dense(tensor)) [[likely]] {
+    c10::StorageImpl& storage = *storage_of(tensor).unsafeGetStorageImpl();
+    internals::pointer_of(storage).unsafe_set_device(device);
+    storage.set_allocator(allocator_for(device));
+  }
   TensorFields::set_tag(*tensor.unsafeGetTensorImpl(), device,
                         keys_on(tensor.key_set(), device.type()));
 }

@@ -16,7 +16,13 @@ using StorageMap = c10::function_ref<c10::Storage(const c10::Storage&)>;
 // shares the source's version counter, and is an inference tensor if the source is one.
 at::Tensor alias_on(const at::Tensor& source, c10::Device device, StorageMap storage_for);
 
-// The same, as a joint owner of the source's bytes.
+// The same for a sparse `source`, part by part. A defined `shell` becomes the result. It must be
+// COO if the source is, and have no version counter.
+using PartMap = c10::function_ref<at::Tensor(const at::Tensor&)>;
+at::Tensor sparse_alias_on(const at::Tensor& source, c10::Device device, PartMap alias_of,
+                           at::Tensor shell);
+
+// As alias_on(), and a joint owner of the source's bytes.
 at::Tensor shared_alias(const at::Tensor& source, c10::Device device);
 
 // Some kernels compute what their backward needs only if an operand requires a gradient.
@@ -25,16 +31,23 @@ inline void mirror_requires_grad(const at::Tensor& owner, const at::Tensor& alia
 }
 
 // Whether two tensors read the same bytes as the same values.
-inline bool same_elements(const at::Tensor& a, const at::Tensor& b) {
+inline bool same_elements(const c10::TensorImpl& a, const c10::TensorImpl& b) {
   return a.dtype() == b.dtype() && a.is_conj() == b.is_conj() && a.is_neg() == b.is_neg();
 }
 
 // Whether two dense tensors would show the same elements of one storage, which for `b` has `shift`
 // more bytes at its start.
-inline bool same_view(const at::Tensor& a, const at::Tensor& b, size_t shift = 0) {
-  return a.sizes() == b.sizes() && a.strides() == b.strides() && same_elements(a, b) &&
-         a.storage_offset() * a.itemsize() + shift == b.storage_offset() * b.itemsize();
+inline bool same_view(const c10::TensorImpl& a, const c10::TensorImpl& b, size_t shift = 0) {
+  if (a.dim() != b.dim() || !same_elements(a, b)) return false;
+  const c10::IntArrayRef sizes = b.sizes(), strides = b.strides();
+  // With std::equal_to these are loops, which for so few are quicker than calls of memcmp.
+  return std::equal(sizes.begin(), sizes.end(), a.sizes().begin(), std::equal_to()) &&
+         std::equal(strides.begin(), strides.end(), a.strides().begin(), std::equal_to()) &&
+         (b.storage_offset() - a.storage_offset()) * a.dtype().itemsize() == shift;
 }
+
+// For a tensor whose storage starts `nbytes` earlier than the one that its offset was meant for.
+void shift_offset(const at::Tensor& tensor, int64_t nbytes);
 
 // For an alias whose bytes are its own, or will be before they are written.
 void give_own_version(const at::Tensor& alias);
@@ -42,12 +55,13 @@ void give_own_version(const at::Tensor& alias);
 // Gives `tensor` the shape, storage and parts of `model`, and keeps its identity.
 void become(const at::Tensor& tensor, const at::Tensor& model);
 
-// Makes a dense `alias` what alias_on() would make of `model`, but for its storage.
-void reshape_as_alias_of(const at::Tensor& alias, const at::Tensor& model, c10::Device device);
+// Makes a dense `alias` with no version counter what alias_on() would make of `model`, but for its
+// storage.
+void reshape_as_alias_of(c10::TensorImpl& alias, const c10::TensorImpl& model, c10::Device device);
 
 // Gives `alias` the shape and dtype of `model`, and only the dense `key` of `device`.
-void reshape_as_bare_alias_of(const at::Tensor& alias, const at::Tensor& model, c10::Device device,
-                              c10::DispatchKeySet key);
+void reshape_as_bare_alias_of(c10::TensorImpl& alias, const c10::TensorImpl& model,
+                              c10::Device device, c10::DispatchKeySet key);
 
 // Gives what was made of a bare alias the keys of its `model` again, but for those that say whether
 // it is conjugated or negated.
@@ -58,7 +72,10 @@ inline bool is_sole_holder(const at::Tensor& result) {
          !result.unsafeGetTensorImpl()->autograd_meta();
 }
 
-// Changes the tag of a dense tensor and of its storage. Nobody else may hold either.
+// The same for a sparse tensor and all its parts.
+bool is_sole_holder_of_parts(const at::Tensor& result);
+
+// Changes the tag of a tensor and, if it is dense, of its storage. Nobody else may hold either.
 void retag_in_place_unsafe(const at::Tensor& tensor, c10::Device device);
 
 // Swaps one backend for another in a set of dispatch keys.

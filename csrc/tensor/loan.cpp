@@ -6,7 +6,6 @@
 #include "pool/allocators.h"
 #include "storage/copy_on_write.h"
 #include "storage/shared_bytes.h"
-#include "storage/visibility.h"
 #include "tensor/parts.h"
 
 namespace unimem {
@@ -28,14 +27,9 @@ c10::DataPtr owning(const c10::Storage& owner, const void* alias, c10::Device de
   alias.set_data_ptr_noswap(owning(another_reference(owner), alias.data(), device));
 }
 
-void shift_offset(const at::Tensor& tensor, int64_t nbytes) {
-  if (nbytes == 0) [[likely]]
-    return;
-  const auto item = static_cast<int64_t>(tensor.itemsize());
-  const int64_t offset = tensor.storage_offset() + nbytes / item;
-  TORCH_CHECK(nbytes % item == 0 && offset >= 0,
-              "The tensor's bytes are not aligned to its dtype.");
-  tensor.unsafeGetTensorImpl()->set_storage_offset(offset);
+[[gnu::noinline]] at::Tensor new_alias(const at::Tensor& owner, c10::Device device,
+                                       const c10::Storage& bytes) {
+  return alias_on(owner, device, [&](const c10::Storage&) { return bytes; });
 }
 
 }  // namespace
@@ -60,12 +54,39 @@ Loan::Loan(Engine* engine, Term term)
   });
 }
 
-[[gnu::noinline]] void Loan::drop_aliases() {
-  for (LentTensor& lent : tables().tensors) lent.alias.reset();
+[[gnu::flatten, gnu::noinline]] void Loan::drop_aliases() {
+  for (LentTensor& lent : tables().tensors) {
+    if (spares_ && is_coo_or_compressed(lent.alias))
+      spares_->give_back_shell(std::move(lent.alias));
+    lent.alias.reset();
+  }
   for (LentStorage& lent : tables().storages) {
     if (!lent.spare) own_if_kept(lent.owner.unsafeGetStorageImpl(), lent.alias, device_);
     lent.alias = {};
   }
+}
+
+[[gnu::flatten, gnu::noinline]] at::Tensor Loan::dense_alias(const at::Tensor& owner,
+                                                             const LentStorage& storage) {
+  at::Tensor alias;
+  if (storage.spare && storage.spare->use_count() == 1) {
+    alias = *storage.spare;
+    reshape_as_alias_of(*alias.unsafeGetTensorImpl(), *owner.unsafeGetTensorImpl(), device_);
+  } else {
+    alias = new_alias(owner, device_, storage.alias);
+  }
+  shift_offset(alias, static_cast<int64_t>(storage.offset));
+  return alias;
+}
+
+at::Tensor Loan::structured_alias(const at::Tensor& owner) {
+  if (term_ != Term::TorchKernel || engine_ || !is_coo_or_compressed(owner)) {
+    return alias_on(owner, device_, [this](const auto& bytes) { return lend(bytes); });
+  }
+  const auto alias_of = [this](const at::Tensor& part) {
+    return dense_alias(part, lend_storage(part.storage(), part.itemsize()));
+  };
+  return sparse_alias_on(owner, device_, alias_of, spares_->take_shell(owner));
 }
 
 at::Tensor Loan::lend(at::Tensor owner, bool written) {
@@ -79,14 +100,7 @@ at::Tensor Loan::lend(at::Tensor owner, bool written) {
     lent->written |= written;
     return lent->alias;
   }
-  at::Tensor alias;
-  if (storage && storage->spare && storage->spare->use_count() == 1) {
-    alias = *storage->spare;
-    reshape_as_alias_of(alias, owner, device_);
-  } else {
-    alias = alias_on(owner, device_, [this](const auto& bytes) { return lend(bytes); });
-  }
-  if (storage) shift_offset(alias, static_cast<int64_t>(storage->offset));
+  at::Tensor alias = storage ? dense_alias(owner, *storage) : structured_alias(owner);
   if (term_ != Term::Open) mirror_requires_grad(owner, alias);
   const size_t position = storage ? storage - tables().storages.begin() : 0;
   return tables().tensors.add({std::move(owner), std::move(alias), written, position}).alias;
@@ -102,13 +116,14 @@ void Loan::lend(std::span<PlainOperand> operands, Aliases kind) {
   if (engine_) [[unlikely]]
     bare = keys_on(bare, device_.type());
   for (PlainOperand& operand : operands) {
-    const at::Tensor& owner = *operand.owner;
-    const at::Tensor& alias = spare_over(storage_of(owner), operand.bytes);
+    const at::Tensor& alias = spare_over(*operand.owned.storage, operand.bytes);
+    c10::TensorImpl& impl = *alias.unsafeGetTensorImpl();
+    operand.lent = {&impl, impl.unsafe_storage().unsafeGetStorageImpl()};
     if (kind == Aliases::Bare) {
-      reshape_as_bare_alias_of(alias, owner, device_, bare);
+      reshape_as_bare_alias_of(impl, *operand.owned.tensor, device_, bare);
     } else {
-      reshape_as_alias_of(alias, owner, device_);
-      mirror_requires_grad(owner, alias);
+      reshape_as_alias_of(impl, *operand.owned.tensor, device_);
+      mirror_requires_grad(*operand.owner, alias);
     }
     shift_offset(alias, static_cast<int64_t>(operand.bytes.offset));
     operand.alias = operand.first_on_storage = &alias;
@@ -119,12 +134,11 @@ void Loan::lend(std::span<PlainOperand> operands, Aliases kind) {
   joined_ = plain_;
   for (PlainOperand& operand : joined_) {
     const PlainOperand* first = joined_.data();
-    while (storage_of(*first->owner).unsafeGetStorageImpl() !=
-           storage_of(*operand.owner).unsafeGetStorageImpl())
-      ++first;
+    while (first->owned.storage != operand.owned.storage) ++first;
     if (first == &operand) continue;
     operand.first_on_storage = first->alias;
-    operand.alias->unsafeGetTensorImpl()->set_storage_keep_dtype(spares_->given_to(*first->alias));
+    operand.lent.storage = first->lent.storage;
+    operand.lent.tensor->set_storage_keep_dtype(spares_->given_to(*first->alias));
   }
 }
 
@@ -140,7 +154,8 @@ void Loan::lend(std::span<PlainOperand> operands, Aliases kind) {
 }
 
 [[gnu::noinline]] void Loan::enter_plain_operands() {
-  for (const auto& [owner, written, bytes, alias, first] : std::exchange(plain_, {})) {
+  for (const auto& [owner, owned, written, bytes, alias, insides, first] :
+       std::exchange(plain_, {})) {
     auto& [storages, tensors] = tables();
     const c10::Storage& given = spares_->given_to(*first);
     LentStorage* lent =
@@ -151,24 +166,30 @@ void Loan::lend(std::span<PlainOperand> operands, Aliases kind) {
   }
 }
 
-Loan::LentStorage& Loan::lend_storage(const c10::Storage& owner, size_t itemsize) {
+[[gnu::flatten, gnu::noinline]] Loan::LentStorage& Loan::lend_storage(const c10::Storage& owner,
+                                                                      size_t itemsize) {
   if (LentStorage* lent = tables().storages.of_owner(owner.unsafeGetStorageImpl())) return *lent;
   return engine_ ? lend_to_gpu(owner, itemsize) : lend_to_cpu(owner);
 }
 
 Loan::LentStorage& Loan::lend_to_cpu(const c10::Storage& owner) {
+  if (term_ == Term::TorchKernel && !is_shared(owner) && !is_cow(owner) &&
+      owner.device_type() != c10::kCPU) {
+    return borrow(owner, {const_cast<void*>(owner.data()), 0});
+  }
+  return share_with_cpu(owner);
+}
+
+[[gnu::noinline]] Loan::LentStorage& Loan::share_with_cpu(const c10::Storage& owner) {
   // If the kernel writes although its schema does not say so, a copy-on-write alias copies by
   // itself.
   c10::Storage alias = term_ == Term::Open ? c10::Storage() : another_cow_holder(owner, c10::kCPU);
-  if (!alias && term_ == Term::TorchKernel && !is_shared(owner) && !owner.device().is_cpu()) {
-    return borrow(owner, {const_cast<void*>(owner.data()), 0});
-  }
   if (!alias) alias = share_storage(owner, c10::kCPU);
   const void* data = alias.data();
   return tables().storages.add({owner, std::move(alias), data});
 }
 
-Loan::LentStorage& Loan::lend_to_gpu(const c10::Storage& owner, size_t itemsize) {
+[[gnu::noinline]] Loan::LentStorage& Loan::lend_to_gpu(const c10::Storage& owner, size_t itemsize) {
   const std::optional<NativeBytes> found = bring_within_reach(*engine_, owner, itemsize);
   if (!found) {
     auto stage = std::make_unique<Stage>(*engine_, owner);
@@ -182,157 +203,29 @@ Loan::LentStorage& Loan::lend_to_gpu(const c10::Storage& owner, size_t itemsize)
 }
 
 // Some kernels grow a storage without asking whether it is resizable.
-c10::Allocator* Loan::allocator_to_grow(const c10::Storage& owner, NativeBytes bytes) const {
+c10::Allocator* Loan::allocator_to_grow(bool resizable, NativeBytes bytes) const {
   if (!engine_) [[likely]]
     return host_allocator();
-  const bool may_grow = term_ != Term::Open && owner.resizable() && bytes.offset == 0;
+  const bool may_grow = term_ != Term::Open && resizable && bytes.offset == 0;
   return may_grow ? engine_->allocator() : refusing_allocator();
 }
 
 // The size is tight: MPSGraph limits what lies between a view and the end of its storage.
-const at::Tensor& Loan::spare_over(const c10::Storage& owner, NativeBytes bytes) {
+const at::Tensor& Loan::spare_over(c10::StorageImpl& owner, NativeBytes bytes) {
   return spares_->take(owner, bytes.handle, bytes.offset + owner.nbytes(), device_,
-                       allocator_to_grow(owner, bytes), owner.resizable());
+                       allocator_to_grow(owner.resizable(), bytes));
 }
 
 Loan::LentStorage& Loan::borrow(const c10::Storage& owner, NativeBytes bytes) {
   if (has_spares(1)) {
-    const at::Tensor& spare = spare_over(owner, bytes);
+    const at::Tensor& spare = spare_over(*owner.unsafeGetStorageImpl(), bytes);
     return tables().storages.add({owner, spare.storage(), bytes.handle, bytes.offset, &spare});
   }
   c10::Storage alias =
       alias_storage({bytes.handle, c10::kCPU}, bytes.offset + owner.nbytes(), owner.resizable());
   alias.set_data_ptr_noswap({bytes.handle, device_});
-  alias.unsafeGetStorageImpl()->set_allocator(allocator_to_grow(owner, bytes));
+  alias.unsafeGetStorageImpl()->set_allocator(allocator_to_grow(owner.resizable(), bytes));
   return tables().storages.add({owner, std::move(alias), bytes.handle, bytes.offset});
-}
-
-void Loan::finish(Outcome outcome) {
-  for (const PlainOperand& operand : plain_) {
-    if (was_changed(operand)) [[unlikely]] {
-      enter_plain_operands();
-      break;
-    }
-  }
-  if (engine_) [[unlikely]]
-    keep_host_away();
-  if (tables_) [[unlikely]]
-    settle(outcome);
-}
-
-[[gnu::noinline]] void Loan::settle(Outcome outcome) {
-  for (LentStorage& lent : tables().storages) {
-    if (lent.stage) lent.stage->write_back();
-  }
-  if (term_ == Term::Open) return;
-  for (LentStorage& lent : tables().storages) settle_storage(lent);
-  for (const LentTensor& lent : tables().tensors) {
-    // torch sets a new shape before it finds the bytes for it. An owner whose alias could not grow
-    // keeps its old shape, and stays safe to use.
-    if (outcome == Outcome::Returned || !is_half_resized(lent.alias)) settle_tensor(lent);
-  }
-}
-
-// See Note [Wait when the host touches].
-[[gnu::noinline]] void Loan::keep_host_away() {
-  bool safe = term_ != Term::Open;
-  if (!safe) const queue::Launch users_kernels(*engine_);
-  const auto guard = [&](const c10::Storage& owner, bool written) {
-    if (!safe) return;
-    if (is_cow(owner)) queue::keep_cow(owner);
-    safe = guard_from_host(owner, written || term_ == Term::OtherKernel);
-  };
-  for (const PlainOperand& operand : plain_) guard(storage_of(*operand.owner), operand.written);
-  if (tables_) {
-    for (const LentStorage& lent : tables_->storages) {
-      if (!lent.stage) guard(lent.owner, lent.written);
-    }
-  }
-  if (!safe) queue::fence();
-}
-
-void Loan::settle_storage(LentStorage& lent) {
-  if (lent.alias.data() == lent.data) return;
-  const c10::Device device = lent.owner.device();
-  const size_t nbytes = lent.alias.nbytes();
-  c10::DataPtr grown = lent.alias.set_data_ptr({nullptr, device_});
-  lent.alias.set_data_ptr_noswap({grown.get(), device_});
-  if (engine_) {
-    replace_bytes(lent.owner, take_back_bytes(*engine_, std::move(grown), nbytes, device), nbytes,
-                  /*expected=*/lent.owner.data());
-  } else {
-    grown.unsafe_set_device(device);
-    replace_bytes(lent.owner, std::move(grown), nbytes, /*expected=*/lent.data);
-    lent.alias.set_data_ptr_noswap({const_cast<void*>(lent.owner.data()), device_});
-  }
-}
-
-bool Loan::was_changed(const PlainOperand& operand) const {
-  const at::Tensor &owner = *operand.owner, &alias = *operand.alias;
-  const c10::StorageImpl* storage = storage_of(alias).unsafeGetStorageImpl();
-  return storage != spares_->given_to(*operand.first_on_storage).unsafeGetStorageImpl() ||
-         storage->data() != operand.bytes.handle ||
-         (operand.written ? !same_view(owner, alias, operand.bytes.offset)
-                          : owner.numel() != alias.numel());
-}
-
-void Loan::settle_tensor(const LentTensor& lent) {
-  const at::Tensor &owner = lent.owner, &alias = lent.alias;
-  if (!is_dense(owner)) {
-    if (!lent.written || owner.is_nested()) return;
-  } else if (!lent.written && owner.numel() == alias.numel()) {
-    return;
-  } else if (const LentStorage& storage = tables().storages[lent.storage];
-             storage.alias_key() == alias.storage().unsafeGetStorageImpl() &&
-             storage.owner_key() == owner.storage().unsafeGetStorageImpl()) {
-    if (same_view(owner, alias, storage.offset)) return;
-    if (storage.offset == 0 && same_elements(owner, alias)) {  // It was resized, as an `out` is.
-      return owner.unsafeGetTensorImpl()->set_sizes_and_strides(alias.sizes(), alias.strides(),
-                                                                alias.storage_offset());
-    }
-  }
-  const at::Tensor changed = take_back_alias(alias, owner.device());
-  if (is_dense(owner)) restore_keys(changed, owner);
-  become(owner, changed);
-}
-
-[[gnu::flatten]] at::Tensor Loan::take_back(at::Tensor result, c10::Device device) {
-  if (!result.defined()) return result;
-  const bool fresh = is_sole_holder(result);
-  if (!fresh) [[unlikely]] {
-    for (const PlainOperand& operand : plain_) {
-      if (operand.alias->is_same(result)) return *operand.owner;
-    }
-    enter_plain_operands();
-    if (const auto* lent = tables().tensors.of_alias(result.unsafeGetTensorImpl()))
-      return lent->owner;
-  }
-  if (device.is_cpu() || !has_plain_bytes(result) || result.device() != device_) return result;
-  if (!fresh) return take_back_alias(result, device);
-  if (engine_) [[unlikely]] {
-    c10::StorageImpl& storage = *storage_of(result).unsafeGetStorageImpl();
-    storage.set_data_ptr_noswap(
-        take_back_bytes(*engine_, std::move(storage.mutable_data_ptr()), storage.nbytes(), device));
-  }
-  retag_in_place_unsafe(result, device);
-  return result;
-}
-
-[[gnu::noinline]] at::Tensor Loan::take_back_alias(const at::Tensor& native, c10::Device device) {
-  size_t offset = 0;
-  at::Tensor result = alias_on(native, device, [&](const c10::Storage& bytes) {
-    if (const LentStorage* lent = tables().storages.of_alias(bytes.unsafeGetStorageImpl())) {
-      offset = lent->offset;
-      return lent->owner.device() == device ? lent->owner : share_storage(lent->owner, device);
-    }
-    c10::Storage owner = engine_         ? take_back_bytes(*engine_, bytes, device)
-                         : is_cow(bytes) ? cow_copy(bytes, device)
-                                         : share_storage(bytes, device);
-    // Recorded, so that results which view one buffer still do afterwards.
-    return tables().storages.add({std::move(owner), bytes, bytes.data()}).owner;
-  });
-  shift_offset(result, -static_cast<int64_t>(offset));
-  return result;
 }
 
 std::vector<at::Tensor> lend_all(Loan& loan, const std::vector<at::Tensor>& tensors,
@@ -355,18 +248,6 @@ std::vector<at::Tensor> lend_all(Loan& loan, const std::vector<at::Tensor>& tens
                               : shared_alias(tensor, c10::kCPU));
   }
   return aliases;
-}
-
-std::vector<at::Tensor> take_back_all(Loan& loan, const std::vector<at::Tensor>& results,
-                                      c10::Device device) {
-  std::vector<at::Tensor> taken;
-  ska::flat_hash_map<const void*, at::Tensor> seen;
-  for (const at::Tensor& result : results) {
-    at::Tensor& ours = seen[result.unsafeGetTensorImpl()];
-    if (!ours.defined()) ours = loan.take_back(result, device);
-    taken.push_back(ours);
-  }
-  return taken;
 }
 
 }  // namespace unimem

@@ -75,12 +75,21 @@ struct LentTensor {
 // storage. The loan's tables could tell a kernel nothing about it, so it enters them only if the
 // kernel changes its shape or returns a view.
 struct PlainOperand {
-  PlainOperand(const at::Tensor& owner, bool written) : owner(&owner), written(written) {}
+  // A tensor's insides. Following the pointers to them anew at each step would be much of a call.
+  struct Insides {
+    c10::TensorImpl* tensor;
+    c10::StorageImpl* storage;
+  };
+
+  PlainOperand(const at::Tensor& owner, Insides owned, bool written, void* data)
+      : owner(&owner), owned(owned), written(written), bytes{data, 0} {}
 
   const at::Tensor* owner;
+  Insides owned;
   bool written;
-  NativeBytes bytes = {};
+  NativeBytes bytes;
   const at::Tensor* alias = nullptr;
+  Insides lent = {};                             // As they were when it was lent.
   const at::Tensor* first_on_storage = nullptr;  // The alias whose storage this one has.
 };
 
@@ -151,20 +160,25 @@ class Loan {
   };
 
   Tables& tables() { return tables_ ? *tables_ : tables_.emplace(); }
+  at::Tensor dense_alias(const at::Tensor& owner, const LentStorage& storage);
+  at::Tensor structured_alias(const at::Tensor& owner);
   LentStorage& lend_storage(const c10::Storage& owner, size_t itemsize);
   LentStorage& lend_to_cpu(const c10::Storage& owner);
+  LentStorage& share_with_cpu(const c10::Storage& owner);
   LentStorage& lend_to_gpu(const c10::Storage& owner, size_t itemsize);
   LentStorage& borrow(const c10::Storage& owner, NativeBytes bytes);
-  const at::Tensor& spare_over(const c10::Storage& owner, NativeBytes bytes);
-  c10::Allocator* allocator_to_grow(const c10::Storage& owner, NativeBytes bytes) const;
+  const at::Tensor& spare_over(c10::StorageImpl& owner, NativeBytes bytes);
+  c10::Allocator* allocator_to_grow(bool resizable, NativeBytes bytes) const;
   void part_storages();
   void enter_plain_operands();
   void keep_host_away();
   void settle(Outcome outcome);
   void drop_aliases();
+  bool settle_resized(PlainOperand& operand);
   void settle_storage(LentStorage& lent);
-  bool was_changed(const PlainOperand& operand) const;
   void settle_tensor(const LentTensor& lent);
+  bool still_shows_parts(const at::Tensor& alias, const at::Tensor& owner);
+  void adopt(const at::Tensor& fresh, c10::Device device);
   at::Tensor take_back_alias(const at::Tensor& native, c10::Device device);
 
   Engine* const engine_;

@@ -3,6 +3,8 @@
 #include <ATen/SparseCsrTensorImpl.h>
 #include <ATen/SparseTensorImpl.h>
 
+#include <cmath>
+
 namespace unimem {
 
 bool has_plain_bytes(const at::Tensor& tensor) {
@@ -17,8 +19,8 @@ bool has_plain_bytes(const at::Tensor& tensor) {
 void for_each_part(const at::Tensor& tensor, c10::function_ref<void(const at::Tensor&)> visit) {
   if (tensor.is_sparse()) {
     const auto& coo = impl_as<at::SparseTensorImpl>(tensor);
-    visit(coo.indices());
-    visit(coo.values());
+    visit(coo.indices_);  // Its accessors return copies.
+    visit(coo.values_);
   } else if (is_compressed(tensor)) {
     const auto& csr = impl_as<at::SparseCsrTensorImpl>(tensor);
     visit(csr.compressed_indices());
@@ -42,12 +44,20 @@ ByteRange byte_range_of(const at::Tensor& part) {
   return {base + part.storage_offset() * item, base + std::min((last + 1) * item, available)};
 }
 
+double extent_of(c10::IntArrayRef sizes) {
+  double extent = 1;
+  for (const int64_t length : sizes) extent *= length < 0 ? INFINITY : std::max<double>(length, 1);
+  return extent;
+}
+
 bool is_half_resized(const at::Tensor& tensor) {
   if (tensor.is_sparse()) {
     const auto& coo = impl_as<at::SparseTensorImpl>(tensor);
     return coo.indices().size(1) != coo.values().size(0);
   }
-  if (tensor.is_nested() || !tensor.has_storage() || tensor.numel() == 0) return false;
+  if (tensor.is_nested() || !tensor.has_storage()) return false;
+  if (extent_of(tensor.sizes()) >= 0x1p63) return true;
+  if (tensor.numel() == 0) return false;
   // In floating point, since the shape may be one that torch refused because it overflows.
   double last = tensor.storage_offset();
   for (int64_t dim = 0; dim < tensor.dim(); ++dim) {

@@ -30,13 +30,17 @@ inline bool is_compressed(const at::Tensor& tensor) {
   return tensor.key_set().has_any(c10::DispatchKeySet(c10::DispatchKey::SparseCsr));
 }
 
+inline bool is_coo_or_compressed(const at::Tensor& tensor) {
+  return tensor.is_sparse() || is_compressed(tensor);
+}
+
 template <typename Subclass>
 Subclass& impl_as(const at::Tensor& tensor) {
   return *static_cast<Subclass*>(tensor.unsafeGetTensorImpl());
 }
 
 // Visits the tensors that hold `tensor`'s bytes: its indices and values if it is sparse, else
-// itself.
+// itself. They are the tensor's own members, and no copies.
 void for_each_part(const at::Tensor& tensor, c10::function_ref<void(const at::Tensor&)> visit);
 
 // Where a tensor's bytes lie.
@@ -44,7 +48,11 @@ void for_each_part(const at::Tensor& tensor, c10::function_ref<void(const at::Te
 // From the first byte of a part to its last, gaps included.
 ByteRange byte_range_of(const at::Tensor& part);
 
-// Whether a tensor's shape reaches beyond its storage, or its indices and values differ in number.
+// The product of the lengths, each at least one, as in a stride. Infinite if one is negative.
+double extent_of(c10::IntArrayRef sizes);
+
+// Whether a tensor's shape is impossible or reaches beyond its storage, or its indices and values
+// differ in number.
 bool is_half_resized(const at::Tensor& tensor);
 
 // Whether two elements of a part may lie at one address, as after expand() or unfold().

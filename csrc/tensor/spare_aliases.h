@@ -20,8 +20,8 @@ class SpareAliases {
 
   // A tensor with a storage of its own, which points at `data` without owning it. Those that are
   // taken in a row lie in a row. `owner` must outlive the loan.
-  const at::Tensor& take(const c10::Storage& owner, const void* data, size_t nbytes,
-                         c10::Device device, c10::Allocator* allocator, bool resizable) {
+  const at::Tensor& take(c10::StorageImpl& owner, const void* data, size_t nbytes,
+                         c10::Device device, c10::Allocator* allocator) {
     at::Tensor& alias = aliases_[taken_];
     Lent& lent = lent_[taken_];
     if (!alias.defined()) [[unlikely]]
@@ -31,8 +31,8 @@ class SpareAliases {
     internals::pointer_of(storage).unsafe_set_device(device);
     storage.set_nbytes(nbytes);
     storage.set_allocator(allocator);
-    storage.set_resizable(resizable);
-    lent.owner = owner.unsafeGetStorageImpl();
+    storage.set_resizable(owner.resizable());
+    lent.owner = &owner;
     ++taken_;
     return alias;
   }
@@ -54,12 +54,7 @@ class SpareAliases {
       if (impl.unsafe_storage().unsafeGetStorageImpl() == storage && alias.use_count() == 1 &&
           alias.weak_use_count() == 1 && lent.alias.use_count() == 2 &&
           !storage->data_ptr().get_context()) [[likely]] {
-        if (impl.autograd_meta()) [[unlikely]]
-          impl.set_autograd_meta(nullptr);
-        // A factory swaps a result whose counter is shared for a new tensor, unknown to the tracer.
-        if (impl.version_counter().enabled()) {
-          impl.set_version_counter(c10::VariableVersion::DISABLED);
-        }
+        forget_history(impl);
         continue;
       }
       const c10::Storage kept = std::move(lent.alias);
@@ -69,13 +64,36 @@ class SpareAliases {
     }
   }
 
+  // A sparse tensor with no parts, for sparse_alias_on(), or else an undefined one. torch's
+  // constructors make parts, which costs more than the rest of a call.
+  at::Tensor take_shell(const at::Tensor& model) {
+    auto& shells = shells_[model.is_sparse()];
+    return shells.empty() ? at::Tensor() : shells.pop_back_val();
+  }
+
+  void give_back_shell(at::Tensor alias) {
+    auto& shells = shells_[alias.is_sparse()];
+    if (alias.use_count() > 1 || alias.weak_use_count() > 1 || shells.size() == kMostShells) return;
+    for_each_part(alias, [](const at::Tensor& part) { const_cast<at::Tensor&>(part).reset(); });
+    forget_history(*alias.unsafeGetTensorImpl());
+    shells.push_back(std::move(alias));
+  }
+
  private:
+  static constexpr size_t kMostShells = 4;
   static constexpr size_t kMost = 2048;  // An optimizer's foreach op brings a few lists of weights.
 
   struct Lent {
     c10::StorageImpl* owner;
     c10::Storage alias;
   };
+
+  static void forget_history(c10::TensorImpl& impl) {
+    if (impl.autograd_meta()) [[unlikely]]
+      impl.set_autograd_meta(nullptr);
+    // A factory swaps a result whose counter is shared for a new tensor, unknown to the tracer.
+    if (impl.version_counter().enabled()) impl.set_version_counter(c10::VariableVersion::DISABLED);
+  }
 
   [[gnu::cold, gnu::noinline]] static void make(at::Tensor& alias, c10::Storage& storage) {
     storage = alias_storage({nullptr, c10::kCPU}, 0, false);
@@ -87,6 +105,7 @@ class SpareAliases {
   const std::unique_ptr<at::Tensor[]> aliases_{new at::Tensor[kMost]};
   const std::unique_ptr<Lent[]> lent_{new Lent[kMost]};
   size_t taken_ = 0;
+  c10::SmallVector<at::Tensor, kMostShells> shells_[2];  // Compressed, then COO.
 };
 
 }  // namespace unimem

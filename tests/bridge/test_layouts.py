@@ -104,6 +104,55 @@ def test_sparse_ops(name):
         assert_matches(actual, expected)
 
 
+def test_calls_in_a_row_may_differ_in_layout_dtype_and_gradient():
+    for dtype in (torch.float32, torch.complex128, torch.int16):
+        for make in SPARSE.values():
+            x = (make() * 9).to(dtype)
+            u = x.to(U, copy=True).requires_grad_(dtype == torch.float32)
+            result = torch.neg(u)
+            assert result.requires_grad == u.requires_grad
+            assert_matches(result.detach(), torch.neg(x))
+
+
+@pytest.mark.parametrize("make", SPARSE.values(), ids=SPARSE)
+def test_a_call_keeps_no_bytes_of_a_sparse_operand(make):
+    before = torch.unimem.memory_allocated()
+    u = make().to(U, copy=True)
+    assert_matches(u.to_dense(), make().to_dense())
+    del u
+    assert torch.unimem.memory_allocated() == before
+
+
+@pytest.mark.parametrize("name", ["coo", "csr"])
+def test_a_sparse_operand_that_a_kernel_keeps_stays_valid(name):
+    kept, key = [], {"coo": "SparseCPU", "csr": "SparseCsrCPU"}[name]
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("sin", lambda x: kept.append(x) or x.clone(), key)
+        SPARSE[name]().to(U, copy=True).sin()
+    diagonal(SPARSE[name]().to(U)).sin()
+    _filler = overwrite_freed_memory(16)
+    assert_matches(kept[0], SPARSE[name](), device="cpu")
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_a_new_sparse_result_is_the_devices_in_every_part(layout):
+    result = data(4, 4).relu().to(U).to_sparse(layout=layout)
+    indices = result.indices() if layout == torch.sparse_coo else result.col_indices()
+    for part in (indices, result.values()):
+        assert part.device.type == part.untyped_storage().device.type == U
+    assert_matches(result, data(4, 4).relu().to_sparse(layout=layout))
+
+
+@pytest.mark.parametrize("before", [torch.eye(4), torch.ones(4, 4), data(4, 4).relu().flip(0)])
+def test_a_sparse_out_takes_the_results_structure(before):
+    results = []
+    for device in (U, "cpu"):
+        mask, out = SPARSE["csr"]().to(device), before.to_sparse_csr().to(device, copy=True)
+        a = data(4, 4, seed=1).to(device)
+        results.append(torch.sparse.sampled_addmm(mask, a, a, out=out))
+    assert_matches(*results)
+
+
 def diagonal(like):
     return torch.eye(4, device=like.device).to_sparse(layout=like.layout)
 

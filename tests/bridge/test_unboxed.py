@@ -5,7 +5,7 @@ import torch
 from helpers import U, assert_same, data, overwrite_freed_memory
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torch_unimem import SharedWriteWarning, audit
+from torch_unimem import SharedWriteWarning, audit, shares_memory
 from torch_unimem.bench.probes.small_ops import BOXED, small_op
 
 WRITES = {
@@ -49,6 +49,45 @@ def test_a_write_parts_copy_on_write_bytes(write, cow):
     x = data(3)
     write(x.to(U), torch.ones(3, device=U))
     assert_same(x, data(3), device="cpu")
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("op", ["native_batch_norm", "_native_batch_norm_legit"])
+def test_batch_norm_parts_its_statistics_only_if_it_may_write_them(op, training, cow):
+    def normalize(device, mean):
+        x, variance = data(4, 3).to(device), torch.ones(3, device=device)
+        return getattr(torch, op)(x, None, None, mean, variance, training, 0.5, 1e-5)[0]
+
+    source, expected = data(3), data(3)
+    mean = source.to(U)
+    torch.testing.assert_close(normalize(U, mean).cpu(), normalize("cpu", expected))
+    assert is_unboxed(f"aten::{op}")
+    assert shares_memory(mean, source) == (op == "native_batch_norm" and not training)
+    torch.testing.assert_close(mean.cpu(), expected)
+    assert_same(source, data(3), device="cpu")
+
+
+@pytest.mark.parametrize(("start", "end"), [("cpu", U), (U, "cpu")])
+@pytest.mark.parametrize("shape", [(), (3,), (2, 3)])
+def test_a_copy_between_devices_is_the_same_with_and_without_an_audit(start, end, shape):
+    source = data(*shape).to(start, copy=True)
+    plain, audited = (torch.zeros(2, 3, dtype=torch.double, device=end) for _ in range(2))
+    assert plain.copy_(source) is plain
+    with audit() as report:
+        audited.copy_(source)
+    assert report.copies == (start == U or shape != ())
+    for copied in (plain, audited):
+        assert copied._version == 1
+        assert_same(copied, data(*shape).double().expand(2, 3), device=end)
+
+
+def test_a_copy_between_the_two_sides_of_a_move_is_seen_to_overlap():
+    torch.unimem.set_flags(transfer="share")
+    x = data(4)
+    for target, source in ((x, x.to(U)), (x.to(U), x)):
+        with pytest.raises(RuntimeError, match="refer to a single memory location"):
+            target[1:].copy_(source[:-1])
+    assert_same(x, data(4), device="cpu")
 
 
 def test_each_of_several_results_is_the_devices_own():
@@ -120,8 +159,10 @@ def test_most_ops_with_a_cpu_kernel_are_unboxed():
     assert sum(map(is_unboxed, ops)) > 0.85 * len(ops)
     for name in ("copy_", "cat.out", "roll", "max.dim_max", "native_layer_norm_backward", "equal"):
         assert is_unboxed(f"aten::{name}")
-    # An unsaid write, a change of storage, and a list of another C++ type than cat's.
-    for name in ("native_batch_norm", "set_.source_Tensor", "is_set_to", "_stack"):
+    for name in ("convolution", "convolution_backward", "native_batch_norm_backward"):
+        assert is_unboxed(f"aten::{name}")
+    # A change of storage, and a list of another C++ type than cat's.
+    for name in ("set_.source_Tensor", "is_set_to", "_stack"):
         assert not is_unboxed(f"aten::{name}")
 
 
@@ -250,16 +291,6 @@ def test_an_alias_has_its_operands_layout_whatever_it_had_before(order):
             actual, expected = view(x.to(U, copy=True)).flip(0), view(x).flip(0)
             assert actual.stride() == expected.stride()
             assert_same(actual, expected)
-
-
-def test_a_resize_to_the_same_size_changes_nothing_unless_it_names_a_format():
-    u = data(2, 3, 4, 5).to(U, copy=True)
-    with audit() as report:
-        assert u.resize_(2, 3, 4, 5) is u
-    assert (u._version, report.cpu_ops, report.launches) == (0, 0, 0)
-    assert_same(u, data(2, 3, 4, 5))
-    u.resize_(2, 3, 4, 5, memory_format=torch.channels_last)
-    assert u.stride() == (60, 1, 15, 3)
 
 
 def test_an_out_whose_conjugate_bit_the_kernel_flips_still_takes_part_in_autograd():

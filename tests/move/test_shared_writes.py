@@ -140,7 +140,31 @@ def host_write_between_two_moves():
     return x.to(U) + first
 
 
+def host_write_before_the_first_use():
+    x = torch.zeros(2)
+    u = x.to(U)
+    x += 1
+    del x
+    return u * 2
+
+
+def host_write_read_as_a_number():
+    x = torch.zeros(())
+    u = x.to(U)
+    x += 1
+    return torch.tensor(u.item())
+
+
+def expanded_row_written_after_a_read():
+    rows = data(2).expand(3, 2).to(U)
+    rows[0] = rows.sum()
+    return rows
+
+
 IDIOMS = [
+    host_write_before_the_first_use,
+    host_write_read_as_a_number,
+    expanded_row_written_after_a_read,
     host_write_by_a_source_that_is_gone,
     host_write_between_two_moves,
     snapshot_of_the_weights,

@@ -69,6 +69,16 @@ def test_an_op_with_a_route_of_ours_calls_the_users_kernel():
         assert_same(nn.Conv2d(2, 2, 1).to(U)(x), data(2, 2, 3) + 2)
 
 
+def test_a_convolution_calls_the_users_backward():
+    def sevens(gradient, x, weight, *_):
+        return torch.full_like(x, 7), torch.full_like(weight, 7), gradient.sum((0, 2, 3))
+
+    x = data(1, 2, 3, 3).to(U).requires_grad_()
+    with overriding("convolution_backward_overrideable", sevens):
+        nn.Conv2d(2, 2, 1).to(U)(x).sum().backward()
+    assert x.grad.unique().tolist() == [7]
+
+
 def test_a_channels_last_group_norm_calls_the_users_backward():
     def sevens(gradient, *_):
         return torch.full_like(gradient, 7), None, None

@@ -77,11 +77,11 @@ UNBOXED = {
     "reflection pad": "F.pad(p, (1, 1, 1, 1), 'reflect')",
     "add_ between views": "o[0].add_(o[1])",
     "mul by a CPU scalar": "a * s",
+    "batch_norm": "F.batch_norm(a, v, v)",
+    "conv2d": "F.conv2d(p, p)",
 }
 # These go through the boxed bridge.
 BOXED = {
-    "batch_norm": "F.batch_norm(a, v, v)",
-    "conv2d": "F.conv2d(p, p)",
     "embedding_bag": "F.embedding_bag(i[None], a)",
     "cummax": "a.cummax(0)[0]",
     "slogdet": "torch.linalg.slogdet(a)[1]",
