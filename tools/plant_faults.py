@@ -24,7 +24,7 @@ class Fault(NamedTuple):
 
 FAULTS = {
     "the wait after a write that the host can see": Fault(
-        "tensor/loan.cpp", "if (!safe) queue::fence();", "is_done_when_the_op_returns"
+        "tensor/loan_return.cpp", "if (!safe) queue::fence();", "is_done_when_the_op_returns"
     ),
     "the wait at a host write": Fault(
         "storage/visibility.cpp", "pending::wait();", "does_not_reach_an_earlier_kernel"
@@ -41,10 +41,13 @@ FAULTS = {
         "pool/state.cpp", "pending::keep(std::move(segment), nbytes);", "the_cache_gives_up"
     ),
     "the keep-alive of copy-on-write bytes": Fault(
-        "tensor/loan.cpp", "queue::keep_cow(owner);", "under_cow_a_host_write"
+        "tensor/loan_return.cpp", "queue::keep_cow(owner);", "under_cow_a_host_write"
     ),
     "the fence before an op on the cpu engine": Fault(
         "bridge/bridge.cpp", "queue::fence();", "never_reads_a_result_early"
+    ),
+    "the fence before item()": Fault(
+        "ops/register.cpp", "queue::fence();", "never_reads_a_result_early"
     ),
     "the fence before a move to the host": Fault(
         "move/retag.cpp", "queue::fence();", "never_reads_a_result_early"

@@ -173,13 +173,14 @@ void prepare_write(const std::string& op, const at::Tensor& tensor) {
 }  // namespace
 
 void prepare_writes(const c10::OperatorHandle& op, Arguments arguments) {
+  const c10::FunctionSchema& schema = op.schema();
   for (size_t i = 0; i < arguments.size(); ++i) {
-    if (!may_hold_tensors(arguments[i]) || !is_written(op.schema(), arguments, i)) continue;
+    if (!may_hold_tensors(arguments[i]) || !is_written(schema, arguments, i)) continue;
     visit_tensors(arguments[i], [&](const at::Tensor& operand) {
       if (!on_unimem(operand)) return;
       if (may_change_structure(op, arguments, operand)) stop_sharing(operand);
       if (!only_swaps_bytes(op)) {
-        prepare_write(op.schema().name(), operand);
+        prepare_write(schema.name(), operand);
       } else if (operand.has_storage()) {
         excuse_version(operand.storage(), operand.unsafeGetTensorImpl()->version_counter());
       }

@@ -95,8 +95,13 @@ bool PlainCall::admit(const at::Generator& generator) {
                                  (generator.device().is_cpu() && !flags::strict_devices));
 }
 
+bool PlainCall::admit(c10::Device device) {
+  if (device.type() == kUnimem) device_ = resolve_device(device.index());
+  return device.type() == kUnimem;
+}
+
 bool PlainCall::choose_engine() {
-  if (operands_.empty()) [[unlikely]]
+  if (device_.is_cpu()) [[unlikely]]
     return false;
   engine_ = queue::active_engine(device_.index());
   return !engine_ || !needs_cpu_engine_;

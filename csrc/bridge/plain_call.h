@@ -16,7 +16,7 @@ class PlainCall {
  public:
   explicit PlainCall(std::string_view op) : op_(op) {}
 
-  // Each of the next five is false if the call has to go the long way. It has changed nothing
+  // Each of the next six is false if the call has to go the long way. It has changed nothing
   // then.
 
   // For each tensor, in order. It must outlive this. One that comes twice gets one alias, unless it
@@ -25,6 +25,8 @@ class PlainCall {
   // For a CPU tensor that the op takes from the CPU on every device, and does not resize.
   bool admit_from_host(const at::Tensor& operand);
   bool admit(const at::Generator& generator);
+  // For an op that has no tensor operand.
+  bool admit(c10::Device device);
   // After the last.
   bool choose_engine();
   // After the caller has found that the engine can run the op.

@@ -31,6 +31,8 @@ template <>
 constexpr Kind kKind<Indices> = Kind::Indices;
 template <>
 constexpr Kind kKind<MaybeGenerator> = Kind::Generator;
+template <>
+constexpr Kind kKind<MaybeDevice> = Kind::Device;
 
 template <typename T>
 constexpr Parameter kParameter{kSpelling<T>, kKind<T>, &push<T>};

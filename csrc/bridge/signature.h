@@ -23,6 +23,7 @@ struct Parameter {
     List,          // const at::ITensorListRef&
     Indices,       // const Indices&
     Generator,     // std::optional<at::Generator>
+    Device,        // std::optional<c10::Device>
     PassedAsItIs,  // It has no tensor in it.
   };
 

@@ -40,6 +40,8 @@ UNIMEM_TYPE(Text, "str", std::string_view);
 UNIMEM_TYPE(MaybeText, "str?", std::optional<std::string_view>);
 UNIMEM_TYPE(Dtype, "ScalarType", at::ScalarType);
 UNIMEM_TYPE(MaybeDtype, "ScalarType?", std::optional<at::ScalarType>);
+UNIMEM_TYPE(MaybeLayout, "Layout?", std::optional<at::Layout>);
+UNIMEM_TYPE(MaybeDevice, "Device?", std::optional<at::Device>);
 UNIMEM_TYPE(MaybeGenerator, "Generator?", std::optional<at::Generator>);
 UNIMEM_TYPE(New, "Tensor", at::Tensor);
 UNIMEM_TYPE(New2, "Tensor Tensor", std::tuple<New, New>);
@@ -183,6 +185,7 @@ using All = List<
     Out3(In, MaybeIn, MaybeIn, Bool, Real, Real, Out, Out, Out), Out3(In, Out, Out, Out),
     Out3(In, Bool, Out, Out, Out), Out3(In, Bool, Bool, MaybeText, Out, Out, Out),
     Out3(In, Bool, Bool, Out, Out, Out), Bool(In, In),
+    New(Int, Int, Int, MaybeDtype, MaybeLayout, MaybeDevice, MaybeBool),
     // Convolution and batch norm.
     New(In, In, MaybeIn, Syms, Syms, Syms, Bool, Syms, Sym),
     New3(In, In, In, MaybeSyms, Syms, Syms, Syms, Bool, Syms, Sym, Mask3),

@@ -43,6 +43,9 @@ bool is_one_tensor(Operand operand) {
     const auto& generator = as<std::optional<at::Generator>>(argument);
     return !generator || call.admit(*generator);
   }
+  if (kind == Parameter::Kind::Device) {
+    return call.admit(as<std::optional<c10::Device>>(argument).value_or(c10::kCPU));
+  }
   if (kind == Parameter::Kind::Optional) {
     const auto& operand = as<std::optional<at::Tensor>>(argument);
     return !operand || call.admit(*operand, written);
@@ -71,6 +74,9 @@ class OtherAliases {
       if (!generator || generator->device().is_cpu()) return argument;
       return &(generator_ = host_generator(*generator));
     }
+    if (kind == Parameter::Kind::Device) {
+      return &(device_ = call.engine() ? call.engine()->device() : c10::kCPU);
+    }
     if (kind == Parameter::Kind::Optional) {
       const auto& operand = as<std::optional<at::Tensor>>(argument);
       return operand ? &optionals_.emplace_back(call.alias_of(*operand)) : argument;
@@ -93,6 +99,7 @@ class OtherAliases {
   std::optional<at::ITensorListRef> list_;
   std::optional<Indices> indices_;
   std::optional<at::Generator> generator_;
+  std::optional<c10::Device> device_;
 };
 
 class UnboxedOp final : public UnboxedKernel {

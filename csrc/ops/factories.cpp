@@ -72,8 +72,11 @@ bool make_room(const at::Tensor& self, at::IntArrayRef size) {
 struct Resize {
   const at::Tensor& operator()(c10::DispatchKeySet keys, const at::Tensor& self,
                                at::IntArrayRef size, optional<at::MemoryFormat> format) const {
-    if (self.sizes() == size && !format && !is_half_resized(self)) return self;
-    if (!format && make_room(self, size)) return at::native::resize_(self, size, format);
+    if (!format && self.sizes() == size) {
+      if (!is_half_resized(self)) return self;
+    } else if (!format && make_room(self, size)) {
+      return at::native::resize_(self, size, format);
+    }
     torch::jit::Stack stack = {self, size, format};
     bridge(op, keys, &stack);
     return self;

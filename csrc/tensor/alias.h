@@ -38,11 +38,10 @@ inline bool same_elements(const c10::TensorImpl& a, const c10::TensorImpl& b) {
 // Whether two dense tensors would show the same elements of one storage, which for `b` has `shift`
 // more bytes at its start.
 inline bool same_view(const c10::TensorImpl& a, const c10::TensorImpl& b, size_t shift = 0) {
-  if (a.dim() != b.dim() || !same_elements(a, b)) return false;
-  const c10::IntArrayRef sizes = b.sizes(), strides = b.strides();
-  // With std::equal_to these are loops, which for so few are quicker than calls of memcmp.
-  return std::equal(sizes.begin(), sizes.end(), a.sizes().begin(), std::equal_to()) &&
-         std::equal(strides.begin(), strides.end(), a.strides().begin(), std::equal_to()) &&
+  if (!same_elements(a, b)) return false;
+  if (shift == 0 && internals::TensorFields::surely_same_shape(a, b)) [[likely]]
+    return true;
+  return a.sizes() == b.sizes() && a.strides() == b.strides() &&
          (b.storage_offset() - a.storage_offset()) * a.dtype().itemsize() == shift;
 }
 

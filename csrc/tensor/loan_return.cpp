@@ -22,10 +22,16 @@ void settle_growth_on_cpu(const c10::Storage& owner, const c10::Storage& alias,
   alias.set_data_ptr_noswap({const_cast<void*>(owner.data()), c10::kCPU});
 }
 
+// A kernel may assign another tensor to its `out`, or give that another storage.
+bool is_as_lent(const PlainOperand& operand) {
+  return operand.alias->unsafeGetTensorImpl() == operand.lent.tensor &&
+         operand.lent.tensor->unsafe_storage().unsafeGetStorageImpl() == operand.lent.storage;
+}
+
 bool was_changed(const PlainOperand& operand) {
+  if (!is_as_lent(operand)) return true;
   const c10::TensorImpl &owner = *operand.owned.tensor, &alias = *operand.lent.tensor;
-  return alias.unsafe_storage().unsafeGetStorageImpl() != operand.lent.storage ||
-         operand.lent.storage->data() != operand.bytes.handle ||
+  return operand.lent.storage->data() != operand.bytes.handle ||
          (operand.written ? !same_view(owner, alias, operand.bytes.offset)
                           : owner.numel() != alias.numel());
 }
@@ -79,12 +85,12 @@ void Loan::finish(Outcome outcome) {
 
 // Spares an `out` that was empty the tables. False, with nothing done, for any other change.
 [[gnu::noinline]] bool Loan::settle_resized(PlainOperand& operand) {
-  c10::TensorImpl &owner = *operand.owned.tensor, &alias = *operand.lent.tensor;
   if (engine_ || !joined_.empty() || !operand.written || operand.bytes.handle ||
-      alias.unsafe_storage().unsafeGetStorageImpl() != operand.lent.storage ||
-      !same_elements(owner, alias)) {
+      !is_as_lent(operand)) {
     return false;
   }
+  c10::TensorImpl &owner = *operand.owned.tensor, &alias = *operand.lent.tensor;
+  if (!same_elements(owner, alias)) return false;
   if (operand.lent.storage->data()) {
     settle_growth_on_cpu(owner.unsafe_storage(), alias.unsafe_storage(), /*before=*/nullptr);
     operand.bytes.handle = const_cast<void*>(operand.lent.storage->data());

@@ -67,6 +67,15 @@ def test_a_refused_size_leaves_the_tensor_as_it_was(size, message, length):
     assert_same(u, data(length))
 
 
+def test_the_same_size_gives_a_freed_storage_what_the_cpu_gives_it():
+    u, x = (torch.zeros(4, 128, device=device)[:, :2] for device in (U, "cpu"))
+    for tensor in (u, x):
+        tensor.untyped_storage().resize_(0)
+        tensor.resize_(4, 2)
+    actual, expected = shape_of(u), shape_of(x)  # A failure must not print the tensors.
+    assert actual == expected
+
+
 def test_deterministic_mode_fills_what_is_new():
     torch.use_deterministic_algorithms(True)
     try:

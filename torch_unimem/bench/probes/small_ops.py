@@ -79,13 +79,13 @@ UNBOXED = {
     "mul by a CPU scalar": "a * s",
     "batch_norm": "F.batch_norm(a, v, v)",
     "conv2d": "F.conv2d(p, p)",
+    "tril_indices": "torch.tril_indices(4, 4, device=device)",
 }
 # These go through the boxed bridge.
 BOXED = {
     "embedding_bag": "F.embedding_bag(i[None], a)",
     "cummax": "a.cummax(0)[0]",
     "slogdet": "torch.linalg.slogdet(a)[1]",
-    "tril_indices": "torch.tril_indices(4, 4, device=device)",
 }
 SAMPLE = UNBOXED | BOXED
 
