@@ -19,16 +19,6 @@ void bridge_copy(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch:
 void bridge_after_refusal(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                           torch::jit::Stack* stack, c10::Device device, std::exception_ptr refusal);
 
-// A composite that the bridge runs whole, unless `is_taken()`. `kernel` is its boxed form.
-struct Detour {
-  const char* op;
-  bool (*is_taken)();
-  decltype(&bridge) kernel;
-};
-
-// `detours` must never die.
-void register_unboxed_ops(std::span<const Detour> detours);
-
 // Some CPU kernels call other ops, which autocast would cast. While this lives, the CPU's autocast
 // is on exactly if the device's is, so those inner calls behave as they would for CPU tensors.
 class HostAutocast {

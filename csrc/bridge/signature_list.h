@@ -186,6 +186,7 @@ using All = List<
     Out3(In, Bool, Out, Out, Out), Out3(In, Bool, Bool, MaybeText, Out, Out, Out),
     Out3(In, Bool, Bool, Out, Out, Out), Bool(In, In),
     New(Int, Int, Int, MaybeDtype, MaybeLayout, MaybeDevice, MaybeBool),
+    New2(In, In, Text), New2(In, In, In, Text, In, Mask2),
     // Convolution and batch norm.
     New(In, In, MaybeIn, Syms, Syms, Syms, Bool, Syms, Sym),
     New3(In, In, In, MaybeSyms, Syms, Syms, Syms, Bool, Syms, Sym, Mask3),

@@ -1,13 +1,12 @@
-// Unboxed kernels for aten's ops, since on small tensors boxing would cost as much as the op. They
-// make a plain call, and hand any other call to the bridge.
+#include "bridge/unboxed.h"
+
 #include "base/audit.h"
-#include "base/library.h"
 #include "base/torch_internals.h"
 #include "bridge/arguments.h"
 #include "bridge/bridge.h"
 #include "bridge/placement.h"
 #include "bridge/plain_call.h"
-#include "bridge/signature.h"
+#include "bridge/sparse_call.h"
 #include "engines/generator.h"
 
 namespace unimem {
@@ -102,12 +101,14 @@ class OtherAliases {
   std::optional<c10::Device> device_;
 };
 
+template <typename Call>
 class UnboxedOp final : public UnboxedKernel {
  public:
-  UnboxedOp(const c10::OperatorHandle& op, const Signature& signature, Loan::Aliases aliases,
-            const Detour* detour)
+  UnboxedOp(const c10::OperatorHandle& op, c10::DispatchKey on_cpu, const Signature& signature,
+            Loan::Aliases aliases, const Detour* detour)
       : signature_(signature),
-        on_cpu_(internals::kernel_for(op, c10::DispatchKey::CPU)),
+        on_cpu_(internals::kernel_for(op, on_cpu)),
+        cpu_keys_(on_cpu),
         name_(op.schema().name()),
         aliases_(aliases),
         detour_(detour),
@@ -135,7 +136,7 @@ class UnboxedOp final : public UnboxedKernel {
  private:
   [[gnu::flatten, gnu::hot]] bool try_plain_call(c10::DispatchKeySet keys, void* const* arguments,
                                                  void* results) const {
-    PlainCall call(name_);
+    Call call(name_);
     for (const Operand operand : operands_) {
       const void* argument = arguments[operand.position];
       const bool written = operand.when == Written::Always;
@@ -186,7 +187,7 @@ class UnboxedOp final : public UnboxedKernel {
            call.admit_from_host(operand);
   }
 
-  [[gnu::flatten, gnu::noinline]] void lend_each_and_call(PlainCall& call,
+  [[gnu::flatten, gnu::noinline]] void lend_each_and_call(Call& call,
                                                           const c10::KernelFunction& kernel,
                                                           void** arguments, void* results) const {
     OtherAliases others;
@@ -204,7 +205,7 @@ class UnboxedOp final : public UnboxedKernel {
   void call_on(Engine* engine, const c10::KernelFunction& kernel, void* const* arguments,
                void* results) const {
     if (!engine) [[likely]]
-      return call_kernel(kernel, c10::DispatchKeySet(c10::DispatchKey::CPU), arguments, results);
+      return call_kernel(kernel, cpu_keys_, arguments, results);
     engine->launch_unboxed(
         [&] { call_kernel(kernel, c10::DispatchKeySet(engine->key()), arguments, results); });
   }
@@ -239,6 +240,7 @@ class UnboxedOp final : public UnboxedKernel {
 
   const Signature& signature_;
   const c10::KernelFunction& on_cpu_;
+  const c10::DispatchKeySet cpu_keys_;
   const std::string_view name_;
   const Loan::Aliases aliases_;
   const Detour* const detour_;
@@ -250,100 +252,25 @@ class UnboxedOp final : public UnboxedKernel {
   const c10::OperatorHandle op_;
 };
 
-// Whether a call of the op can be plain.
-bool may_be_unboxed(const c10::OperatorHandle& op) {
-  return touches_bytes(op, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)) &&
-         !only_swaps_bytes(op);
-}
-
-// An op can do with bare aliases if it ignores requires_grad, and returns only numbers, new tensors
-// or operands that it writes. torch's structured and pointwise ops, and their other overloads, are
-// all like that.
-std::unordered_set<std::string_view> ops_for_bare_aliases(
-    const std::vector<c10::OperatorHandle>& ops) {
-  std::unordered_set<std::string_view> names = {"aten::_index_put_impl_",
-                                                "aten::bucketize",
-                                                "aten::complex",
-                                                "aten::copy_",
-                                                "aten::count_nonzero",
-                                                "aten::dot",
-                                                "aten::equal",
-                                                "aten::fill_",
-                                                "aten::hardtanh_",
-                                                "aten::index_select",
-                                                "aten::masked_fill_",
-                                                "aten::masked_scatter_",
-                                                "aten::native_group_norm",
-                                                "aten::native_layer_norm",
-                                                "aten::nonzero",
-                                                "aten::normal_",
-                                                "aten::polar",
-                                                "aten::searchsorted",
-                                                "aten::take",
-                                                "aten::trace",
-                                                "aten::uniform_",
-                                                "aten::zero_"};
-  for (const c10::OperatorHandle& op : ops) {
-    if (op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutogradNonFunctional) ||
-        op.hasTag(at::Tag::pointwise)) {
-      names.insert(op.schema().name());
-    }
-  }
-  return names;
-}
-
-// Those with a CPU kernel, and a few composites that are run whole on the engine.
-std::vector<c10::OperatorHandle> ops_that_compute(std::span<const Detour> detours) {
-  auto& dispatcher = c10::Dispatcher::singleton();
-  std::vector<c10::OperatorHandle> ops;
-  for (const char* name : {"aten::abs", "aten::complex", "aten::conj_physical_", "aten::copy_"}) {
-    ops.push_back(dispatcher.findSchemaOrThrow(name, ""));
-  }
-  for (const Detour& detour : detours) ops.push_back(dispatcher.findSchemaOrThrow(detour.op, ""));
-  ops.push_back(dispatcher.findSchemaOrThrow("aten::mode", "values"));
-  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
-    const auto op = name.name.starts_with("aten::") ? dispatcher.findSchema(name) : std::nullopt;
-    if (op && op->hasKernelForDispatchKey(c10::DispatchKey::CPU)) ops.push_back(*op);
-  }
-  return ops;
-}
-
-void register_unboxed(const c10::OperatorHandle& op, const Signature& signature,
-                      Loan::Aliases aliases, const Detour* detour) {
-  auto kernel = c10::KernelFunction::makeFromBoxedFunctor(
-      std::make_unique<UnboxedOp>(op, signature, aliases, detour));
-  void* entry = signature.entry();
-  internals::set_unboxed_functions(kernel, signature.call_with_symints
-                                               ? internals::UnboxedFunctions{nullptr, entry}
-                                               : internals::UnboxedFunctions{entry, nullptr});
-  static auto& registrations = *new std::vector<c10::RegistrationHandleRAII>();
-  registrations.push_back(c10::Dispatcher::singleton().registerImpl(
-      op.operator_name(), c10::DispatchKey::PrivateUse1, std::move(kernel),
-      signature.for_the_dispatcher(), /*inferred_function_schema=*/nullptr,
-      c10::str("registered at ", kLibraryFile, " with a signature")));
+template <typename Call, typename... Arguments>
+c10::KernelFunction kernel_of(const Arguments&... arguments) {
+  return c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<UnboxedOp<Call>>(arguments...));
 }
 
 }  // namespace
 
-void register_unboxed_ops(std::span<const Detour> detours) {
-  const Signatures signatures;
-  const std::vector<c10::OperatorHandle> ops = ops_that_compute(detours);
-  const std::unordered_set<std::string_view> bare = ops_for_bare_aliases(ops);
-  for (const c10::OperatorHandle& op : ops) {
-    if (op.hasKernelForDispatchKey(c10::DispatchKey::PrivateUse1) || !may_be_unboxed(op)) continue;
-    const Signature* signature = signatures.find(op.schema());
-    if (!signature) continue;
-    const std::string& name = op.schema().name();
-    const auto detour = std::ranges::find(detours, name, &Detour::op);
-    try {
-      register_unboxed(op, *signature,
-                       bare.contains(name) ? Loan::Aliases::Bare : Loan::Aliases::Whole,
-                       detour == detours.end() ? nullptr : &*detour);
-    } catch (const c10::Error&) {
-      // One spelling can stand for two C++ types, as Tensor[] does. The dispatcher refuses the
-      // wrong one, and the op stays with the bridge.
-    }
-  }
+c10::KernelFunction unboxed_kernel(const c10::OperatorHandle& op, c10::DispatchKey on_cpu,
+                                   const Signature& signature, Loan::Aliases aliases,
+                                   const Detour* detour) {
+  c10::KernelFunction kernel =
+      on_cpu == c10::DispatchKey::CPU
+          ? kernel_of<PlainCall>(op, on_cpu, signature, aliases, detour)
+          : kernel_of<SparseCall>(op, on_cpu, signature, Loan::Aliases::Whole, detour);
+  void* entry = signature.entry();
+  internals::set_unboxed_functions(kernel, signature.call_with_symints
+                                               ? internals::UnboxedFunctions{nullptr, entry}
+                                               : internals::UnboxedFunctions{entry, nullptr});
+  return kernel;
 }
 
 }  // namespace unimem

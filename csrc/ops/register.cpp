@@ -5,6 +5,7 @@
 #include "base/audit.h"
 #include "bridge/bridge.h"
 #include "bridge/placement.h"
+#include "bridge/unboxed.h"
 #include "engines/queue.h"
 #include "engines/registry.h"
 #include "move/in_place_shapes.h"

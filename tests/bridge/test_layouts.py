@@ -114,6 +114,27 @@ def test_calls_in_a_row_may_differ_in_layout_dtype_and_gradient():
             assert_matches(result.detach(), torch.neg(x))
 
 
+def test_an_operand_may_come_twice_or_be_a_part_of_another():
+    def compute(device):
+        coo, csr = (SPARSE[name]().to(device, copy=True) for name in ("coo", "csr"))
+        values = data(4).to(device, copy=True)
+        rows = torch.arange(5, device=device)
+        scaled = torch.sparse_csr_tensor(rows, rows[:4], values, (4, 4))
+        return [coo * coo, csr + csr, torch.mv(scaled, values), torch.cat((coo, coo))]
+
+    for actual, expected in zip(compute(U), compute("cpu"), strict=True):
+        assert_matches(actual, expected)
+
+
+def test_a_sparse_kernel_sees_that_its_operand_needs_a_gradient():
+    def gradients(device):
+        sparse = SPARSE["csr"]().to(device, copy=True).requires_grad_()
+        dense = data(4, 3, seed=1).to(device, copy=True)
+        return torch.autograd.grad(torch.sparse.mm(sparse, dense, "amax").sum(), sparse)[0]
+
+    assert_matches(gradients(U), gradients("cpu"))
+
+
 @pytest.mark.parametrize("make", SPARSE.values(), ids=SPARSE)
 def test_a_call_keeps_no_bytes_of_a_sparse_operand(make):
     before = torch.unimem.memory_allocated()

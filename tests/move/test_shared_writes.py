@@ -161,7 +161,15 @@ def expanded_row_written_after_a_read():
     return rows
 
 
+def host_write_of_sparse_values():
+    x = torch.eye(2).to_sparse()
+    u = x.to(U)
+    x.values().mul_(2)
+    return u.neg().to_dense()
+
+
 IDIOMS = [
+    host_write_of_sparse_values,
     host_write_before_the_first_use,
     host_write_read_as_a_number,
     expanded_row_written_after_a_read,
