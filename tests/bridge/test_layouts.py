@@ -1,6 +1,7 @@
 """Sparse, quantized and nested tensors."""
 
 import copy
+import gc
 import io
 
 import pytest
@@ -137,6 +138,7 @@ def test_a_sparse_kernel_sees_that_its_operand_needs_a_gradient():
 
 @pytest.mark.parametrize("make", SPARSE.values(), ids=SPARSE)
 def test_a_call_keeps_no_bytes_of_a_sparse_operand(make):
+    gc.collect()
     before = torch.unimem.memory_allocated()
     u = make().to(U, copy=True)
     assert_matches(u.to_dense(), make().to_dense())
