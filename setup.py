@@ -41,6 +41,7 @@ def compile_flags() -> list[str]:
     flags += [f"-DUNIMEM_TORCH_STAMP={path.stat().st_mtime_ns}" for path in libraries]
     if SANITIZE:
         flags += [*SANITIZERS, "-O1", "-g1", "-fno-omit-frame-pointer", "-DUNIMEM_SANITIZE"]
+        flags.append("-fno-inline")  # A flattened function, once instrumented, compiles for long.
     if sys.platform == "linux":
         flags.append("-fno-plt")  # An op makes dozens of calls into torch's libraries.
     if not UNITY:
