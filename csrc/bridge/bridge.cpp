@@ -28,14 +28,6 @@ struct Placement {
   bool mixed = false;  // Some operand is elsewhere.
 };
 
-bool may_follow_versions(const at::Tensor& operand) {
-  if (!is_dense(operand) && !is_coo_or_compressed(operand)) return true;
-  bool any = false;
-  for_each_part(operand,
-                [&](const at::Tensor& part) { any |= follows_versions(storage_of(part)); });
-  return any;
-}
-
 [[gnu::flatten]] Placement place(const c10::FunctionSchema& schema, Arguments arguments) {
   std::optional<c10::Device> requested, first;
   bool mixed = false;
@@ -44,7 +36,7 @@ bool may_follow_versions(const at::Tensor& operand) {
     if (!may_hold_tensors(argument)) continue;
     visit_tensors(argument, [&](const at::Tensor& operand) {
       if (on_unimem(operand)) {
-        if (may_follow_versions(operand)) warn_of_host_write(schema.name(), operand);
+        warn_of_host_write(schema.name(), operand);
         if (!first) first = operand.device();
         mixed |= operand.device() != *first;
       } else {

@@ -136,10 +136,11 @@ void PlainCall::lend(Loan::Aliases kind) {
     queue::fence();
     audit::note_cpu_op();
   }
-  for (const PlainOperand& operand : operands_) {
-    if (!engine_ && !has_joint_bytes_) break;
-    if (operand.written && is_shared(storage_of(*operand.owner))) {
-      warn_of_device_write(op_, *operand.owner);
+  if (engine_ || has_joint_bytes_) {
+    for (const PlainOperand& operand : operands_) {
+      if (operand.written && is_shared(storage_of(*operand.owner))) {
+        warn_of_device_write(op_, *operand.owner);
+      }
     }
   }
   loan_->lend(std::span(operands_.data(), operands_.size()),

@@ -8,6 +8,13 @@
 
 namespace unimem {
 
+// A layout's two dispatch keys.
+struct Layout {
+  c10::DispatchKey on_cpu, on_device;
+
+  bool is_dense() const { return on_cpu == c10::DispatchKey::CPU; }
+};
+
 // A composite that the bridge runs whole, unless `is_taken()`. `kernel` is its boxed form.
 struct Detour {
   const char* op;
@@ -20,7 +27,7 @@ c10::KernelFunction unboxed_kernel(const c10::OperatorHandle& op, c10::DispatchK
                                    const Signature& signature, Loan::Aliases aliases,
                                    const Detour* detour);
 
-// `detours` must never die.
-void register_unboxed_ops(std::span<const Detour> detours);
+// For dense, COO and compressed layouts. `detours` must never die.
+void register_unboxed_ops(std::span<const Layout> layouts, std::span<const Detour> detours);
 
 }  // namespace unimem

@@ -7,17 +7,6 @@
 namespace unimem {
 namespace {
 
-struct Layout {
-  c10::DispatchKey on_cpu, on_device;
-
-  bool is_dense() const { return on_cpu == c10::DispatchKey::CPU; }
-};
-
-constexpr Layout kUnboxedLayouts[] = {
-    {c10::DispatchKey::CPU, c10::DispatchKey::PrivateUse1},
-    {c10::DispatchKey::SparseCPU, c10::DispatchKey::SparsePrivateUse1},
-    {c10::DispatchKey::SparseCsrCPU, c10::DispatchKey::SparseCsrPrivateUse1}};
-
 // Whether a call of the op can be plain.
 bool may_be_unboxed(const c10::OperatorHandle& op) {
   return touches_bytes(op, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)) &&
@@ -105,10 +94,10 @@ void register_unboxed(const c10::OperatorHandle& op, c10::DispatchKey key,
 
 }  // namespace
 
-void register_unboxed_ops(std::span<const Detour> detours) {
+void register_unboxed_ops(std::span<const Layout> layouts, std::span<const Detour> detours) {
   const Signatures signatures;
   const std::vector<c10::OperatorHandle> all = atens_ops();
-  for (const Layout layout : kUnboxedLayouts) {
+  for (const Layout layout : layouts) {
     const std::vector<c10::OperatorHandle> ops = ops_that_compute(all, layout, detours);
     const std::unordered_set<std::string_view> bare = ops_for_bare_aliases(ops);
     for (const c10::OperatorHandle& op : ops) {

@@ -72,10 +72,10 @@ bool make_room(const at::Tensor& self, at::IntArrayRef size) {
 struct Resize {
   const at::Tensor& operator()(c10::DispatchKeySet keys, const at::Tensor& self,
                                at::IntArrayRef size, optional<at::MemoryFormat> format) const {
-    if (!format && self.sizes() == size) {
-      if (!is_half_resized(self)) return self;
-    } else if (!format && make_room(self, size)) {
-      return at::native::resize_(self, size, format);
+    if (!format) {
+      const bool same = self.sizes() == size;
+      if (same && !is_half_resized(self)) return self;
+      if (!same && make_room(self, size)) return at::native::resize_(self, size, format);
     }
     torch::jit::Stack stack = {self, size, format};
     bridge(op, keys, &stack);

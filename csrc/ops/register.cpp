@@ -23,14 +23,14 @@ namespace {
 
 using c10::DispatchKey;
 
-// Each layout's key on the CPU and on the device.
-constexpr std::pair<DispatchKey, DispatchKey> kLayouts[] = {
+constexpr Layout kLayouts[] = {
     {DispatchKey::CPU, DispatchKey::PrivateUse1},
     {DispatchKey::SparseCPU, DispatchKey::SparsePrivateUse1},
     {DispatchKey::SparseCsrCPU, DispatchKey::SparseCsrPrivateUse1},
     {DispatchKey::QuantizedCPU, DispatchKey::QuantizedPrivateUse1},
     {DispatchKey::NestedTensorCPU, DispatchKey::NestedTensorPrivateUse1},
 };
+constexpr auto kUnboxedLayouts = std::span(kLayouts).first<3>();
 
 template <auto Kernel>
 torch::CppFunction boxed() {
@@ -63,7 +63,7 @@ constexpr Detour kConvolutions[] = {
 at::Scalar read_scalar(const at::Tensor& self) {
   constexpr std::string_view op = "aten::_local_scalar_dense";
   const audit::Span span(op);
-  if (follows_versions(storage_of(self))) warn_of_host_write(op, self);
+  warn_of_host_write(op, self);
   queue::fence();
   audit::note_cpu_op();
   return at::native::_local_scalar_dense_cpu(self);
@@ -146,7 +146,7 @@ void register_ops() {
   register_in_place_shapes();
   register_collectives();
   kernels_for("aten", DispatchKey::PrivateUse1).impl("_local_scalar_dense", TORCH_FN(read_scalar));
-  register_unboxed_ops(kConvolutions);
+  register_unboxed_ops(kUnboxedLayouts, kConvolutions);
   register_special_bridges();
   register_bridge_over_composites();
   for (const auto& [host, device] : kLayouts) kernels_for("_", device).fallback(boxed<&bridge>());
