@@ -43,12 +43,15 @@ def free(tensor, mark):
 
 def play(seed):
     rng, live, peaks = random.Random(seed), [], [0, 0]
+    usual = [int(2 ** rng.uniform(16, 25)) for _ in range(3)]  # These find freed places again.
     for index in range(2):
         torch.unimem.reset_peak_memory_stats(index)
     for step in range(400):
         roll = rng.random()
         if roll < 0.5:
             shape, device = int(2 ** rng.uniform(0, 25)), f"unimem:{rng.randrange(2)}"
+            if seed >= 8 and rng.random() < 0.8:
+                shape = rng.choice(usual)
             live.append((torch.empty(shape, dtype=torch.uint8, device=device), step % 255 + 1))
             live[-1][0].fill_(live[-1][1])
         elif roll < 0.93 and live:
@@ -66,5 +69,5 @@ def play(seed):
     assert torch.unimem.memory_snapshot() == []
 
 
-for seed in range(8):
+for seed in range(14):
     play(seed)

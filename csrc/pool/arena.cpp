@@ -7,11 +7,11 @@
 namespace unimem {
 namespace {
 
-void absorb_next(Block* block) {
-  const std::unique_ptr<Block> next(block->next);
-  block->size += next->size;
-  block->next = next->next;
-  if (block->next) block->next->previous = block;
+// A block for the bytes of `block` from `data` on, or null if those are all or none.
+std::unique_ptr<Block> tail_of(const Block& block, char* data) {
+  const size_t size = block.data + block.size - data;
+  if (size == 0 || size == block.size) return nullptr;
+  return std::unique_ptr<Block>(new Block{block.segment, data, size});
 }
 
 int64_t signed_size(size_t size) {
@@ -25,9 +25,10 @@ void record_segment(history::Action action, const Ledger& ledger, const Segment&
 
 }  // namespace
 
-Block* Arena::best_fit(size_t size) const {
+Place Arena::find(size_t size) const {
+  if (const Place* warm = warm_.find(size)) return *warm;
   const auto found = free_.lower_bound(size);
-  return found == free_.end() ? nullptr : *found;
+  return found == free_.end() ? Place{} : Place{*found, (*found)->data, size};
 }
 
 Block* Arena::grow(size_t size, int node) {
@@ -52,20 +53,41 @@ void Arena::keep(Block* whole) {
   ledger_.kept += whole->size;
 }
 
-void Arena::take(Block* block, size_t size) {
-  Segment& segment = *block->segment;
-  auto* rest =
-      block->size > size ? new Block{&segment, block->data + size, block->size - size} : nullptr;
+Block* Arena::take(const Place& place) {
+  Block* block = place.block;
+  // These may throw, so they come before any change.
+  std::unique_ptr<Block> middle = tail_of(*block, place.data);
+  std::unique_ptr<Block> rest = tail_of(*block, place.data + place.size);
   delist(block);
-  if (rest) {
-    rest->previous = block;
-    rest->next = block->next;
-    if (rest->next) rest->next->previous = rest;
-    block->next = rest;
-    block->size = size;
-    enlist(rest);
+  if (middle) {
+    cut(block, std::move(middle));
+    enlist(block);
+    block = block->next;
   }
+  if (rest) {
+    cut(block, std::move(rest));
+    enlist(block->next);
+  }
+  warm_.forget(*block);
   commit(block);
+  return block;
+}
+
+void Arena::cut(Block* block, std::unique_ptr<Block> rest) {
+  warm_.move(block, rest.get());
+  rest->previous = block;
+  rest->next = block->next;
+  if (rest->next) rest->next->previous = rest.get();
+  block->size -= rest->size;
+  block->next = rest.release();
+}
+
+void Arena::absorb_next(Block* block) {
+  const std::unique_ptr<Block> next(block->next);
+  warm_.move(next.get(), block);
+  block->size += next->size;
+  block->next = next->next;
+  if (block->next) block->next->previous = block;
 }
 
 void Arena::commit(Block* block) {
@@ -76,6 +98,7 @@ void Arena::commit(Block* block) {
 }
 
 [[gnu::noinline]] void Arena::give_back(Block* block) {
+  warm_.add({block, block->data, block->size});
   if (block->next && block->next->free) {
     delist(block->next);
     absorb_next(block);
@@ -90,6 +113,7 @@ void Arena::commit(Block* block) {
 
 [[gnu::noinline]] void Arena::release(Block* block) {
   Segment& segment = *block->segment;
+  warm_.forget(*block);
   ledger_.committed -= segment.committed();
   if (block->is_whole_segment()) {
     delist(block);

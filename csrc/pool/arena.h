@@ -1,4 +1,4 @@
-// Best-fit blocks out of segments of one page kind. Not thread-safe: the pool locks.
+// Blocks out of segments of one page kind. Not thread-safe: the pool locks.
 #pragma once
 
 #include <c10/core/CachingDeviceAllocator.h>
@@ -8,6 +8,7 @@
 #include <set>
 
 #include "pool/segment.h"
+#include "pool/warm_places.h"
 
 namespace unimem {
 
@@ -33,14 +34,15 @@ class Arena {
 
   Arena(Ledger& ledger, PageKind kind, bool small) : kind(kind), small(small), ledger_(ledger) {}
 
-  // The smallest free block of at least `size` bytes, or null.
-  Block* best_fit(size_t size) const;
+  // A warm place of that size, else the start of the smallest free block that holds it. Its block
+  // is null if there is none.
+  Place find(size_t size) const;
   // Maps a segment and returns its one free block, or null if the system refuses.
   Block* grow(size_t size, int node);
   // Makes a new segment resident, and keeps it so until release_all().
   void keep(Block* whole);
-  // Takes the first `size` bytes of a free block and leaves the rest free.
-  void take(Block* block, size_t size);
+  // Makes a block of the place, and leaves the rest of its block free.
+  Block* take(const Place& place);
   void give_back(Block* block);
 
   // Returns a free block's pages to the system, and its segment too if nothing else is in it.
@@ -66,6 +68,8 @@ class Arena {
     bool operator()(const Block* a, size_t size) const { return a->size < size; }
   };
 
+  void cut(Block* block, std::unique_ptr<Block> rest);
+  void absorb_next(Block* block);
   void commit(Block* block);
   void enlist(Block* block);
   void delist(Block* block);
@@ -73,6 +77,7 @@ class Arena {
 
   Ledger& ledger_;
   std::set<Block*, BySize> free_;
+  WarmPlaces warm_;
   Segments segments_;
 };
 

@@ -115,18 +115,17 @@ Arena& Heap::arena_for(bool small, PagePolicy policy) {
 }
 
 [[gnu::noinline]] Block* Heap::carve(Arena& arena, size_t size, IsAvailable is_available) {
-  Block* block = arena.best_fit(size);
+  const Place place = arena.find(size);
   const size_t tight = round_up(size, granule_of(arena.kind));
-  const size_t added = block ? block->segment->uncommitted(block->data, size) : tight;
+  const size_t added = place.block ? place.block->segment->uncommitted(place.data, size) : tight;
   if (added > 0 && !admits(arena, added, is_available)) return nullptr;
-  if (!block) {
-    // Address space, and hugetlb pages, may suffice for the block but not for a roomy segment.
-    const size_t roomy = roomy_segment_size(arena, size);
-    if (!is_hugetlb(arena.kind) || committed() + roomy <= limit) block = grow(arena, roomy);
-    if (!block) block = grow(arena, tight);
-  }
-  if (block) arena.take(block, size);
-  return block;
+  if (place.block) return arena.take(place);
+  // Address space, and hugetlb pages, may suffice for the block but not for a roomy segment.
+  const size_t roomy = roomy_segment_size(arena, size);
+  Block* whole = nullptr;
+  if (!is_hugetlb(arena.kind) || committed() + roomy <= limit) whole = grow(arena, roomy);
+  if (!whole) whole = grow(arena, tight);
+  return whole ? arena.take({whole, whole->data, size}) : nullptr;
 }
 
 Block* Heap::grow(Arena& arena, size_t size) {

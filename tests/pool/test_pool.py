@@ -5,7 +5,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from helpers import U, assert_same, data
+from helpers import U, assert_same, data, run_script
 
 MIB = 2**20
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -34,6 +34,40 @@ def test_a_steady_loop_maps_nothing_new():
         ((u + u) * u).sum()
         mappings.append(torch.unimem.memory_stats()["num_device_alloc"])
     assert len(set(mappings)) == 1
+
+
+@pytest.mark.parametrize("nbytes", [2**17, 3 * MIB])
+def test_a_freed_block_is_found_again_after_merges_and_splits_around_it(nbytes):
+    freed, found, segments = run_script(f"""
+        def new(extra):
+            return torch.empty({nbytes} + extra, dtype=torch.uint8, device="unimem")
+
+        first, second, third = new(4096), new(0), new(8192)
+        freed = [t.data_ptr() for t in (second, third, first)]
+        del second, first, third
+        live = [new(0), new(8192), new(4096)]
+        found = [t.data_ptr() for t in live]
+        del live
+        torch.unimem.empty_cache()
+        new(0).fill_(1)  # Its place went with the segment.
+        print(json.dumps([freed, found, torch.unimem.memory_stats()["num_device_alloc"]]))
+    """)
+    assert found == freed
+    assert segments == 2
+
+
+def test_a_freed_place_is_not_given_out_once_another_block_covers_part_of_it():
+    overlap = run_script("""
+        def new(mib):
+            return torch.empty(mib * 2**20, dtype=torch.uint8, device="unimem")
+
+        first, second = new(2), new(3)
+        del first, second
+        live = [new(4), new(3), new(2)]
+        spans = sorted((t.data_ptr(), t.data_ptr() + len(t)) for t in live)
+        print(json.dumps([a[1] > b[0] for a, b in zip(spans, spans[1:])]))
+    """)
+    assert overlap == [False, False]
 
 
 @linux_only

@@ -1,0 +1,62 @@
+// Where an arena's latest freed blocks lay, before they merged with their neighbours.
+//
+// A kernel deals a tensor out to its threads by position. On the very bytes of a tensor that has
+// just died, each thread finds its share in its own core's cache. Best fit alone often returns
+// those bytes shifted, and then a thread has to fetch them from another core.
+#pragma once
+
+#include <c10/util/SmallVector.h>
+
+#include <algorithm>
+
+#include "pool/segment.h"
+
+namespace unimem {
+
+// Some bytes in a free block.
+struct Place {
+  Block* block = nullptr;
+  char* data = nullptr;
+  size_t size = 0;
+};
+
+class WarmPlaces {
+ public:
+  // The latest of exactly that size, or null.
+  const Place* find(size_t size) const {
+    const auto found = std::find_if(places_.rbegin(), places_.rend(),
+                                    [&](const Place& place) { return place.size == size; });
+    return found == places_.rend() ? nullptr : &*found;
+  }
+
+  void add(const Place& place) {
+    if (place.size < kSmallest || place.size > kLargest) return;
+    if (places_.size() == kMost) places_.erase(places_.begin());
+    places_.push_back(place);
+  }
+
+  // For a free block that was split or merged: its places at `to` and beyond now lie in that.
+  void move(const Block* from, Block* to) {
+    for (Place& place : places_) {
+      if (place.block == from && place.data >= to->data) place.block = to;
+    }
+  }
+
+  // Drops the places that a block overlaps.
+  void forget(const Block& block) {
+    const auto overlaps = [&](const Place& place) {
+      return place.data < block.data + block.size && block.data < place.data + place.size;
+    };
+    places_.erase(std::remove_if(places_.begin(), places_.end(), overlaps), places_.end());
+  }
+
+ private:
+  // One thread fills a smaller block, and no cache holds a larger one.
+  static constexpr size_t kSmallest = 64 * kKiB, kLargest = 32 * kMiB;
+  // Older places are cold, and taking one would only fragment the arena.
+  static constexpr size_t kMost = 4;
+
+  c10::SmallVector<Place, kMost> places_;  // The oldest first. Freeing must not allocate.
+};
+
+}  // namespace unimem
