@@ -9,7 +9,6 @@
 #include <c10/util/intrusive_ptr.h>
 #include <torch/version.h>
 
-#include <cstring>
 #include <memory>
 
 #define UNIMEM_TORCH_AT_LEAST(major, minor) \
@@ -52,12 +51,6 @@ class c10::C10_TensorImpl_Size_Check_Dummy_Class<0, 0, 0, 0, 0, 0, 0, 0> {
     to.storage_offset_ = from.storage_offset_;
     to.sizes_and_strides_ = from.sizes_and_strides_;
     return true;
-  }
-
-  static bool is_copy_of_shape(const TensorImpl& a, const TensorImpl& b) {
-    return !a.extra_meta_ && !b.extra_meta_ && a.data_type_ == b.data_type_ &&
-           a.storage_offset_ == b.storage_offset_ &&
-           !std::memcmp(&a.sizes_and_strides_, &b.sizes_and_strides_, sizeof(a.sizes_and_strides_));
   }
 };
 #endif
@@ -171,16 +164,6 @@ struct TensorFields : c10::TensorImpl {
   using c10::TensorImpl::copy_generic_tensor_metadata;
 
   using Friend = c10::C10_TensorImpl_Size_Check_Dummy_Class<0, 0, 0, 0, 0, 0, 0, 0>;
-
-  // Whether two have the same dtype, sizes, strides and offset. It may say no although they do.
-  static bool surely_same_shape([[maybe_unused]] const c10::TensorImpl& a,
-                                [[maybe_unused]] const c10::TensorImpl& b) {
-#if !UNIMEM_TORCH_AT_LEAST(2, 17)
-    return Friend::is_copy_of_shape(a, b);
-#else
-    return false;
-#endif
-  }
 
   // For two plain dense tensors. set_tag() has to follow.
   static void copy_shape(const c10::TensorImpl& from, c10::TensorImpl& to) {

@@ -72,9 +72,7 @@ Count& install_count(c10::StorageImpl& storage) {
 void retire(Count* count) {
   static std::array<std::atomic<Count*>, 1 << 14> retired;  // A deleter must not allocate.
   static std::atomic<size_t> next{0};
-  const size_t turn = next++;
-  delete retired[turn % retired.size()].exchange(count);
-  __builtin_prefetch(retired[(turn + 1) % retired.size()].load(std::memory_order_relaxed));
+  delete retired[next++ % retired.size()].exchange(count);
 }
 
 void release(Count* count) {

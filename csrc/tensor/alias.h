@@ -39,8 +39,6 @@ inline bool same_elements(const c10::TensorImpl& a, const c10::TensorImpl& b) {
 // more bytes at its start.
 inline bool same_view(const c10::TensorImpl& a, const c10::TensorImpl& b, size_t shift = 0) {
   if (!same_elements(a, b)) return false;
-  if (shift == 0 && internals::TensorFields::surely_same_shape(a, b)) [[likely]]
-    return true;
   return a.sizes() == b.sizes() && a.strides() == b.strides() &&
          (b.storage_offset() - a.storage_offset()) * a.dtype().itemsize() == shift;
 }
