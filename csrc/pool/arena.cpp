@@ -26,9 +26,10 @@ void record_segment(history::Action action, const Ledger& ledger, const Segment&
 }  // namespace
 
 Place Arena::find(size_t size) const {
-  if (const Place* warm = warm_.find(size)) return *warm;
   const auto found = free_.lower_bound(size);
-  return found == free_.end() ? Place{} : Place{*found, (*found)->data, size};
+  if (found == free_.end()) return {};
+  const Place* warm = warm_.find(size);
+  return warm && warm->data != (*found)->data ? *warm : Place{*found, (*found)->data, size};
 }
 
 Block* Arena::grow(size_t size, int node) {
@@ -69,6 +70,7 @@ Block* Arena::take(const Place& place) {
     enlist(block->next);
   }
   warm_.forget(*block);
+  if (place.stray) warm_.note_stray(block);
   commit(block);
   return block;
 }
@@ -98,7 +100,7 @@ void Arena::commit(Block* block) {
 }
 
 [[gnu::noinline]] void Arena::give_back(Block* block) {
-  warm_.add({block, block->data, block->size});
+  warm_.note_freed(block);
   if (block->next && block->next->free) {
     delist(block->next);
     absorb_next(block);

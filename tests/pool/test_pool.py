@@ -70,6 +70,36 @@ def test_a_freed_place_is_not_given_out_once_another_block_covers_part_of_it():
     assert overlap == [False, False]
 
 
+def test_tensors_that_stay_in_freed_places_strand_few_holes():
+    in_use, reserved = run_script("""
+        def new(nbytes):
+            return torch.empty(nbytes, dtype=torch.uint8, device="unimem")
+
+        kept = []
+        for nbytes in range(2**20 + 4096, 2**20 + 4096 + 400 * 256, 256):
+            before, freed = new(nbytes - 256), new(nbytes)
+            del before, freed
+            kept.append(new(nbytes))
+        print(json.dumps([torch.unimem.memory_allocated(), torch.unimem.memory_reserved()]))
+    """)
+    assert reserved < in_use + 64 * MIB  # One segment.
+
+
+def test_a_freed_place_does_not_split_a_reservation():
+    before, after = run_script("""
+        def new(mib):
+            return torch.empty(mib * 2**20, dtype=torch.uint8, device="unimem")
+
+        torch.unimem.reserve("64 MiB")
+        reserved = torch.unimem.memory_reserved()
+        first, second = new(30), new(2)
+        del first, second
+        live = new(2), new(40)
+        print(json.dumps([reserved, torch.unimem.memory_reserved()]))
+    """)
+    assert after == before
+
+
 @linux_only
 def test_empty_cache_gives_the_pages_back():
     torch.ones(64 * MIB, device=U)
