@@ -1,10 +1,12 @@
 """Times a small call of each op in torch's op database, on the cpu engine and on the CPU.
 
-The two take turns in one process, on one thread. docs/benchmarks.md has the figures.
+The two take turns in one process, on one thread. A ratio moves by up to a tenth from one
+process to the next, so each trial has a new one. docs/benchmarks.md has the figures.
 """
 
 import argparse
 import functools
+import multiprocessing
 import statistics
 import timeit
 import warnings
@@ -79,15 +81,26 @@ def compare(stock: Call, ours: Call) -> tuple[float, float]:
     return ratio, statistics.median(first for first, _ in rounds) / count
 
 
+def trial() -> list[tuple[float, float, str]]:
+    """Return what `compare` does, and the name, for every call."""
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    torch.unimem.set_flags(engine="cpu")
+    return [(*compare(stock, ours), name) for name, stock, ours in calls()]
+
+
 def main() -> None:
     """Print the calls above a ratio, and the median of all."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--above", type=float, default=1.3, help="default: %(default)s")
-    above = parser.parse_args().above
-    warnings.simplefilter("ignore")
-    torch.set_num_threads(1)
-    torch.unimem.set_flags(engine="cpu")
-    rows = sorted(((*compare(stock, ours), name) for name, stock, ours in calls()), reverse=True)
+    parser.add_argument("--trials", type=int, default=1, help="of which each call's median counts")
+    options = parser.parse_args()
+    above = options.above
+    if options.trials < 1:
+        parser.error("--trials must be at least 1")
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        trials = [pool.apply(trial) for _ in range(options.trials)]
+    rows = sorted(map(statistics.median_high, zip(*trials, strict=True)), reverse=True)
     slow = [row for row in rows if row[0] > above]
     median = statistics.median(ratio for ratio, _, _ in rows)
     print(f"{len(rows):,} calls: median {median:.2f}x the CPU's time, {len(slow)} above {above}x.")
