@@ -10,7 +10,7 @@ import psutil
 import pytest
 from helpers import ROOT, run
 
-from torch_unimem.bench import contest, gpu, models
+from torch_unimem.bench import contest, gpu, models, ops
 from torch_unimem.bench.probes.networks import Gpt, resnet
 from torch_unimem.bench.probes.timing import summarize
 from torch_unimem.bench.processes import RowFailed
@@ -141,6 +141,17 @@ def test_each_trial_has_new_processes_and_another_leader(monkeypatch):
     assert prepared == ["cpu", "a", "b", "cpu", "b", "a", "cpu", "a", "b"]
     assert [trial["seconds"]["work"]["a"]["median"] for trial in result["trials"]] == [2, 6, 8]
     assert result["seconds"]["work"]["a"].items() >= {"median": 6, "rounds": 6}.items()
+
+
+def test_a_change_of_the_machines_speed_within_a_row_does_not_enter_its_ratio():
+    name = "relu, 16 elements"
+    rounds = {"cpu": [1, 1, 1, 2, 2], "unimem": [1.1, 1.1, 2.2, 2.2, 2.2]}
+    result = {"seconds": contest._pooled([{name: rounds}])}
+    overall, each = ops.blocks(result)
+    assert overall.rows == [["unimem", "1", "1.10", "1.10", "relu"]]
+    assert each.rows[1][-1] == "1.10"
+    del result["seconds"][name]["unimem"]["over_stock"]
+    assert next(ops.blocks(result)).rows[0][2] == "2.20"
 
 
 def test_speeds_are_taken_within_trials_and_a_cut_trial_gives_no_error_estimate():

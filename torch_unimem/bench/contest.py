@@ -114,12 +114,18 @@ def _trial(
 
 def _pooled(trials: list[Rounds]) -> dict[str, Any]:
     pooled: Rounds = {}
+    paired: dict[tuple[str, str], list[float]] = {}
     for trial in trials:
         for name, by_path in trial.items():
             for path, times in by_path.items():
                 pooled.setdefault(name, {}).setdefault(path, []).extend(times)
+                pairs = zip(times, by_path[STOCK], strict=True)
+                paired.setdefault((name, path), []).extend(ours / stock for ours, stock in pairs)
     return {
-        name: {path: summarize(times) for path, times in by_path.items()}
+        name: {
+            path: summarize(times) | {"over_stock": statistics.median(paired[name, path])}
+            for path, times in by_path.items()
+        }
         for name, by_path in pooled.items()
     }
 
@@ -150,6 +156,14 @@ def paths_in(result: dict[str, Any]) -> list[str]:
     return list(dict.fromkeys(path for times in result["seconds"].values() for path in times))
 
 
+def over_stock(times: dict[str, Any], path: str) -> float:
+    """Return a path's time over the stock CPU's, paired by round if the report has that.
+
+    A machine that changes between two speeds can put each path's median at another of them.
+    """
+    return float(times[path].get("over_stock", times[path]["median"] / times[STOCK]["median"]))
+
+
 def ratios(result: dict[str, Any], path: str, other: str, names: Sequence[str]) -> Iterator[float]:
     """Yield the time of `path` over that of `other`, for each workload that both ran."""
     for times in (result["seconds"].get(name, {}) for name in names):
@@ -171,7 +185,7 @@ def table(title: str, result: dict[str, Any]) -> Table:
             path,
             format_seconds(seconds["median"]),
             format_spread(seconds),
-            f"{seconds['median'] / times[STOCK]['median']:.2f}",
+            f"{over_stock(times, path):.2f}",
         )
         for name, times in result["seconds"].items()
         for path, seconds in times.items()

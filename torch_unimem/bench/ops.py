@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch_unimem.bench import contest
-from torch_unimem.bench.contest import STOCK, UNIMEM, Path, Workload
+from torch_unimem.bench.contest import UNIMEM, Path, Workload
 from torch_unimem.bench.probes.small_ops import BOXED, SAMPLE
 from torch_unimem.tables import Block, Table
 from torch_unimem.units import format_bytes, format_seconds
@@ -34,7 +34,8 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def _overall(title: str, result: dict[str, Any], path: str, names: list[str]) -> list[str]:
-    found = [(r, name) for name in names for r in contest.ratios(result, path, STOCK, [name])]
+    times = result["seconds"]
+    found = [(contest.over_stock(times[n], path), n) for n in names if path in times.get(n, {})]
     if not found:
         return []
     median, (worst, name) = statistics.median(ratio for ratio, _ in found), max(found)
