@@ -9,10 +9,14 @@ TORCH ?= 2.13.0
 PYTHON ?=
 ARGS ?=
 REPORT ?= build/gpu-report.json
+# For test-gpu and test-simulated: the seconds that the steps may take, and which of them to run.
+DEADLINE ?= inf
+ONLY ?=
+CUDA_TORCH ?= 2.14.1
 
 VENV := .venv
 VISION := build/venv-vision
-CUDA := build/venv-cuda
+CUDA := build/venv-cuda-$(CUDA_TORCH)
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 SOURCES = $(shell find csrc third_party -name '*.cpp' -o -name '*.h')
@@ -63,13 +67,14 @@ test-arm: $(VENV)/.torch-$(TORCH)
 	$(BIN)/python tools/emulate_arm.py $(ARGS)
 
 # With a GPU it installs nothing: it builds in place, offline, against the torch that Python has.
-# Without one it runs on the simulated GPU.
+# PREBUILT=1 takes the extension that is there. Without a GPU it runs on the simulated one.
+STEPS = --deadline $(DEADLINE) --only '$(ONLY)'
 HAS_GPU = import torch; assert any(m.is_available() for m in (torch.cuda, torch.mps, torch.xpu))
 GPU_PYTHON = $(or $(PYTHON),python3)
 test-gpu:
 	@if $(GPU_PYTHON) -c '$(HAS_GPU)' 2>/dev/null; then \
-	  $(GPU_PYTHON) setup.py --quiet build_ext --inplace && \
-	  $(GPU_PYTHON) tools/gpu_report.py $(REPORT); \
+	  $(if $(PREBUILT),,$(GPU_PYTHON) setup.py --quiet build_ext --inplace &&) \
+	  $(GPU_PYTHON) tools/gpu_report.py $(STEPS) $(REPORT); \
 	else \
 	  echo "$(GPU_PYTHON) has no torch that finds a GPU, so this runs on the simulated one."; \
 	  $(MAKE) test-simulated QUICK=; \
@@ -78,14 +83,14 @@ test-gpu:
 # These run in build/, where Python finds the installed copy and not the one that was built in place.
 QUICK = --quick
 test-simulated: cuda-venv
-	cd build && ../$(CUDA)/bin/python ../tools/gpu_report.py --simulated $(QUICK) $(abspath $(REPORT))
+	cd build && ../$(CUDA)/bin/python ../tools/gpu_report.py --simulated $(QUICK) $(STEPS) $(abspath $(REPORT))
 
 test-faults: cuda-venv
 	cd build && ../$(CUDA)/bin/python ../tools/plant_faults.py
 
 # torch's CUDA build, which is PyPI's on Linux.
 cuda-torch:
-	PIP_EXTRA_INDEX_URL= $(MAKE) VENV=$(CUDA) TORCH=2.14.1 $(CUDA)/.torch-2.14.1
+	PIP_EXTRA_INDEX_URL= $(MAKE) VENV=$(CUDA) TORCH=$(CUDA_TORCH) $(CUDA)/.torch-$(CUDA_TORCH)
 
 cuda-venv: cuda-torch
 	PATH="$(abspath $(CUDA))/bin:$$PATH" PIP_EXTRA_INDEX_URL= pip install --quiet --no-build-isolation '.[simulated]'

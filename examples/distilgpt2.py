@@ -15,6 +15,8 @@ import torch_unimem
 MODEL = "distilbert/distilgpt2"
 PROMPT = "When the CPU and the GPU share their memory,"
 TEXT = "A tensor is a view of some bytes. Moving it changes its label and leaves the bytes alone."
+# Weights leave their file, once, when a GPU cannot read them there or when they are trained.
+EXPECTED = ("re-homed", "first write")
 
 
 def generate(model: Any, prompt: torch.Tensor) -> list[int]:
@@ -55,15 +57,15 @@ def main() -> None:
     cpu_tokens, cpu_losses = generate(twin, prompt), train(twin, text)
     del twin
 
-    with torch_unimem.audit() as report:
+    # With the CPU's random stream, dropout drops the same elements as in the twin.
+    with torch_unimem.flags(random="cpu"), torch_unimem.audit() as report:
         model.to("unimem")
         tokens, losses = generate(model, prompt), train(model, text)
 
-    # A GPU adds in another order, and cannot read this checkpoint's weights at their odd addresses.
-    on_gpu = report.launches > 0
+    on_gpu = report.launches > 0  # It adds in another order.
     pairs = zip(losses, cpu_losses, strict=True)
     same_losses = all(math.isclose(*pair, rel_tol=1e-3 * on_gpu) for pair in pairs)
-    copies = [record for record in report.records if not record.reason.startswith("re-homed")]
+    copies = [record for record in report.records if not record.reason.startswith(EXPECTED)]
 
     print(f"device: {model.device} ({torch.get_device_module('unimem').get_device_name()})")
     print(f"text:   {tokenizer.decode(tokens)!r}")

@@ -8,6 +8,8 @@ os.environ.setdefault("TORCH_UNIMEM_ENGINE", "cpu")
 
 import torch_unimem
 
+torch.unimem.init()  # So that no test depends on whether an earlier one has used the device.
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # The workers already fill the cores.
 
@@ -19,5 +21,11 @@ def restore_flags():
 
 
 @pytest.fixture
-def cow(restore_flags):
-    torch_unimem.set_flags(transfer="cow")
+def sharing(restore_flags):
+    torch_unimem.set_flags(transfer="share")
+
+
+@pytest.fixture
+def cpu_stream(restore_flags):
+    """For a test that compares random numbers with the CPU's."""
+    torch_unimem.set_flags(random="cpu")

@@ -1,6 +1,5 @@
 """The sharing contract as a state machine, against NumPy. test_stress.py runs it in a child."""
 
-import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -78,9 +77,7 @@ class Contract(RuleBasedStateMachine):
             return multiple()
         if not copy and torch_unimem.get_flags()["transfer"] == "share":
             return self.add(moved, Storage(**vars(source)), pair.window)
-        if moved.untyped_storage().nbytes() == moved.nbytes:
-            return self.add(moved, Storage(pair.expected.copy()))
-        return self.add(moved, Storage(source.values.copy()), pair.window)  # Copy-on-write.
+        return self.add(moved, Storage(pair.expected.copy()))
 
     @rule(target=pairs, pair=pairs, start=NUMBERS, step=st.integers(1, 3))
     def view(self, pair, start, step):
@@ -147,7 +144,6 @@ class Contract(RuleBasedStateMachine):
             assert pair.tensor.is_shared() == pair.storage.in_shared_memory
 
 
-warnings.simplefilter("ignore", torch_unimem.SharedWriteWarning)
 run_state_machine_as_test(
     Contract,
     settings=settings(

@@ -20,6 +20,7 @@ SECONDS = 90
 def _rank(function, rank, store, backend, arguments):
     faulthandler.dump_traceback_later(SECONDS - 10)
     torch.set_num_threads(1)
+    torch.unimem.init()
     timeout = datetime.timedelta(seconds=30)
     dist.init_process_group(backend, f"file://{store}", timeout, world_size=2, rank=rank)
     function(rank, *arguments)

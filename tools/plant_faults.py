@@ -20,37 +20,36 @@ class Fault(NamedTuple):
     file: str
     statement: str
     test: str
+    followed_by: str = ""  # Tells it from others like it.
 
 
 FAULTS = {
     "the wait after a write that the host can see": Fault(
-        "tensor/loan_return.cpp", "if (!safe) queue::fence();", "is_done_when_the_op_returns"
+        "engines/reach.cpp", "if (!guarded) pending::wait();", "is_done_when_the_op_returns"
     ),
     "the wait at a host write": Fault(
-        "storage/visibility.cpp", "pending::wait();", "does_not_reach_an_earlier_kernel"
+        "storage/access.cpp", "pending::wait_for(last_use);", "does_not_reach_an_earlier_kernel"
     ),
     "the wait before the host fills a reused block": Fault(
-        "pool/allocators.cpp",
-        "if (bytes && !bytes.device().is_cpu()) pending::wait();",
-        "reused_only_after",
+        "pool/allocators.cpp", "if (bytes) pending::wait();", "reused_only_after"
     ),
     "the keep-alive of freed operands": Fault(
-        "storage/shared_bytes.cpp", "pending::keep(std::move(dying), nbytes);", "operands_outlive"
+        "storage/buffer.cpp", "pending::keep(std::move(dying), nbytes);", "operands_outlive"
     ),
     "the keep-alive of released segments": Fault(
         "pool/state.cpp", "pending::keep(std::move(segment), nbytes);", "the_cache_gives_up"
     ),
-    "the keep-alive of copy-on-write bytes": Fault(
-        "tensor/loan_return.cpp", "queue::keep_cow(owner);", "under_cow_a_host_write"
+    "the wait before the copy at a first write": Fault(
+        "storage/access.cpp", "pending::wait();", "first_write_copies_what", "  // For writes"
     ),
-    "the fence before an op on the cpu engine": Fault(
-        "bridge/bridge.cpp", "queue::fence();", "never_reads_a_result_early"
+    "the wait at the host's door": Fault(
+        "storage/access.cpp", "pending::wait();", "never_reads_a_result_early", "\n}"
     ),
-    "the fence before item()": Fault(
-        "ops/register.cpp", "queue::fence();", "never_reads_a_result_early"
-    ),
-    "the fence before a move to the host": Fault(
-        "move/retag.cpp", "queue::fence();", "never_reads_a_result_early"
+    "the wait at a move to the host": Fault(
+        "move/retag.cpp",
+        "if (device.is_cpu() && !non_blocking) queue::fence();",
+        "never_reads_a_result_early",
+        "\n  record_move",
     ),
 }
 
@@ -62,11 +61,11 @@ def build() -> None:
         shutil.copytree(ROOT / folder, WORK / folder, ignore=shutil.ignore_patterns("*.so"))
     for file in ("setup.py", "pyproject.toml", "README.md"):
         shutil.copy(ROOT / file, WORK)
-    for name, (file, statement, _) in FAULTS.items():
+    for name, (file, statement, _, rest) in FAULTS.items():
         path = WORK / "csrc" / file
-        before, after = path.read_text().split(statement)  # It stands there once.
+        before, after = path.read_text().split(statement + rest)  # It stands there once.
         kept = f'std::string_view(std::getenv("UNIMEM_FAULT")) != "{name}"'
-        path.write_text(f"{before}{{ if ({kept}) {{ {statement} }} }}{after}")
+        path.write_text(f"{before}{{ if ({kept}) {{ {statement} }} }}{rest}{after}")
     path_first = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     command = [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"]
     subprocess.run(command, cwd=WORK, env=os.environ | {"PATH": path_first}, check=True)

@@ -1,4 +1,4 @@
-"""Runs the core tests under ASan and UBSan, and the pool and ownership code under TSan. Linux."""
+"""Runs the core tests under ASan and UBSan, and the pool, doors and queue under TSan. Linux."""
 
 import os
 import platform
@@ -15,7 +15,7 @@ WORK = ROOT / "build" / "sanitize"
 COMPILER = os.environ.get("CXX", "c++")
 CORE = (
     "move lifetime autograd bridge layouts transfer_modes copy_on_write serialization sources "
-    "stress statistics"
+    "stress statistics calls exports mapped_checkpoints"
 )
 USE_AFTER_FREE = """
 import ctypes, torch, torch_unimem
@@ -24,11 +24,12 @@ ctypes.memmove(ctypes.create_string_buffer(64), torch.ones(64, device="unimem").
 
 
 def build_races() -> Path:
-    """Return the program that tests/races.cpp and the folders below the engines make."""
+    """Return the program that tests/races.cpp and the folders below the tensors make."""
     home = Path(torch.__file__).parent
     folders = [ROOT / "csrc" / name for name in ("base", "pool", "storage")]
     sources = [
         *(path for f in folders for path in sorted(f.glob("*.cpp"))),
+        *(ROOT / f"csrc/engines/{name}.cpp" for name in ("queue", "regions", "locate", "reach")),
         ROOT / "tests/races.cpp",
     ]
     (WORK / "races.cpp").write_text("".join(f'#include "{source}"\n' for source in sources))

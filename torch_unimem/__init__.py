@@ -9,13 +9,12 @@ from torch_unimem.device import amp, memory_adopted, page_size, reserve
 from torch_unimem.engines.lending import lend
 from torch_unimem.redirection import redirect, resume_redirect
 from torch_unimem.settings import flags, get_flags, set_flags
-from torch_unimem.sharing import SharedWriteWarning, shares_memory
+from torch_unimem.sharing import share, shares_memory
 
 __version__ = "0.1.0"
 
 __all__ = [
     "AuditReport",
-    "SharedWriteWarning",
     "amp",
     "audit",
     "flags",
@@ -26,6 +25,7 @@ __all__ = [
     "redirect",
     "reserve",
     "set_flags",
+    "share",
     "shares_memory",
 ]
 

@@ -2,7 +2,16 @@
 
 import torch
 
-from torch_unimem import _C, adapters, device, patches, serialization, settings, torch_internals
+from torch_unimem import (
+    _C,
+    adapters,
+    device,
+    owners,
+    patches,
+    serialization,
+    settings,
+    torch_internals,
+)
 from torch_unimem.engines.gpus import may_find_a_gpu
 
 _UNNAMED = "privateuseone"
@@ -22,7 +31,7 @@ def register() -> None:
     settings.load_environment()
     adapters.load_environment()
     _C.register_backend(may_find_a_gpu())
-    _C.learn_storage_slices(torch.UntypedStorage(1, device="cpu")[:])
+    owners.register()
     torch.utils.rename_privateuse1_backend("unimem")
     torch_internals.register_device_module("unimem", device)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)

@@ -16,35 +16,28 @@ BOOLEANS = {"0": False, "false": False, "no": False, "off": False}
 BOOLEANS |= {"1": True, "true": True, "yes": True, "on": True}
 
 
-class _Unnamed(str):
-    """A default that the user did not name. It stays so when get_flags() is passed back."""
-
-
-def _set_transfer(name: str) -> None:
-    _C.set_transfer(_C.Transfer.__members__[name], not isinstance(name, _Unnamed))
-
-
 @dataclass(frozen=True)
 class _Flag:
     choices: tuple[Any, ...]  # The first is the default.
     apply: Callable[[Any], None]
 
 
+def _enum_flag(kind: Any, apply: Callable[[Any], None]) -> _Flag:
+    return _Flag(tuple(kind.__members__), lambda name: apply(kind.__members__[name]))
+
+
 # Only the engine can fail to apply, so it comes before all but the flag that it depends on.
 _FLAGS = {
     "self_check": _Flag((True, False), choice.set_self_check),
     "engine": _Flag(choice.NAMES, choice.select),
-    "transfer": _Flag((_Unnamed("share"), "cow", "copy"), _set_transfer),
-    "pages": _Flag(
-        tuple(_C.PagePolicy.__members__), lambda name: _C.set_pages(_C.PagePolicy.__members__[name])
-    ),
+    "transfer": _enum_flag(_C.Transfer, _C.set_transfer),
+    "pages": _enum_flag(_C.PagePolicy, _C.set_pages),
     "strict_devices": _Flag((False, True), _C.set_strict_devices),
-    "random": _Flag(
-        (_Unnamed("cpu"), "engine"), lambda name: _C.set_random(_C.Random.__members__[name])
-    ),
+    "random": _enum_flag(_C.Random, _C.set_random),
 }
 
 _values = {name: flag.choices[0] for name, flag in _FLAGS.items()}
+_to_restore: dict[object, dict[str, Any]] = {}  # By each open flags() block, the earliest first.
 _lock = ProcessLock()
 # Why the environment's flags could not be set. Only our own commands go on then, to say so.
 refused: str | None = None
@@ -65,11 +58,6 @@ def get_flags() -> dict[str, Any]:
         return dict(_values)
 
 
-def set_defaults(**values: Any) -> None:
-    """Set those of the flags that the user has not named."""
-    set_flags(**{n: v for n, v in values.items() if isinstance(_values[n], _Unnamed)})
-
-
 def set_flags(**values: Any) -> None:
     """Set flags for the whole process. If any name or value is invalid, none is set."""
     for name, value in values.items():
@@ -88,12 +76,21 @@ def set_flags(**values: Any) -> None:
 @contextlib.contextmanager
 def flags(**values: Any) -> Iterator[None]:
     """Set flags for the whole process, every thread included, until the block ends."""
-    before = get_flags()
-    set_flags(**values)
+    block = object()
+    with _lock:
+        before = get_flags()
+        set_flags(**values)
+        _to_restore[block] = {name: before[name] for name in values}
     try:
         yield
     finally:
-        set_flags(**{name: before[name] for name in values})
+        with _lock:
+            # Blocks in two threads may end in any order. A later one takes over what it hides.
+            blocks = list(_to_restore)
+            ours = _to_restore.pop(block)
+            for later in map(_to_restore.__getitem__, blocks[blocks.index(block) + 1 :]):
+                later |= {name: ours.pop(name) for name in later.keys() & ours.keys()}
+            set_flags(**ours)
 
 
 def _is_our_command() -> bool:

@@ -1,47 +1,35 @@
-"""Questions and warnings about bytes that two tensors share."""
+"""Tensors on two devices over the same bytes."""
 
-import warnings
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from torch_unimem import _C
-from torch_unimem.call_site import user_frame
 from torch_unimem.torch_internals import is_traceable_wrapper
 
 
-class SharedWriteWarning(UserWarning):
-    """A write on one side of a move shows on the other, where a discrete device would hide it."""
+def share(tensor: torch.Tensor, device: torch.device | str = "unimem") -> torch.Tensor:
+    """Return `tensor` on `device`, over the same bytes: a write to either shows in both.
 
-
-_CURE = 'To keep them apart, move with copy=True or call torch.unimem.set_flags(transfer="cow").'
-_MEANT = ' If the sharing is meant, name transfer="share".'
-_MESSAGES = {
-    "cpu_result": "{} writes a unimem tensor whose bytes an earlier .cpu() result still shares, so "
-    'that result changes too. For a snapshot, use .to("cpu", copy=True) or '
-    'torch.unimem.set_flags(transfer="cow").',
-    "other_tensor": "{} writes a moved tensor whose bytes its source, or another move of that, "
-    f"still shares, so that changes too. {_CURE}{_MEANT}",
-    "itself": "{} writes a moved tensor in which several elements share their bytes, as after "
-    f"expand(), so all of those change. {_CURE}{_MEANT}",
-    "device_tensor": "{} reads a unimem tensor that changed when a CPU tensor over the same bytes "
-    f"was written, since the move between the two. {_CURE}{_MEANT}",
-}
-_said: dict[tuple[str, int], str] = {}
-
-
-def _on_shared_write(op: str, witness: _C.Witness) -> None:
-    frame, level = user_frame(past_libraries=True)
-    # Python shows a warning once for each line and text, and one line may call many ops.
-    place = frame.f_code.co_filename, frame.f_lineno
-    message = _MESSAGES[witness.name].format(op)
-    if not _said.setdefault(place, message).endswith(_MESSAGES[witness.name][2:]):
-        _said[place] = message
-    warnings.warn(_said[place], SharedWriteWarning, stacklevel=level)
-
-
-_C.set_shared_write_listener(_on_shared_write)
+    It is `detach()` across devices, in either direction and whatever the flag `transfer` says. A
+    move that autograd records gives a copy's values instead, so detach a tensor that needs a
+    gradient first.
+    """
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(
+            f"share() takes a tensor, not {type(tensor).__name__}. Wrap a NumPy array with "
+            "torch.from_numpy."
+        )
+    device = torch.device(device)
+    for place in (tensor.device, device):
+        if place.type not in ("cpu", "unimem"):
+            raise ValueError(
+                f'Only "cpu" and "unimem" tensors can share bytes, and this names {place}. Copy '
+                "with .to() instead."
+            )
+    shared: torch.Tensor = _C.call_sharing(tensor.to, device)
+    return shared
 
 
 def _as_array(layout: _C.ByteLayout) -> Any:

@@ -15,6 +15,8 @@ from torch_unimem.after_import import after_import
 _TESTING = "torch.testing._internal"
 PLACES = {
     # Devices.
+    "accelerator_index": "torch.accelerator:_get_device_index",
+    "accelerator_memory_index": "torch.accelerator.memory:_get_device_index",
     "backend_name": "torch._C:_get_privateuse1_backend_name",
     "current_cuda_index": "torch._C:_cuda_getDevice",
     "has_bf16_kernels": "torch:ops.mkldnn._is_mkldnn_bf16_supported",
@@ -28,11 +30,13 @@ PLACES = {
     "negative_view": "torch:_neg_view",
     "new_shared_storage": "torch:UntypedStorage._new_shared",
     "no_torch_function": "torch._C:DisableTorchFunction",
-    "open_zip_file": "torch.serialization:_open_zipfile_writer_file.__init__",
     "read_storage": "torch:UntypedStorage._set_from_file",
+    "save_legacy": "torch.serialization:_legacy_save",
+    "save_package": "torch.package.package_exporter:PackageExporter._persistent_id",
+    "save_zip": "torch.serialization:_save",
+    "shared_descriptor": "torch:UntypedStorage._get_shared_fd",
     "sparse_indices": "torch:Tensor._indices",
     "sparse_values": "torch:Tensor._values",
-    "to_dlpack": "torch._C:_to_dlpack",
     "tree_leaves": "torch.utils._pytree:tree_leaves",
     "tree_map": "torch.utils._pytree:tree_map",
     "tree_map_only": "torch.utils._pytree:tree_map_only",
@@ -44,7 +48,7 @@ PLACES = {
     "averaging_devices": "torch.optim.swa_utils:_get_foreach_kernels_supported_devices",
     "build_extension": "torch.utils.cpp_extension:_jit_compile",
     "data_parallel_device": "torch.nn.parallel.data_parallel:_get_available_device_type",
-    "dtensor_uses_philox": "torch.distributed.tensor._random:is_rng_supported_mesh",
+    "dtensor_region": "torch.distributed.tensor._random:OffsetBasedRNGTracker._distribute_region",
     "foreach_devices": "torch.optim.optimizer:_get_foreach_kernels_supported_devices",
     "group_by_device": "torch.optim.optimizer:Optimizer._group_tensors_by_device_and_dtype",
     "is_cuda_source": "torch.utils.cpp_extension:_is_cuda_file",
@@ -76,7 +80,6 @@ OLDEST_MPS_TORCH = "2.16"
 # Code that is known by its name, on the stack.
 COMPILER_DRIVERS = ("torch._dynamo.device_interface.", "torch._inductor.")
 COMPILER_EVALUATORS = "torch._dynamo.variables."
-TYPED_STORAGE_ADDRESS = "_data_ptr"
 NO_SPARSE_SAMPLES = "_sample_inputs_unspecified"
 
 # What torch.compiler.assume_constant_result sets, without its slow import.
@@ -107,13 +110,10 @@ def replace(name: str, wrap: Callable[[Any], Any]) -> None:
     when_loaded(name, swap)
 
 
-def replace_accelerator_calls(wrap: Callable[[Any], Any], only_questions: bool) -> None:
-    """Wrap the functions that say which the accelerator is, and perhaps those that act on it."""
-    for name, stock in list(vars(torch._C).items()):
-        acts = name.startswith("_accelerator_") and not isinstance(stock, type)
-        asks = name in ("_accelerator_getAccelerator", "_get_accelerator")
-        if asks or (acts and not only_questions):
-            setattr(torch._C, name, wrap(stock))
+def replace_accelerator_questions(wrap: Callable[[Any], Any]) -> None:
+    """Wrap the functions that say which the accelerator is."""
+    for name in ("_accelerator_getAccelerator", "_get_accelerator"):
+        setattr(torch._C, name, wrap(getattr(torch._C, name)))
 
 
 def has_sound_mps_kernels() -> bool:

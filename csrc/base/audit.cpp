@@ -21,9 +21,9 @@ namespace {
 std::atomic<const Listener*> listener{nullptr};
 std::atomic<void (*)(const Activity&)> profiler{nullptr};
 std::atomic<uint64_t> retags{0}, retagged_bytes{0}, launches{0}, waits{0}, cpu_ops{0};
-thread_local std::string_view copy_reason;
 thread_local Span::State* innermost = nullptr;
-auto& unflushed = *new std::vector<size_t>();  // Guarded by Lock::Audit.
+using Copies = std::vector<std::pair<std::string_view, size_t>>;
+auto& unflushed = *new Copies();  // Guarded by Lock::Audit.
 
 void update_wants() {
   const std::lock_guard lock(mutex_for(Lock::Audit));
@@ -37,8 +37,7 @@ void add_to_spans(c10::function_ref<void(Activity&)> add) {
   for (Span::State* span = innermost; span; span = span->outer) add(span->with_inner);
 }
 
-[[gnu::noinline]] void count(std::atomic<uint64_t>& total, uint64_t Counts::* field,
-                             uint64_t amount = 1) {
+void count(std::atomic<uint64_t>& total, uint64_t Counts::* field, uint64_t amount = 1) {
   total += amount;
   add_to_spans([&](Activity& activity) { activity.counts.*field += amount; });
 }
@@ -64,11 +63,11 @@ void set_profiler(void (*record)(const Activity&)) {
   update_wants();
 }
 
-[[gnu::noinline]] void Span::open(std::string_view name, Quiet quiet) {
+void Span::open(std::string_view name, Quiet quiet) {
   innermost = state_ = new State{{name}, {name}, innermost, quiet};
 }
 
-[[gnu::noinline]] void Span::close() {
+void Span::close() {
   const std::unique_ptr<State> state(state_);
   innermost = state->outer;
   state->own.end = state->with_inner.end = Activity::Clock::now();
@@ -125,27 +124,17 @@ void note_unstoppable_copy(std::string_view reason, size_t nbytes) {
   notify(reason, nbytes, /*stoppable=*/false);
 }
 
-void note_torchs_cow_copy(size_t nbytes) {
+void note_copy_later(std::string_view reason, size_t nbytes) {
   if (!listener) return;
   const std::lock_guard lock(mutex_for(Lock::Audit));
-  unflushed.push_back(nbytes);
+  unflushed.emplace_back(reason, nbytes);
 }
 
 void flush() {
   std::unique_lock lock(mutex_for(Lock::Audit));
-  const std::vector<size_t> copies = std::exchange(unflushed, {});
+  const Copies copies = std::exchange(unflushed, {});
   lock.unlock();
-  for (const size_t nbytes : copies) note_unstoppable_copy(kCopyOnWrite, nbytes);
-}
-
-CopyReason::CopyReason(std::string_view reason) : outer_(std::exchange(copy_reason, reason)) {}
-
-CopyReason::~CopyReason() {
-  copy_reason = outer_;
-}
-
-std::string_view CopyReason::current() {
-  return copy_reason;
+  for (const auto& [reason, nbytes] : copies) note_unstoppable_copy(reason, nbytes);
 }
 
 }  // namespace unimem::audit

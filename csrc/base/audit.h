@@ -12,8 +12,6 @@
 
 namespace unimem::audit {
 
-constexpr std::string_view kCopyOnWrite = "first write to copy-on-write bytes";
-
 struct Counts {
   uint64_t retags, retagged_bytes, launches, waits, cpu_ops;
 };
@@ -89,26 +87,14 @@ void note_kernels(bool on_a_gpu);
 // Call these with no lock held: the listener takes the GIL.
 void note_copy(std::string_view reason, size_t nbytes);
 void note_unstoppable_copy(std::string_view reason, size_t nbytes);
-// From Allocator::copy_data, where Python must not run, so the listener hears of it at the next
-// flush(). See Note [Copy first, then let go].
-void note_torchs_cow_copy(size_t nbytes);
+// From a place where Python must not run. The listener hears of it at the next flush(), until
+// which `reason` must live.
+void note_copy_later(std::string_view reason, size_t nbytes);
 void flush();
 // An op runs on the cpu engine although another is active.
 void note_fallback(std::string_view op, std::string_view reason);
 
-// Says why this thread is about to copy, for code further down that knows only how much.
-class CopyReason {
- public:
-  explicit CopyReason(std::string_view reason);
-  CopyReason(const CopyReason&) = delete;
-  CopyReason& operator=(const CopyReason&) = delete;
-  ~CopyReason();
-
-  // Empty if none was given.
-  static std::string_view current();
-
- private:
-  std::string_view outer_;
-};
+// Why this thread is about to copy, for code further down that knows only how much.
+inline thread_local std::string_view copy_reason;
 
 }  // namespace unimem::audit

@@ -10,6 +10,10 @@ struct ByteRange {
   const char* begin = nullptr;
   const char* end = nullptr;
 
+  static ByteRange at(const void* data, size_t nbytes) {
+    return {static_cast<const char*>(data), static_cast<const char*>(data) + nbytes};
+  }
+
   size_t size() const { return end - begin; }
   bool overlaps(const ByteRange& other) const {
     return std::max(begin, other.begin) < std::min(end, other.end);

@@ -5,18 +5,17 @@
 
 namespace unimem {
 
-enum class Transfer { Share, Cow, Copy };
-enum class Random { Cpu, Engine };
+enum class Transfer { Cow, Share, Copy };
+enum class Random { Engine, Cpu };
 enum class PagePolicy { HugeFirst, NormalOnly, HugeOnly, Huge1GOnly };
 
 namespace flags {
 
-inline std::atomic<Transfer> transfer{Transfer::Share};
+inline std::atomic<Transfer> transfer{Transfer::Cow};
 inline std::atomic<PagePolicy> pages{PagePolicy::HugeFirst};
-inline std::atomic<Random> random{Random::Cpu};
+inline std::atomic<Random> random{Random::Engine};
 inline std::atomic<bool> strict_devices{false};
-inline std::atomic<bool> sharing_is_meant{false};  // The user named `transfer`.
-inline std::atomic<bool> in_use{false};            // The program has used the device.
+inline std::atomic<bool> in_use{false};  // The program has used the device.
 
 inline void note_use() {
   if (!in_use.load(std::memory_order_relaxed)) in_use = true;

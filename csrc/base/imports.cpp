@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <cstring>
+#include <span>
 #include <vector>
 
 #ifdef __APPLE__
@@ -18,20 +19,26 @@
 namespace unimem {
 namespace {
 
+struct ImportSlot {
+  void** address;
+  bool read_only;  // The loader protected its page after filling it.
+};
+
 #ifdef __APPLE__
 // The loader fills these sections with the addresses of a library's imports.
-std::vector<void**> import_slots(std::string_view library, const char* symbol) {
-  std::vector<void**> slots;
+std::vector<ImportSlot> import_slots(std::string_view library, const char* symbol) {
+  std::vector<ImportSlot> slots;
   const void* address = dlsym(RTLD_DEFAULT, symbol);
   for (uint32_t image = 0; address && image < _dyld_image_count(); ++image) {
     if (std::string_view(_dyld_get_image_name(image)).find(library) == library.npos) continue;
     const auto* header = reinterpret_cast<const mach_header_64*>(_dyld_get_image_header(image));
-    for (const char* segment : {"__DATA_CONST", "__DATA"}) {
+    for (const std::string_view segment : {"__DATA_CONST", "__DATA"}) {
       for (const char* section : {"__got", "__la_symbol_ptr"}) {
         unsigned long size = 0;
-        auto** table = reinterpret_cast<void**>(getsectiondata(header, segment, section, &size));
+        auto** table =
+            reinterpret_cast<void**>(getsectiondata(header, segment.data(), section, &size));
         for (size_t i = 0; table && i < size / sizeof(void*); ++i) {
-          if (table[i] == address) slots.push_back(table + i);
+          if (table[i] == address) slots.push_back({table + i, segment == "__DATA_CONST"});
         }
       }
     }
@@ -44,22 +51,46 @@ bool make_writable(void* page, size_t size) {
                     VM_PROT_READ | VM_PROT_WRITE | VM_PROT_COPY) == KERN_SUCCESS;
 }
 #else
-std::vector<void**> import_slots(std::string_view library, const char* symbol) {
-  std::vector<void**> slots;
-  for (const link_map* image = _r_debug.r_map; image; image = image->l_next) {
-    if (std::string_view(image->l_name).find(library) == library.npos) continue;
-    ElfW(Addr) tables[DT_NUM] = {};
-    for (const ElfW(Dyn)* entry = image->l_ld; entry->d_tag != DT_NULL; ++entry) {
+// A call's slot is in the first table of relocations or, if built with -fno-plt, in the second.
+void add_slots(const dl_phdr_info& image, const char* symbol, std::vector<ImportSlot>& slots) {
+  ElfW(Addr) tables[DT_NUM] = {}, protected_begin = 0, protected_end = 0;
+  const auto page = static_cast<ElfW(Addr)>(getpagesize());
+  for (const ElfW(Phdr) & part : std::span(image.dlpi_phdr, image.dlpi_phnum)) {
+    const ElfW(Addr) start = image.dlpi_addr + part.p_vaddr;
+    if (part.p_type == PT_GNU_RELRO) {
+      protected_begin = start;
+      protected_end = (start + part.p_memsz) / page * page;
+    }
+    if (part.p_type != PT_DYNAMIC) continue;
+    for (auto* entry = reinterpret_cast<const ElfW(Dyn)*>(start); entry->d_tag; ++entry) {
       if (entry->d_tag < DT_NUM) tables[entry->d_tag] = entry->d_un.d_ptr;
     }
-    const auto* names = reinterpret_cast<const char*>(tables[DT_STRTAB]);
-    const auto* symbols = reinterpret_cast<const ElfW(Sym)*>(tables[DT_SYMTAB]);
-    const auto* calls = reinterpret_cast<const ElfW(Rela)*>(tables[DT_JMPREL]);
-    for (size_t i = 0; i < tables[DT_PLTRELSZ] / sizeof(*calls); ++i) {
-      if (std::strcmp(names + symbols[ELF64_R_SYM(calls[i].r_info)].st_name, symbol) != 0) continue;
-      slots.push_back(reinterpret_cast<void**>(image->l_addr + calls[i].r_offset));
+  }
+  const auto* names = reinterpret_cast<const char*>(tables[DT_STRTAB]);
+  const auto* symbols = reinterpret_cast<const ElfW(Sym)*>(tables[DT_SYMTAB]);
+  for (const auto& [table, size] : {std::pair(DT_JMPREL, DT_PLTRELSZ), {DT_RELA, DT_RELASZ}}) {
+    const auto* first = reinterpret_cast<const ElfW(Rela)*>(tables[table]);
+    for (const ElfW(Rela) & entry : std::span(first, tables[size] / sizeof(*first))) {
+      const size_t number = ELF64_R_SYM(entry.r_info);
+      if (number == 0 || std::strcmp(names + symbols[number].st_name, symbol) != 0) continue;
+      const ElfW(Addr) slot = image.dlpi_addr + entry.r_offset;
+      slots.push_back(
+          {reinterpret_cast<void**>(slot), protected_begin <= slot && slot < protected_end});
     }
   }
+}
+
+std::vector<ImportSlot> import_slots(std::string_view library, const char* symbol) {
+  std::vector<ImportSlot> slots;
+  auto visit = [&](const dl_phdr_info& image) {
+    if (std::string_view(image.dlpi_name).find(library) != library.npos) {
+      add_slots(image, symbol, slots);
+    }
+  };
+  const auto call = [](dl_phdr_info* image, size_t, void* visitor) {
+    return (*static_cast<decltype(visit)*>(visitor))(*image), 0;
+  };
+  dl_iterate_phdr(call, &visit);
   return slots;
 }
 
@@ -71,28 +102,15 @@ bool make_writable(void* page, size_t size) {
 }  // namespace
 
 bool rebind_import(std::string_view library, const char* symbol, void* replacement) {
-  const std::vector<void**> slots = import_slots(library, symbol);
-  const auto page = static_cast<uintptr_t>(getpagesize());
-  for (void** slot : slots) {
-    const uintptr_t start = reinterpret_cast<uintptr_t>(slot) / page * page;
-    if (!make_writable(reinterpret_cast<void*>(start), page)) return false;
-    __atomic_store_n(slot, replacement, __ATOMIC_RELEASE);
+  const std::vector<ImportSlot> slots = import_slots(library, symbol);
+  const auto size = static_cast<uintptr_t>(getpagesize());
+  for (const auto& [address, read_only] : slots) {
+    void* page = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(address) / size * size);
+    if (read_only && !make_writable(page, size)) return false;
+    __atomic_store_n(address, replacement, __ATOMIC_RELEASE);
+    if (read_only) mprotect(page, size, PROT_READ);
   }
   return !slots.empty();
-}
-
-uint64_t libraries_loaded() {
-#ifdef __APPLE__
-  return _dyld_image_count();
-#else
-  uint64_t count = 0;
-  const auto read = [](dl_phdr_info* image, size_t, void* count) {
-    *static_cast<uint64_t*>(count) = image->dlpi_adds;
-    return 1;
-  };
-  dl_iterate_phdr(read, &count);
-  return count;
-#endif
 }
 
 }  // namespace unimem

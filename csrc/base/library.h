@@ -7,14 +7,12 @@
 
 namespace unimem {
 
-constexpr const char* kLibraryFile = __FILE__;  // By which the dispatcher tells ours from others'.
-
 // A library for kernels of one namespace under one key. "_" is for fallbacks.
 inline torch::Library& kernels_for(const std::string& name_space, c10::DispatchKey key) {
   using Libraries = std::map<std::pair<std::string, c10::DispatchKey>, torch::Library>;
   static auto& libraries = *new Libraries();
   return libraries
-      .try_emplace({name_space, key}, torch::Library::IMPL, name_space, key, kLibraryFile, __LINE__)
+      .try_emplace({name_space, key}, torch::Library::IMPL, name_space, key, __FILE__, __LINE__)
       .first->second;
 }
 

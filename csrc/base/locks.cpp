@@ -1,6 +1,7 @@
 #include "base/locks.h"
 
 #include <pthread.h>
+#include <unistd.h>
 
 namespace unimem {
 namespace {
@@ -10,17 +11,24 @@ constexpr int kCount = static_cast<int>(Lock::Count);
 // Leaked, because tensors are still freed after static destructors have run.
 std::mutex* const mutexes = new std::mutex[kCount];
 
-void (*before_fork)() = nullptr;
-void (*after_fork)(bool) = nullptr;
+struct ForkHandlers {
+  void (*before)();
+  void (*after)(bool in_child);
+};
+ForkHandlers fork_handlers[kCount];
 
 void lock_all() {
   for (int i = 0; i < kCount; ++i) mutexes[i].lock();
-  if (before_fork) before_fork();
+  for (const ForkHandlers& handlers : fork_handlers) {
+    if (handlers.before) handlers.before();
+  }
 }
 
 template <bool kInChild>
 void unlock_all() {
-  if (after_fork) after_fork(kInChild);
+  for (const ForkHandlers& handlers : fork_handlers) {
+    if (handlers.after) handlers.after(kInChild);
+  }
   for (int i = kCount - 1; i >= 0; --i) mutexes[i].unlock();
 }
 
@@ -29,9 +37,12 @@ void unlock_all() {
 
 }  // namespace
 
-void while_forking(void (*before)(), void (*after)(bool in_child)) {
-  before_fork = before;
-  after_fork = after;
+void while_forking(Lock lock, void (*before)(), void (*after)(bool in_child)) {
+  fork_handlers[static_cast<int>(lock)] = {before, after};
+}
+
+void let_other_threads_run() {
+  without_gil([] { usleep(20); });
 }
 
 std::mutex& mutex_for(Lock lock) {

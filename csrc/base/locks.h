@@ -10,11 +10,17 @@ namespace unimem {
 // So whatever the cpu engine needs is made at import, or under one of these locks.
 
 // In locking order: a thread that holds one may only take a later one.
-enum class Lock { Ownership, Pool, Engine, Queue, CowRecords, Families, History, Audit, Count };
+enum class Lock { Ownership, Files, Pool, Engine, Queue, History, Audit, Count };
 
 std::mutex& mutex_for(Lock lock);
 
-// Has fork() call these while it holds every lock. There is room for one pair.
-void while_forking(void (*before)(), void (*after)(bool in_child));
+// Has fork() call these for what `lock` guards, while it holds every lock.
+void while_forking(Lock lock, void (*before)(), void (*after)(bool in_child));
+
+// Calls a function without the GIL, whether or not the caller has it. The bindings set it.
+inline void (*without_gil)(void (*call)()) = [](void (*call)()) { call(); };
+
+// For a thread that polls for another to finish, which may need the GIL for that.
+void let_other_threads_run();
 
 }  // namespace unimem

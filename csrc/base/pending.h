@@ -25,9 +25,17 @@ struct Hooks {
 
 inline std::atomic<const Hooks*> hooks{nullptr};  // Null until a GPU engine has been active.
 
-// Returns when all queued work is done. Call both with no lock held.
+// Positions in the GPU's queue: the end of all work, and of the work that is known to be done.
+inline std::atomic<uint64_t> queued{0}, finished{0};
+
+// Returns when all queued work is done. Call these with no lock held.
 inline void wait() {
   if (const Hooks* current = hooks) current->wait();
+}
+
+// Waits only if the work up to `position` may be unfinished.
+inline void wait_for(uint64_t position) {
+  if (finished < position) wait();
 }
 
 // Drops `bytes` once the work that is queued now is done, and does not wait for that.

@@ -17,39 +17,31 @@ DECLARE_DISPATCH(Tensor (*)(const Tensor&, IntArrayRef), flatten_indices_stub)
 namespace unimem::internals {
 namespace {
 
-// These members are private, but an explicit instantiation may name them.
+// The member is private, but an explicit instantiation may name it.
 const c10::impl::OperatorEntry& entry_of(const c10::OperatorHandle& op);
-c10::OperatorKernel* functor_in(const c10::KernelFunction& kernel);
-std::array<void* c10::KernelFunction::*, 2> unboxed_members();
 
-template <auto Definition, auto Boxed, auto Functor, auto WithInts, auto WithSymInts>
-struct RevealKernels {
+template <auto Definition>
+struct RevealEntry {
   friend const c10::impl::OperatorEntry& entry_of(const c10::OperatorHandle& op) {
     return (op.*Definition)->op;
   }
-  friend c10::OperatorKernel* functor_in(const c10::KernelFunction& kernel) {
-    return ((kernel.*Boxed).*Functor).get();
-  }
-  friend std::array<void* c10::KernelFunction::*, 2> unboxed_members() {
-    return {WithInts, WithSymInts};
-  }
 };
-template struct RevealKernels<&c10::OperatorHandle::operatorDef_,
-                              &c10::KernelFunction::boxed_kernel_func_, &c10::BoxedKernel::functor_,
-                              &c10::KernelFunction::unboxed_kernel_func_,
-                              &c10::KernelFunction::sym_unboxed_kernel_func_>;
-
-// A torch that calls its unboxed functions in another way has to fail here.
-struct SampleKernel : c10::OperatorKernel {
-  bool operator()(double);
-};
-static_assert(std::is_same_v<decltype(c10::impl::wrap_kernel_functor_unboxed<SampleKernel>::call),
-                             bool(c10::OperatorKernel*, c10::DispatchKeySet, double)>);
+template struct RevealEntry<&c10::OperatorHandle::operatorDef_>;
 
 }  // namespace
 
-torch::autograd::DifferentiableViewMeta* view_meta_of(const at::TensorBase& tensor) {
-  return torch::autograd::impl::get_view_autograd_meta(tensor);
+void rebind_cow_writes([[maybe_unused]] bool (*hook)(c10::StorageImpl&)) {
+#if !UNIMEM_TORCH_AT_LEAST(2, 13)
+  static bool (*const ours)(c10::StorageImpl&) = hook;
+  static const volatile auto torchs = &c10::impl::cow::materialize_cow_storage;
+  const auto both = +[](c10::StorageImpl& storage) {
+    if (!ours(storage)) torchs(storage);
+  };
+  TORCH_CHECK(
+      rebind_import("/", "_ZN3c104impl3cow23materialize_cow_storageERNS_11StorageImplE",
+                    reinterpret_cast<void*>(both)),
+      "unimem cannot watch for writes in this build of torch. Install torch 2.13 or later.");
+#endif
 }
 
 void record_as_copy(const at::Tensor& source, const at::Tensor& result) {
@@ -64,10 +56,6 @@ void record_as_copy(const at::Tensor& source, const at::Tensor& result) {
   torch::autograd::set_history(result, node);
 }
 
-void share_version_counter(const at::Tensor& source, const at::Tensor& alias) {
-  torch::autograd::impl::set_version_counter(alias, torch::autograd::impl::version_counter(source));
-}
-
 bool has_saved_tensor_hooks() {
   return !at::SavedTensorDefaultHooks::get_tls_state().stack.empty();
 }
@@ -80,28 +68,18 @@ void set_attention_choice(at::native::fused_sdp_choice_fn choose) {
   at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(choose);
 }
 
-bool has_kernel_from_elsewhere(const c10::OperatorHandle& op, const char* ours) {
-  return op.hasKernelForDispatchKey(c10::DispatchKey::PrivateUse1) &&
-         op.dumpState().find(c10::str("\nPrivateUse1: registered at ", ours)) == std::string::npos;
+const void* device_kernel_of(const c10::OperatorHandle& op) {
+  constexpr auto key = c10::DispatchKey::PrivateUse1;
+  return op.hasKernelForDispatchKey(key) ? &entry_of(op).kernelForDispatchKey(key) : nullptr;
 }
 
-const c10::KernelFunction& kernel_for(const c10::OperatorHandle& op, c10::DispatchKey key) {
-  return entry_of(op).lookup(c10::DispatchKeySet(key));
-}
-
-UnboxedFunctions unboxed_functions_of(const c10::KernelFunction& kernel) {
-  const auto [with_ints, with_symints] = unboxed_members();
-  return {kernel.*with_ints, kernel.*with_symints};
-}
-
-void set_unboxed_functions(c10::KernelFunction& kernel, UnboxedFunctions functions) {
-  const auto [with_ints, with_symints] = unboxed_members();
-  kernel.*with_ints = functions.with_ints;
-  kernel.*with_symints = functions.with_symints;
-}
-
-c10::OperatorKernel* functor_of(const c10::KernelFunction& kernel) {
-  return functor_in(kernel);
+bool rebind_storage_aliasing(bool (*answer)(const c10::Storage&, const c10::Storage&)) {
+  static const auto ours = answer;
+  const auto both = +[](const c10::Storage& a, const c10::Storage& b) {
+    return c10::isSharedStorageAlias(a, b) || (a && b && ours(a, b));
+  };
+  return rebind_import("libtorch_cpu.", "_ZN3c1020isSharedStorageAliasERKNS_7StorageES2_",
+                       reinterpret_cast<void*>(both));
 }
 
 bool rebind_has_out_of_tree_device(bool (*answer)()) {

@@ -25,7 +25,8 @@ void bind_audit(py::module_& module);
 void bind_memory(py::module_& module);
 void bind_sharing(py::module_& module);
 void bind_engines(py::module_& module);
+void bind_exports(py::module_& module);
 
-void register_direct_move();
+void watch_exports();
 
 }  // namespace unimem

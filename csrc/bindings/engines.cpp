@@ -1,6 +1,7 @@
 #include "base/audit.h"
 #include "bindings/bindings.h"
 #include "engines/engine.h"
+#include "engines/generator.h"
 #include "engines/native_results.h"
 #include "engines/queue.h"
 #include "engines/registry.h"
@@ -17,7 +18,6 @@ py::handle engine_chooser;
 }  // namespace
 
 void bind_engines(py::module_& module) {
-  using without_gil = py::call_guard<py::gil_scoped_release>;
   constexpr auto kept = py::return_value_policy::reference;
   py::class_<EngineFacts>(module, "EngineFacts")
       .def_readonly("integrated", &EngineFacts::integrated)
@@ -40,7 +40,11 @@ void bind_engines(py::module_& module) {
              checked([](c10::Device gpu) { return gpu_kind(gpu.type()).survey(gpu.index()); }));
   module.def("open_gpu",
              checked([](c10::Device gpu) { return gpu_kind(gpu.type()).open(gpu.index()); }), kept);
-  module.def("set_active_engine", &queue::set_active_engine, without_gil());
+  module.def("set_active_engine", [](Engine* engine) {
+    const py::gil_scoped_release while_waiting;
+    queue::set_active_engine(engine);
+    if (engine) pass_on_seed(*engine);
+  });
   module.def("choose_engine_lazily", [](py::function chooser) {
     engine_chooser = chooser.release();
     queue::choose_lazily(&call_python<engine_chooser>);
@@ -49,7 +53,6 @@ void bind_engines(py::module_& module) {
   module.def("chosen_engine", &queue::chosen_engine, kept);
   module.def("has_gpu_route", &has_gpu_route);
   module.def("overridden_ops", &overridden_ops);
-  module.def("note_registration", &note_registration);
   py::class_<Loan>(module, "Loan")
       .def(py::init([](Engine* engine) {
         const audit::Span span("start of a loan");
@@ -68,7 +71,8 @@ void bind_engines(py::module_& module) {
     const audit::Span span("compiled graph");
     audit::note_kernels(/*on_a_gpu=*/loan.engine());
     std::optional<ResultScope> on_cpu;
-    if (!loan.engine()) on_cpu.emplace(device);
+    std::optional<DrawingScope> drawing;
+    if (!loan.engine()) on_cpu.emplace(device), drawing.emplace(device);
     const NativeResults on_gpu(loan.engine(), device);
     return call(argument);
   });

@@ -3,7 +3,7 @@
 #include "bindings/bindings.h"
 #include "pool/history.h"
 #include "pool/pool.h"
-#include "storage/adopted.h"
+#include "storage/buffer.h"
 
 namespace unimem {
 

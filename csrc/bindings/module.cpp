@@ -7,43 +7,54 @@
 #include "runtime/backward.h"
 #include "runtime/runtime.h"
 #include "runtime/slot.h"
+#include "storage/access.h"
+#include "storage/holders.h"
+#include "storage/mapped_file.h"
+#include "storage/write_hook.h"
 
 namespace unimem {
 namespace {
 
 void bind_flags(py::module_& module) {
   py::enum_<Transfer>(module, "Transfer")
-      .value("share", Transfer::Share)
       .value("cow", Transfer::Cow)
+      .value("share", Transfer::Share)
       .value("copy", Transfer::Copy);
-  py::enum_<Random>(module, "Random").value("cpu", Random::Cpu).value("engine", Random::Engine);
+  py::enum_<Random>(module, "Random").value("engine", Random::Engine).value("cpu", Random::Cpu);
   py::enum_<PagePolicy>(module, "PagePolicy")
       .value("huge_first", PagePolicy::HugeFirst)
       .value("normal_only", PagePolicy::NormalOnly)
       .value("huge_only", PagePolicy::HugeOnly)
       .value("huge1g_only", PagePolicy::Huge1GOnly);
   module.def("set_pages", [](PagePolicy value) { flags::pages = value; });
-  module.def("set_transfer", [](Transfer value, bool named) {
-    flags::transfer = value;
-    flags::sharing_is_meant = named;
-  });
+  module.def("set_transfer", [](Transfer value) { flags::transfer = value; });
   module.def("set_random", [](Random value) { flags::random = value; });
   module.def("set_strict_devices", [](bool value) { flags::strict_devices = value; });
 }
 
 void bind_runtime(py::module_& module) {
   module.def("register_backend", checked([](bool beside_a_gpu) {
+               without_gil = [](void (*call)()) {
+                 std::optional<py::gil_scoped_release> released;
+                 if (Py_IsInitialized() && PyGILState_Check()) released.emplace();
+                 call();
+               };
                slot::take(beside_a_gpu);
                register_autograd_engine();
                register_allocators();
+               register_accesses();
+               register_write_hook();
+               register_mapped_files();
+               register_storage_aliasing();
                register_guard();
                register_hooks();
                register_ops();
-               register_direct_move();
+               watch_exports();
                register_autocast();
                register_profiler();
                register_profiler_lane();
              }));
+  module.def("is_slot_rebound", &slot::is_rebound);
   module.def("note_use", &flags::note_use);
   module.def("is_in_use", [] { return flags::in_use.load(); });
   module.def("call_with_slot", [](bool ours, const py::object& call, const py::args& arguments) {
@@ -77,6 +88,7 @@ PYBIND11_MODULE(_C, module) {
   unimem::bind_audit(module);
   unimem::bind_memory(module);
   unimem::bind_sharing(module);
+  unimem::bind_exports(module);
   unimem::bind_engines(module);
   unimem::bind_runtime(module);
 }

@@ -8,9 +8,6 @@
 
 #include "base/audit.h"
 #include "base/flags.h"
-#include "engines/queue.h"
-#include "move/shared_writes.h"
-#include "storage/copy_on_write.h"
 #include "storage/shared_memory.h"
 #include "tensor/alias.h"
 #include "tensor/parts.h"
@@ -26,34 +23,6 @@ bool belongs_on_host(const c10::Argument& argument) {
       "nested_tensor_size", "cpu_nested_shape_example"};
   const bool index_list = argument.name() == "indices" && argument.type()->cast<c10::ListType>();
   return index_list || std::find(names.begin(), names.end(), argument.name()) != names.end();
-}
-
-// Batch norm updates its running statistics, and flattening an RNN gives its weights new bytes.
-// Their schemas do not say so.
-Written when_written(const c10::FunctionSchema& schema, size_t position) {
-  const c10::Argument& argument = schema.arguments()[position];
-  const auto always_if = [](bool is_so) { return is_so ? Written::Always : Written::Never; };
-  if (const c10::AliasInfo* alias = argument.alias_info()) return always_if(alias->isWrite());
-  const std::string_view name = argument.name(), op = schema.name();
-  if (name == "weight_arr") return always_if(op == "aten::_cudnn_rnn_flatten_weight");
-  if (!name.starts_with("running_")) return Written::Never;
-  if (op == "aten::native_batch_norm" || op == "aten::cudnn_batch_norm" ||
-      op == "aten::miopen_batch_norm") {
-    return Written::InTraining;
-  }
-  return always_if(op == "aten::batch_norm_update_stats" ||
-                   op.starts_with("aten::batch_norm_gather_stats"));
-}
-
-bool is_written(const c10::FunctionSchema& schema, Arguments arguments, size_t position) {
-  const Written when = when_written(schema, position);
-  return when == Written::InTraining ? arguments[*schema.argumentIndexWithName("training")].toBool()
-                                     : when == Written::Always;
-}
-
-bool only_swaps_bytes(const c10::OperatorHandle& op) {
-  return op.hasTag(at::Tag::inplace_view) ||
-         std::string_view(op.schema().name()) == "aten::_cudnn_rnn_flatten_weight";
 }
 
 bool is_differentiable(const at::Tensor& tensor) {
@@ -118,9 +87,9 @@ void refuse_cpu_gradient(const c10::FunctionSchema& schema, const std::string& o
 namespace {
 
 // Note [Only bytes are shared]
-// A sparse tensor's shape and count, and a quantized one's scale, belong to one side of a move. An
-// op that changed them along with the bytes would leave the other side with indices out of range,
-// or values that it misreads. So before such an op the written tensor gets bytes of its own.
+// A sparse tensor's shape and count, and a quantized one's scale, belong to one side of a sharing
+// move. An op that changed them along with the bytes would leave the other side with indices out of
+// range, or values that it misreads. So before such an op the written tensor gets bytes of its own.
 bool may_change_structure(const c10::OperatorHandle& op, Arguments arguments,
                           const at::Tensor& written) {
   if (is_dense(written) || written.is_nested()) return false;
@@ -145,47 +114,23 @@ bool may_change_structure(const c10::OperatorHandle& op, Arguments arguments,
 // memory stays shared, as on the CPU.
 void stop_sharing(const at::Tensor& tensor) {
   const auto must_part = [](const c10::Storage& bytes) {
-    return is_shared(bytes) && has_other_owners(bytes) && !in_shared_memory(bytes);
+    return has_sharers(bytes) && !in_shared_memory(bytes);
   };
   bool any = false;
   for_each_part(tensor, [&](const at::Tensor& part) { any = any || must_part(part.storage()); });
   if (!any) return;
   become(tensor, alias_on(tensor, tensor.device(), [&](const c10::Storage& bytes) {
            if (!must_part(bytes)) return bytes;
-           audit::note_copy("change to the structure of a moved tensor", bytes.nbytes());
+           audit::note_copy("change to the structure of a shared tensor", bytes.nbytes());
            return eager_copy(bytes, tensor.device());
          }));
 }
 
-void prepare_write(const std::string& op, const at::Tensor& tensor) {
-  for_each_part(tensor, [&](const at::Tensor& part) {
-    const c10::Storage& storage = part.storage();
-    // Done on the owner, the last holder of copy-on-write bytes takes them over. An alias would
-    // copy.
-    if (!take_over(storage)) {
-      queue::fence();  // The other holder may be the queue.
-      materialize(storage);
-    }
-  });
-  warn_of_device_write(op, tensor);
-}
-
 }  // namespace
 
-void prepare_writes(const c10::OperatorHandle& op, Arguments arguments) {
-  const c10::FunctionSchema& schema = op.schema();
-  for (size_t i = 0; i < arguments.size(); ++i) {
-    if (!may_hold_tensors(arguments[i]) || !is_written(schema, arguments, i)) continue;
-    visit_tensors(arguments[i], [&](const at::Tensor& operand) {
-      if (!on_unimem(operand)) return;
-      if (may_change_structure(op, arguments, operand)) stop_sharing(operand);
-      if (!only_swaps_bytes(op)) {
-        prepare_write(schema.name(), operand);
-      } else if (operand.has_storage()) {
-        excuse_version(operand.storage(), operand.unsafeGetTensorImpl()->version_counter());
-      }
-    });
-  }
+void prepare_change_of_structure(const c10::OperatorHandle& op, Arguments arguments,
+                                 const at::Tensor& written) {
+  if (may_change_structure(op, arguments, written)) stop_sharing(written);
 }
 
 }  // namespace unimem

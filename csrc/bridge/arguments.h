@@ -1,16 +1,13 @@
-// An op's boxed arguments: the tensors in them, which it writes, and which mixes of devices it
-// accepts.
+// An op's boxed arguments: the tensors in them, and which mixes of devices it accepts.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/core/function_schema.h>
 #include <ATen/core/ivalue.h>
 
-#include "tensor/loan.h"
+#include "bridge/plan.h"
 
 namespace unimem {
-
-using Arguments = c10::ArrayRef<c10::IValue>;
 
 // Whether other devices also take this argument from the CPU.
 bool belongs_on_host(const c10::Argument& argument);
@@ -19,21 +16,6 @@ bool belongs_on_host(const c10::Argument& argument);
 inline bool is_operand(const c10::Argument& result) {
   return result.alias_info() && result.alias_info()->isWrite();
 }
-
-inline Loan::Term term_for(const c10::FunctionSchema& schema) {
-  return schema.name().starts_with("aten::") ? Loan::Term::TorchKernel : Loan::Term::OtherKernel;
-}
-
-enum class Written : uint8_t { Never, Always, InTraining };  // By its argument "training".
-
-// When the op writes its argument number `position`.
-Written when_written(const c10::FunctionSchema& schema, size_t position);
-
-// Whether this call does.
-bool is_written(const c10::FunctionSchema& schema, Arguments arguments, size_t position);
-
-// set_ and the like count as writes, but leave the old bytes alone.
-bool only_swaps_bytes(const c10::OperatorHandle& op);
 
 // Checks a call in which some operand is not on `device`, and throws if it must not run. If a CPU
 // operand would need a gradient should the op have a differentiable result, returns its name.
@@ -88,9 +70,9 @@ void change_tensors(c10::IValue& value, const Change& change) {
   value = std::move(list);
 }
 
-// Parts each tensor that the call writes from other copy-on-write holders, and warns if another
-// tensor will see the write. It comes before any lending, since it can move bytes that another
-// operand views.
-void prepare_writes(const c10::OperatorHandle& op, Arguments arguments);
+// For a sparse or quantized tensor that the call writes, before any lending.
+// See Note [Only bytes are shared].
+void prepare_change_of_structure(const c10::OperatorHandle& op, Arguments arguments,
+                                 const at::Tensor& written);
 
 }  // namespace unimem

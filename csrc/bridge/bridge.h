@@ -15,10 +15,6 @@ void bridge_to_host(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
 // For ops that exist to copy between devices, and so take operands on any.
 void bridge_copy(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack);
 
-// For a call whose GPU kernel threw `refusal`: runs it on the cpu engine, or throws that again.
-void bridge_after_refusal(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                          torch::jit::Stack* stack, c10::Device device, std::exception_ptr refusal);
-
 // Some CPU kernels call other ops, which autocast would cast. While this lives, the CPU's autocast
 // is on exactly if the device's is, so those inner calls behave as they would for CPU tensors.
 class HostAutocast {
@@ -47,12 +43,12 @@ class HostAutocast {
     bool cache;
   };
 
-  [[gnu::noinline]] static State state_of(c10::DeviceType type) {
+  static State state_of(c10::DeviceType type) {
     return {at::autocast::is_autocast_enabled(type), at::autocast::get_autocast_dtype(type),
             at::autocast::is_autocast_cache_enabled()};
   }
 
-  [[gnu::noinline]] static void apply(const State& state) {
+  static void apply(const State& state) {
     at::autocast::set_autocast_enabled(c10::kCPU, state.enabled);
     at::autocast::set_autocast_dtype(c10::kCPU, state.dtype);
     at::autocast::set_autocast_cache_enabled(state.cache);

@@ -1,11 +1,9 @@
 #include "bridge/placement.h"
 
-#include <c10/util/flat_hash_map.h>
-
 #include "base/flags.h"
 #include "bridge/arguments.h"
+#include "engines/queue.h"
 #include "engines/registry.h"
-#include "storage/shared_bytes.h"
 #include "tensor/parts.h"
 
 namespace unimem {
@@ -16,27 +14,61 @@ bool starts_with_any(const std::string& name, std::initializer_list<std::string_
                      [&](std::string_view prefix) { return name.starts_with(prefix); });
 }
 
-// An engine's aliases cannot show a kernel that two storages hold the same bytes, so it would miss
-// an overlap that the CPU refuses.
-bool writes_bytes_of_another_storage(const c10::FunctionSchema& schema, Arguments arguments) {
-  ska::flat_hash_map<const void*, const c10::StorageImpl*> written;
+bool must_draw_on_the_cpu(const c10::OperatorHandle& op, Arguments arguments) {
+  if (!op.hasTag(at::Tag::nondeterministic_seeded) ||
+      !draws_random_numbers(op.schema(), arguments)) {
+    return false;
+  }
+  for (const c10::IValue& argument : arguments) {
+    if (!argument.isGenerator() || !argument.toGenerator().defined()) continue;
+    const c10::Device device = argument.toGenerator().device();
+    if (device.type() != kUnimem) return device.is_cpu();
+  }
+  return flags::random == Random::Cpu && op.hasKernelForDispatchKey(c10::DispatchKey::CPU);
+}
+
+// An engine's aliases cannot show a kernel that two storages share their bytes, so it would miss an
+// overlap that the CPU refuses.
+bool has_operand_that_shares(const c10::Storage& written, Arguments arguments) {
   bool found = false;
-  for (const bool writes : {true, false}) {
-    if (!writes && written.empty()) break;
-    for (size_t i = 0; i < arguments.size(); ++i) {
-      if (is_written(schema, arguments, i) != writes) continue;
-      visit_tensors(arguments[i], [&](const at::Tensor& operand) {
-        const c10::StorageImpl* storage = operand.storage().unsafeGetStorageImpl();
-        if (writes && is_shared(operand.storage()) && has_other_owners(operand.storage())) {
-          written.emplace(storage->data(), storage);
-        }
-        if (written.empty()) return;
-        const auto twin = written.find(storage->data());
-        found |= twin != written.end() && twin->second != storage;
-      });
-    }
+  for (const c10::IValue& argument : arguments) {
+    visit_tensors(argument, [&](const at::Tensor& operand) {
+      found |= operand.has_storage() && operand.storage().data() == written.data() &&
+               operand.storage().unsafeGetStorageImpl() != written.unsafeGetStorageImpl();
+    });
   }
   return found;
+}
+
+// Whether the cpu engine can start afresh after the engine's kernel threw: it then computes what
+// the engine lacks, or raises the CPU's error. It must not meet values that the kernel changed.
+bool may_run_again(const c10::OperatorHandle& op, const Plan& plan, Arguments arguments,
+                   const c10::Error& error) {
+  const c10::FunctionSchema& schema = op.schema();
+  if (dynamic_cast<const c10::OutOfMemoryError*>(&error) ||
+      dynamic_cast<const c10::AcceleratorError*>(&error) ||
+      !(op.hasKernelForDispatchKey(c10::DispatchKey::CPU) || has_composite_kernel(op))) {
+    return false;
+  }
+  std::vector<const void*> read, overwritten;
+  bool updates = false, updates_a_list = false, has_cpu_operand = false;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const bool written = plan.writes(arguments, i), out = schema.arguments()[i].is_out();
+    visit_tensors(arguments[i], [&](const at::Tensor& operand) {
+      has_cpu_operand |= operand.is_cpu() && !operand.unsafeGetTensorImpl()->is_wrapped_number();
+      updates |= written && !out;
+      updates_a_list |= written && arguments[i].isList();
+      if (const void* data = storage_of(operand).unsafeGetStorageImpl())
+        (out ? overwritten : read).push_back(data);
+    });
+  }
+  for (const void* data : overwritten) updates |= std::count(read.begin(), read.end(), data) > 0;
+  if (plan.term != Loan::Term::TorchKernel) return !schema.is_mutable();
+  // torch's kernels look at dtypes and devices, and size their outputs, before they write. In a
+  // list they do so for one tensor after another.
+  const bool before_any_write = dynamic_cast<const c10::NotImplementedError*>(&error) ||
+                                dynamic_cast<const CannotGrow*>(&error) || has_cpu_operand;
+  return !updates_a_list && (!updates || before_any_write);
 }
 
 }  // namespace
@@ -48,20 +80,13 @@ bool has_composite_kernel(const c10::OperatorHandle& op) {
          op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd);
 }
 
-[[gnu::noinline]] bool has_kernel(const Engine& engine, const c10::OperatorHandle& op) {
+bool has_kernel(const Engine& engine, const c10::OperatorHandle& op) {
   const std::string& name = op.schema().name();
   // A quantized result keeps its scales for kernels that only the CPU has.
   if (op.hasKernelForDispatchKey(engine.key())) return !name.starts_with("aten::quantize_");
   // The stock device would run the composite, unless that is CPU code in disguise.
   return has_composite_kernel(op) &&
          !starts_with_any(name, {"aten::mkldnn_", "aten::_nnpack_", "aten::_grid_sampler_2d_cpu"});
-}
-
-bool touches_bytes(const c10::OperatorHandle& op, c10::DispatchKeySet keys) {
-  const std::string_view name = op.schema().name();
-  return (name != "aten::set_" && name != "aten::is_set_to" &&
-          name != "aten::_efficientzerotensor") ||
-         keys.highestPriorityTypeId() != c10::DispatchKey::PrivateUse1;
 }
 
 bool draws_random_numbers(const c10::FunctionSchema& schema, Arguments arguments) {
@@ -74,27 +99,6 @@ bool draws_random_numbers(const c10::FunctionSchema& schema, Arguments arguments
     if ((name == "train" || name == "training") && value.isBool() && !value.toBool()) return false;
   }
   return std::string_view(schema.name()) != "aten::_fused_sdp_choice";
-}
-
-[[gnu::noinline]] bool must_draw_on_the_cpu(const c10::OperatorHandle& op, Arguments arguments) {
-  if (!op.hasTag(at::Tag::nondeterministic_seeded) ||
-      !draws_random_numbers(op.schema(), arguments)) {
-    return false;
-  }
-  for (const c10::IValue& argument : arguments) {
-    if (!argument.isGenerator() || !argument.toGenerator().defined()) continue;
-    const c10::Device device = argument.toGenerator().device();
-    if (device.type() != kUnimem) return device.is_cpu();
-  }
-  if (flags::random == Random::Engine || !op.hasKernelForDispatchKey(c10::DispatchKey::CPU)) {
-    return false;
-  }
-  TORCH_WARN_ONCE(
-      op.schema().name(),
-      " draws from the CPU's random stream, so it runs on the CPU and waits "
-      "for the GPU. To draw on the GPU, call torch.unimem.set_flags(random=\"engine\") or set "
-      "TORCH_UNIMEM_RANDOM=engine. A seed then gives the GPU's numbers, not the CPU's.");
-  return true;
 }
 
 bool is_passed_as_it_is(const c10::Argument& argument, const at::Tensor& operand) {
@@ -118,17 +122,15 @@ void refuse_kernel_of_another_engine(const c10::OperatorHandle& op) {
   }
 }
 
-std::string reason_to_stay(const Engine& engine, const c10::OperatorHandle& op,
+std::string reason_to_stay(const Engine& engine, const c10::OperatorHandle& op, const Plan& plan,
                            c10::DispatchKeySet keys, Arguments arguments) {
   constexpr std::string_view not_dense = "an operand is not dense";
   if (keys.highestPriorityTypeId() != c10::DispatchKey::PrivateUse1) return std::string(not_dense);
   std::string reason;
-  bool writes = false;
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (arguments[i].isStorage()) reason = "it takes a storage";
     if (!may_hold_tensors(arguments[i])) continue;
-    const bool written = is_written(op.schema(), arguments, i);
-    writes |= written;
+    const bool written = plan.writes(arguments, i);
     visit_tensors(arguments[i], [&](const at::Tensor& operand) {
       if (!is_dense(operand) || !has_plain_bytes(operand) || operand._is_zerotensor()) {
         reason = not_dense;
@@ -137,15 +139,29 @@ std::string reason_to_stay(const Engine& engine, const c10::OperatorHandle& op,
       } else if (!engine.supports(operand.scalar_type()) &&
                  (on_unimem(operand) || operand.dim() > 0)) {
         reason = c10::str("the engine lacks ", c10::getDtypeNames(operand.scalar_type()).first);
+      } else if (written && has_sharers(storage_of(operand)) &&
+                 has_operand_that_shares(storage_of(operand), arguments)) {
+        reason = "its operands share moved bytes";
       }
     });
   }
   if (!reason.empty()) return reason;
   if (!has_kernel(engine, op)) return "the engine has no kernel";
-  if (must_draw_on_the_cpu(op, arguments)) return "random numbers come from the CPU's stream";
-  return writes && writes_bytes_of_another_storage(op.schema(), arguments)
-             ? "its operands share moved bytes"
-             : "";
+  const bool draws_on_the_cpu = plan.may_draw && must_draw_on_the_cpu(op, arguments);
+  return draws_on_the_cpu ? "random numbers come from the CPU's stream" : "";
+}
+
+std::string reason_after_refusal(const c10::OperatorHandle& op, const Plan& plan,
+                                 Arguments arguments, std::exception_ptr refusal) {
+  try {
+    std::rethrow_exception(refusal);
+  } catch (const c10::Error& error) {
+    queue::fence();  // If the cause is a lost engine, this says so.
+    if (!may_run_again(op, plan, arguments, error)) throw;
+    const std::string& message = error.msg();
+    return "the engine's kernel refused: " +
+           message.substr(0, std::min<size_t>(message.find('\n'), 100));
+  }
 }
 
 }  // namespace unimem

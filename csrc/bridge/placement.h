@@ -17,14 +17,8 @@ bool has_composite_kernel(const c10::OperatorHandle& op);
 
 bool has_kernel(const Engine& engine, const c10::OperatorHandle& op);
 
-// False for the few ops that only look at or rearrange a dense tensor's metadata.
-bool touches_bytes(const c10::OperatorHandle& op, c10::DispatchKeySet keys);
-
 // Whether this call draws random numbers. Attention and RNNs do only with dropout.
 bool draws_random_numbers(const c10::FunctionSchema& schema, Arguments arguments);
-
-// Whether it draws them from the CPU's stream, although a GPU engine is active.
-bool must_draw_on_the_cpu(const c10::OperatorHandle& op, Arguments arguments);
 
 // Whether the engine's kernel is given this CPU operand as it is, as on the stock device.
 bool is_passed_as_it_is(const c10::Argument& argument, const at::Tensor& operand);
@@ -33,7 +27,11 @@ bool is_passed_as_it_is(const c10::Argument& argument, const at::Tensor& operand
 void refuse_kernel_of_another_engine(const c10::OperatorHandle& op);
 
 // Why this call has to run on the cpu engine, or empty if it need not.
-std::string reason_to_stay(const Engine& engine, const c10::OperatorHandle& op,
+std::string reason_to_stay(const Engine& engine, const c10::OperatorHandle& op, const Plan& plan,
                            c10::DispatchKeySet keys, Arguments arguments);
+
+// Why the cpu engine takes over from a kernel that threw `refusal`. Throws that if it must not.
+std::string reason_after_refusal(const c10::OperatorHandle& op, const Plan& plan,
+                                 Arguments arguments, std::exception_ptr refusal);
 
 }  // namespace unimem

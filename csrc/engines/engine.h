@@ -3,14 +3,13 @@
 // Note [Engines may be late and elsewhere]
 // An engine may reach the bytes at another address than the host does, and its kernels may still
 // be running when the call that launched them returns. So an alias is made only from what the
-// mapper returns, and the host calls queue::fence() before it touches bytes that a kernel may use.
+// mapper returns, and the host waits before it touches bytes that a kernel may use.
 #pragma once
 
 #include <ATen/core/stack.h>
 #include <c10/core/DispatchKeySet.h>
 #include <c10/core/Event.h>
 #include <c10/core/TensorOptions.h>
-#include <c10/util/FunctionRef.h>
 
 #include "engines/mapper.h"
 
@@ -53,9 +52,6 @@ class Engine {
   // Launches an op on native tensors, in order after all earlier ones.
   virtual void launch(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                       torch::jit::Stack* stack) = 0;
-  // The same for a `call` of one of torch's kernels, which spares the engine a stack.
-  virtual bool takes_unboxed_calls() const { return false; }
-  virtual void launch_unboxed(c10::function_ref<void()> call) { call(); }
   // Returns when all launched work is done.
   virtual void fence() = 0;
   // Whether all launched work is done. It may wait, where the device cannot be asked.

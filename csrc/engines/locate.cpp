@@ -9,7 +9,9 @@
 #include "engines/queue.h"
 #include "pool/allocators.h"
 #include "pool/pool.h"
-#include "storage/copy_on_write.h"
+#include "storage/buffer.h"
+#include "storage/mapped_file.h"
+#include "storage/origins.h"
 
 namespace unimem {
 namespace {
@@ -86,7 +88,7 @@ const Mapping* mapping_of_known_segment(Engine& engine, const void* address) {
   return holds ? known.mapping : nullptr;
 }
 
-[[gnu::noinline]] const Mapping* mapping_of_segment(Engine& engine, const void* address) {
+const Mapping* mapping_of_segment(Engine& engine, const void* address) {
   KnownSegment found{{}, &engine, nullptr, pool::mapped_segments_released};
   found.mapping = mapping_of(engine, [&](Visit visit) {
     return pool::with_segment(address, [&](ByteRange bytes, MappingSlots& mappings) {
@@ -97,38 +99,50 @@ const Mapping* mapping_of_known_segment(Engine& engine, const void* address) {
   return found.mapping;
 }
 
-[[gnu::noinline]] const Mapping* mapping_of_record(Engine& engine, const c10::Storage& storage) {
-  const auto* data = static_cast<const char*>(storage.data());
+// Moved weights come here at every op.
+const Mapping* mapping_of_known_buffer(Engine& engine, c10::StorageImpl& storage) {
+  if (!may_have_holder(storage)) return nullptr;
+  const Ownership lock;
+  const Holder* holder = holder_of(lock, storage);
+  return holder ? static_cast<const Mapping*>(holder->buffer->mappings.find(&engine)) : nullptr;
+}
+
+Buffer& buffer_of(const c10::Storage& storage) {
+  c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
+  const Ownership lock;
+  const Origin origin = is_torchs_own(impl) ? Origin::Private : Origin::Foreign;
+  Buffer& buffer = *ensure_holder(lock, storage, origin).buffer;
+  recount(lock, buffer);
+  return buffer;
+}
+
+// The whole Buffer is mapped, so that the next slice of it needs no mapping.
+const Mapping* mapping_of_buffer(Engine& engine, c10::StorageImpl& storage) {
+  Buffer& buffer = buffer_of(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(&storage));
+  if (buffer.file && !engine.mapper().rules().sees_all_memory &&
+      !buffer.file->prepare_for_driver()) {
+    return nullptr;
+  }
   return mapping_of(engine, [&](Visit visit) {
-    const auto visit_record = [&](SharedBytes& bytes) {
-      if (!bytes.mappings.find(&engine)) bytes.mapped_bytes = storage.nbytes();
-      visit({data, data + storage.nbytes()}, bytes.mappings);
-    };
-    if (is_cow(storage)) return with_cow_record(storage, visit_record);
-    ensure_record(storage);
-    with_shared_bytes(storage, visit_record);
+    const Ownership lock;
+    buffer.mapped = true;
+    visit(buffer.range, buffer.mappings);
     return true;
   });
 }
 
 }  // namespace
 
-[[gnu::flatten, gnu::noinline]] std::optional<NativeBytes> locate(Engine& engine,
-                                                                  const c10::Storage& storage,
-                                                                  size_t itemsize) {
+std::optional<NativeBytes> locate(Engine& engine, c10::StorageImpl& storage, size_t itemsize) {
   const void* data = storage.data();
   if (!data || storage.nbytes() == 0) return NativeBytes{nullptr, 0};
   if (reinterpret_cast<uintptr_t>(data) % std::max(engine.alignment(), itemsize) != 0) {
     return std::nullopt;
   }
   const Mapping* mapping = mapping_of_known_segment(engine, data);
-  if (!mapping && is_shared(storage)) {  // Moved weights come here at every op.
-    with_shared_bytes(storage, [&](SharedBytes& bytes) {
-      mapping = static_cast<const Mapping*>(bytes.mappings.find(&engine));
-    });
-  }
+  if (!mapping) mapping = mapping_of_known_buffer(engine, storage);
   if (!mapping) mapping = mapping_of_segment(engine, data);
-  if (!mapping) mapping = mapping_of_record(engine, storage);
+  if (!mapping) mapping = mapping_of_buffer(engine, storage);
   return mapping ? mapping->locate(data) : std::nullopt;
 }
 
@@ -152,8 +166,10 @@ c10::Storage wrap_native(Engine& engine, const c10::Storage& native, void* addre
   const auto mapping =
       std::make_shared<Mapping>(static_cast<const char*>(address), const_cast<void*>(native.data()),
                                 engine.mapper().rules().handles_are_addresses);
-  ensure_record(adopted);
-  with_shared_bytes(adopted, [&](SharedBytes& bytes) { bytes.mappings.add(&engine, mapping); });
+  Buffer& buffer = buffer_of(adopted);
+  const Ownership lock;
+  buffer.mapped = true;
+  buffer.mappings.add(&engine, mapping);
   return adopted;
 }
 

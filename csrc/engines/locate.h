@@ -9,8 +9,9 @@ namespace unimem {
 
 class Engine;
 
-// Empty if the engine cannot reach the bytes in place, as elements of `itemsize`.
-std::optional<NativeBytes> locate(Engine& engine, const c10::Storage& storage, size_t itemsize = 1);
+// Empty if the engine cannot reach the bytes in place, as elements of `itemsize`. The storage is
+// new, or in an Access.
+std::optional<NativeBytes> locate(Engine& engine, c10::StorageImpl& storage, size_t itemsize = 1);
 
 // The same for a block of the pool.
 std::optional<NativeBytes> locate_in_pool(Engine& engine, const void* block);

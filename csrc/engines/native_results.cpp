@@ -62,11 +62,7 @@ void lend_pool_to(c10::Allocator& allocator) {
 }
 
 NativeResults::NativeResults(Engine* engine, c10::Device device)
-    : engine(engine), device(device), outer_(std::exchange(innermost, this)) {}
-
-NativeResults::~NativeResults() {
-  innermost = outer_;
-}
+    : engine(engine), device(device), innermost_(innermost, this) {}
 
 void* pool_address(const c10::DataPtr& native) {
   return native.get_deleter() == &pool::free ? native.get_context() : nullptr;

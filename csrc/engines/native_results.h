@@ -11,6 +11,7 @@
 
 #include <c10/core/Allocator.h>
 
+#include "base/scoped.h"
 #include "pool/history.h"
 
 namespace unimem {
@@ -25,16 +26,13 @@ void lend_pool_to(c10::Allocator& allocator);
 class NativeResults {
  public:
   NativeResults(Engine* engine, c10::Device device);
-  NativeResults(const NativeResults&) = delete;
-  NativeResults& operator=(const NativeResults&) = delete;
-  ~NativeResults();
 
   Engine* const engine;
   const c10::Device device;
 
  private:
   history::KernelScope recorded_;
-  const NativeResults* const outer_;
+  const Scoped<const NativeResults*> innermost_;
 };
 
 // The host's address of bytes that were allocated in that way, or null for any others.

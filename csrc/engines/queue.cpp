@@ -11,7 +11,6 @@
 #include "engines/engine.h"
 #include "engines/kept_bytes.h"
 #include "engines/locate.h"
-#include "storage/copy_on_write.h"
 
 namespace unimem::queue {
 namespace {
@@ -21,10 +20,9 @@ std::atomic<Chooser> pending_chooser{nullptr};
 
 std::atomic<Engine*> busy{nullptr};  // Was given the work that is not yet known to be done.
 std::atomic<int> launching{0};
-std::atomic<uint64_t> queued{0};
+using pending::finished, pending::queued;
 
-// These change under Lock::Queue.
-std::atomic<uint64_t> finished{0};
+// These, and `finished`, change under Lock::Queue.
 std::atomic<bool> crowded{false};
 auto& kept = *new KeptBytes();
 auto& lost = *new std::set<const Engine*>();
@@ -162,17 +160,6 @@ Launch::~Launch() {
   --launching;
 }
 
-[[gnu::noinline]] void keep_cow(const c10::Storage& storage) {
-  std::unique_lock lock(mutex_for(Lock::Queue));
-  if (kept.renew_cow(++queued, storage.data())) return;
-  lock.unlock();
-  const c10::Storage holder = another_cow_holder(storage, storage.device());
-  if (!holder) return;
-  const std::lock_guard again(mutex_for(Lock::Queue));
-  kept.keep_cow(++queued, holder);
-  if (kept.is_crowded()) crowded = true;
-}
-
 void fence() {
   if (!has_work()) [[likely]]
     return;
@@ -180,7 +167,7 @@ void fence() {
   wait_until(engine, queued, [&] { engine.fence(); });
 }
 
-[[gnu::noinline]] bool idle() {
+bool idle() {
   if (!has_work()) return true;
   Engine& engine = *busy;
   return has_reached(engine, queued, [&] { return engine.idle(); });
@@ -190,8 +177,7 @@ uint64_t position() {
   return queued;
 }
 
-[[gnu::noinline]] void wait_until(Engine& engine, uint64_t position,
-                                  c10::function_ref<void()> wait) {
+void wait_until(Engine& engine, uint64_t position, c10::function_ref<void()> wait) {
   const audit::Span span("wait", audit::Span::Quiet::Yes);
   audit::note_wait();
   has_reached(engine, position, [&] { return wait(), true; });

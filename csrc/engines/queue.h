@@ -9,8 +9,9 @@
 // from then on the cpu engine is active.
 #pragma once
 
-#include <c10/core/Storage.h>
 #include <c10/util/FunctionRef.h>
+
+#include <cstdint>
 
 namespace unimem {
 
@@ -38,10 +39,6 @@ class Launch {
   Launch& operator=(const Launch&) = delete;
   ~Launch();
 };
-
-// Counts as one more holder of copy-on-write bytes until the work that is queued now is done, so
-// that nobody takes them over and writes them.
-void keep_cow(const c10::Storage& storage);
 
 // Returns when all queued work is done. It costs three loads if there is none.
 void fence();

@@ -33,14 +33,10 @@ TorchGpuEngine::TorchGpuEngine(c10::Device device)
 
 void TorchGpuEngine::launch(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                             torch::jit::Stack* stack) {
-  launch_unboxed([&] { op.redispatchBoxed(keys, stack); });
-}
-
-void TorchGpuEngine::launch_unboxed(c10::function_ref<void()> call) {
   c10::OptionalStreamGuard on_default_stream;
   if (guard_.getStream(guard_.getDevice()) != stream_) on_default_stream.reset_stream(stream_);
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  call();
+  op.redispatchBoxed(keys, stack);
 }
 
 std::optional<c10::Event> TorchGpuEngine::record(bool timed) {

@@ -14,9 +14,7 @@ class TorchGpuEngine : public Engine {
   c10::Allocator* allocator() const override { return allocator_; }
   bool has_own_routes() const override { return true; }
   void launch(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-              torch::jit::Stack* stack) final;
-  bool takes_unboxed_calls() const final { return true; }
-  void launch_unboxed(c10::function_ref<void()> call) override;
+              torch::jit::Stack* stack) override;
   void fence() override { guard_.synchronizeDevice(device().index()); }
   bool idle() override { return guard_.queryStream(stream_); }
   std::optional<c10::Event> record(bool timed) override;

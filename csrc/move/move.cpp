@@ -1,4 +1,4 @@
-// Note [Sharing lives in aten::to]
+// Note [Retags live in aten::to]
 // `_to_copy` must return fresh values: copy=True reaches it too, and functionalization and Inductor
 // reuse its result. The schema of `aten::to` already allows an alias, so we replace its composite
 // kernels, and hand every call that is not a plain move of ours on to torch's.
@@ -8,19 +8,18 @@
 #include <ATen/ops/to_native.h>
 
 #include "base/audit.h"
-#include "base/flags.h"
 #include "base/library.h"
+#include "base/scoped.h"
 #include "engines/queue.h"
 #include "move/in_backward.h"
 #include "move/retag.h"
-#include "move/shared_writes.h"
 #include "move/wrappers.h"
 #include "pool/devices.h"
-#include "storage/adopted.h"
-#include "storage/copy_on_write.h"
-#include "storage/shared_bytes.h"
+#include "pool/history.h"
+#include "pool/pool.h"
+#include "storage/mapped_file.h"
+#include "storage/origins.h"
 #include "storage/shared_memory.h"
-#include "storage/visibility.h"
 #include "tensor/alias.h"
 #include "tensor/parts.h"
 
@@ -30,7 +29,6 @@ namespace {
 using std::optional;
 
 const char* const kNoBytes = "move inside a transform or of a wrapper tensor";
-MappedFileHandler mapped_file_handler = nullptr;
 
 struct Request {
   c10::Device device;
@@ -48,30 +46,16 @@ bool is_host_memory(c10::Device device) {
 
 bool keeps_format(const at::Tensor& self, optional<at::MemoryFormat> format) {
   if (!format || format == at::MemoryFormat::Preserve) return true;
-  return self.has_storage() && !self.is_nested() && self.suggest_memory_format() == format &&
-         self.is_contiguous(*format);
+  const bool fits = format == at::MemoryFormat::Contiguous ||
+                    self.dim() == (format == at::MemoryFormat::ChannelsLast ? 4 : 5);
+  return is_dense(self) && fits && self.is_contiguous(*format);
 }
 
-bool all_parts_can_be_cow(const at::Tensor& self) {
-  if (is_jagged(self)) return true;  // Each part decides for itself.
-  bool all = true;
-  for_each_part(self, [&](const at::Tensor& part) { all &= can_be_cow(part.storage()); });
-  return all;
-}
-
-std::string file_behind(const at::Tensor& self) {
-  std::string file;
-  if (!has_plain_bytes(self)) return file;
-  for_each_part(self, [&](const at::Tensor& part) {
-    if (part.has_storage() && !part.storage().resizable()) file = mapped_file_of(part.storage());
-  });
-  return file;
-}
-
-// To autograd a wrapper's move is a copy, so its parts share only where no gradient is at stake.
-bool may_move_its_parts(const at::Tensor& self) {
-  return self.key_set().has(c10::DispatchKey::Python) && !is_being_traced() &&
-         !(self.requires_grad() && c10::GradMode::is_enabled());
+Transfer transfer_for(const at::Tensor& self) {
+  const Transfer asked = forced_transfer.value_or(flags::transfer);
+  const bool may_not_share =
+      asked == Transfer::Share && (records_gradient(self) || may_be_moving_a_gradient());
+  return may_not_share ? Transfer::Cow : asked;
 }
 
 // Why this move has to copy, or null if it need not.
@@ -85,12 +69,24 @@ const char* reason_to_copy(const at::Tensor& self, const Request& request, Trans
   if (request.pin_memory) return "pin_memory=True";
   if (transfer == Transfer::Copy) return "transfer=\"copy\"";
   if (!can_retag(self)) return kNoBytes;
-  if (!keeps_format(self, request.memory_format)) return "change of memory format";
-  if (transfer == Transfer::Cow) {
-    if (is_dense(self) && repeats_elements(self)) return "transfer=\"cow\" of repeated elements";
-    return all_parts_can_be_cow(self) ? nullptr : "transfer=\"cow\" cannot see other writers";
+  return keeps_format(self, request.memory_format) ? nullptr : "change of memory format";
+}
+
+template <typename Stock>
+at::Tensor copying_move(const at::Tensor& self, Transfer transfer, const char* reason,
+                        const Stock& stock) {
+  const bool is_wrapper =
+      reason == kNoBytes && self.key_set().has(c10::DispatchKey::Python) && !is_being_traced();
+  const Scoped why(audit::copy_reason, reason);
+  const Scoped parts_move(inner_copies_are_moves, is_wrapper);
+  const Scoped in_the_same_way(forced_transfer, transfer);
+  at::Tensor result = stock();
+  // A checkpoint that is read from its file is in memory once, as one that is used in place.
+  if (transfer == Transfer::Cow && reason != kNoBytes && self.is_cpu() && is_dense(self) &&
+      self.has_storage() && private_file_behind(*storage_of(self).unsafeGetStorageImpl())) {
+    drop_file_pages(byte_range_of(self));
   }
-  return may_become_a_shared_gradient(self) ? "tensor with other owners in backward" : nullptr;
+  return result;
 }
 
 template <typename Stock>
@@ -107,32 +103,28 @@ at::Tensor move(const at::Tensor& self, Request request, const Stock& stock) {
   }
 
   const audit::Span span("aten::to");
-  const Transfer transfer = flags::transfer;
-  if (on_unimem(self)) warn_of_host_write("aten::to", self);
-  const std::string file = self.is_cpu() ? file_behind(self) : std::string();
-  if (const char* reason = reason_to_copy(self, request, transfer)) {
-    const audit::CopyReason why(reason);
-    const InnerCopiesAreMoves parts(reason == kNoBytes && may_move_its_parts(self));
-    return stock();
+  const Transfer transfer = transfer_for(self);
+  LazyMove moved{{}, reason_to_copy(self, request, transfer)};
+  if (!moved.refusal && transfer == Transfer::Share) {
+    moved.result = sharing_move(self, request.device, request.non_blocking);
+  } else if (!moved.refusal) {
+    moved = lazy_move(self, request.device, request.non_blocking,
+                      request.memory_format.value_or(at::MemoryFormat::Preserve));
   }
-  if (!file.empty()) mapped_file_handler(file);
-  // Copy-on-write bytes are copied by the host, so they have to be final.
-  if (transfer == Transfer::Cow && !self.is_cpu()) queue::fence();
-  at::Tensor result = transfer == Transfer::Cow ? retag_as_cow(self, request.device)
-                                                : retag(self, request.device, request.non_blocking);
-  audit::note_retag([&] { return is_jagged(self) ? 0 : payload_bytes(self); });
-  if (is_jagged(self)) return result;
-  if (transfer == Transfer::Share) watch_move(self, result);
-  if (!request.device.is_cpu()) {
-    for_each_part(result, [&](const at::Tensor& part) { note_adopted(part.storage()); });
+  if (moved.refusal) return copying_move(self, transfer, moved.refusal, stock);
+  audit::note_retag([&] { return payload_bytes(self); });
+  if (history::is_recording && !request.device.is_cpu()) [[unlikely]] {
+    for_each_part(moved.result, [](const at::Tensor& part) {
+      if (!pool::heap_of(part.storage().data())) history::note_move(part.storage());
+    });
   }
-  return result;
+  return std::move(moved.result);
 }
 
-[[gnu::flatten]] at::Tensor to_options(const at::Tensor& self, optional<at::ScalarType> dtype,
-                                       optional<at::Layout> layout, optional<c10::Device> device,
-                                       optional<bool> pin_memory, bool non_blocking, bool copy,
-                                       optional<at::MemoryFormat> format) {
+at::Tensor to_options(const at::Tensor& self, optional<at::ScalarType> dtype,
+                      optional<at::Layout> layout, optional<c10::Device> device,
+                      optional<bool> pin_memory, bool non_blocking, bool copy,
+                      optional<at::MemoryFormat> format) {
   const auto stock = [&] {
     return at::native::to(self, dtype, layout, device, pin_memory, non_blocking, copy, format);
   };
@@ -168,10 +160,6 @@ bool has_compatible_shallow_copy_type(const at::Tensor& self, const at::Tensor& 
 
 }  // namespace
 
-void set_mapped_file_handler(MappedFileHandler handler) {
-  mapped_file_handler = handler;
-}
-
 void register_moves() {
   const ReplacingKernels replacing;
   auto& composite = kernels_for("aten", c10::DispatchKey::CompositeImplicitAutograd);
@@ -181,26 +169,18 @@ void register_moves() {
   composite.impl("_has_compatible_shallow_copy_type", TORCH_FN(has_compatible_shallow_copy_type));
 }
 
-c10::Storage retag_storage(c10::Storage storage, c10::Device device) {
-  if (!device.is_cpu()) return share_storage(storage, resolve_device(device.index()));
+c10::Storage share_storage(c10::Storage storage, c10::Device device) {
+  if (!device.is_cpu()) return alias_storage(storage, resolve_device(device.index()));
+  c10::Storage shared = share_with_host(storage);
   queue::fence();
-  return share_with_host(storage);
+  return shared;
 }
 
 c10::Storage storage_to_read(c10::Storage storage) {
+  // It has no hook, since torch's writers ask for a pointer that they could write through.
+  c10::Storage reader = alias_storage(storage, c10::kCPU, Tie::Reads);
   queue::fence();
-  const c10::Storage cow = another_cow_holder(storage, c10::kCPU);
-  if (!cow) return share_storage(storage, c10::kCPU);
-  // Not copy-on-write itself, since torch's writers ask for a pointer that they could write
-  // through.
-  const auto drop = [](void* holder) { delete static_cast<c10::Storage*>(holder); };
-  return {c10::Storage::use_byte_size_t(), cow.nbytes(),
-          c10::DataPtr(const_cast<void*>(cow.data()), new c10::Storage(cow), drop, c10::kCPU)};
-}
-
-void move_storage_to_shared_memory(c10::Storage storage, c10::Storage host) {
-  queue::fence();
-  move_to_shared_memory(storage, host);
+  return reader;
 }
 
 }  // namespace unimem

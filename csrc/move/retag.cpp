@@ -1,14 +1,15 @@
 #include "move/retag.h"
 
 #include <ATen/Context.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/_to_copy.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
+#include "base/audit.h"
+#include "base/scoped.h"
 #include "base/torch_internals.h"
 #include "engines/queue.h"
-#include "move/view_replay.h"
-#include "move/wrappers.h"
-#include "storage/copy_on_write.h"
 #include "tensor/alias.h"
 
 namespace unimem {
@@ -33,7 +34,7 @@ at::Tensor tangent_of(const at::Tensor& source) {
 }
 
 bool has_bytes_to_share(const at::Tensor& tensor) {
-  return has_plain_bytes(tensor) ? !tensor._is_zerotensor() : is_jagged(tensor);
+  return has_plain_bytes(tensor) && !tensor._is_zerotensor();
 }
 
 Promise promise_of(const at::Tensor& source, bool non_blocking) {
@@ -45,13 +46,58 @@ Promise promise_of(const at::Tensor& source, bool non_blocking) {
   return pinned ? Promise::NoReadsOrWrites : Promise::NoReads;
 }
 
-at::Tensor any_alias(const at::Tensor& source, c10::Device device) {
-  if (!is_jagged(source)) return shared_alias(source, device);
-  at::Tensor alias = move_jagged_parts(source, device);
-  if (!alias.is_inference() && !source.is_inference()) {
-    internals::share_version_counter(source, alias);
+void record_move(const at::Tensor& source, const at::Tensor& result) {
+  if (needs_gradient(source)) internals::record_as_copy(source, result);
+  if (const at::Tensor tangent = tangent_of(source); tangent.defined()) {
+    result._set_fw_grad(tangent.to(result.device()), kForwardLevel, /*is_inplace_op=*/false);
   }
-  return alias;
+}
+
+// A copy is a new tensor at the start of a storage that holds it and nothing else.
+LazyMove lazy_dense_move(const at::Tensor& source, c10::Device device, at::MemoryFormat format) {
+  if (source.is_conj() || source.is_neg()) return {{}, "lazy conjugation or negation is resolved"};
+  if (!source.is_non_overlapping_and_dense()) return {{}, "elements repeat or have gaps"};
+  if (internals::has_names(source)) return {{}, "named dimensions"};
+  const size_t item = source.itemsize(), nbytes = source.numel() * item;
+  LazyCopy bytes =
+      lazy_copy(storage_of(source), nbytes ? source.storage_offset() * item : 0, nbytes, device);
+  if (bytes.refusal) return {{}, bytes.refusal};
+  const c10::DispatchKeySet keys(device.is_cpu() ? DispatchKey::CPU : DispatchKey::PrivateUse1);
+  auto result =
+      at::detail::make_tensor<c10::TensorImpl>(std::move(bytes.storage), keys, source.dtype());
+  c10::TensorImpl& impl = *result.unsafeGetTensorImpl();
+  impl.set_sizes_and_strides(source.sizes(), source.strides());
+  if (format != at::MemoryFormat::Preserve) impl.empty_tensor_restride(format);
+  // torch's copy counts its own write where the source has no autograd key to hide that.
+  if (source.is_inference() && !result.is_inference()) impl.bump_version();
+  return {std::move(result)};
+}
+
+at::Tensor move_part(const at::Tensor& part, c10::Device device) {
+  const LazyMove moved = lazy_dense_move(part, device, at::MemoryFormat::Preserve);
+  if (!moved.refusal) return moved.result;
+  const Scoped why(audit::copy_reason, moved.refusal);
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  return at::_to_copy(part, part.options().device(device));
+}
+
+LazyMove lazy_structured_move(const at::Tensor& source, c10::Device device) {
+  if (source.is_inference() != c10::InferenceMode::is_enabled()) {
+    return {{}, "sparse, quantized or nested tensor enters or leaves inference mode"};
+  }
+  at::Tensor result;
+  if (is_coo_or_compressed(source)) {
+    const auto of_part = [&](const at::Tensor& part) { return move_part(part, device); };
+    result = sparse_alias_on(source, device, of_part, /*shell=*/{});
+  } else {
+    if (!covers_storage(source)) return {{}, "view of a quantized or nested tensor"};
+    const c10::Storage& bytes = source.storage();
+    const LazyCopy lazy = lazy_copy(bytes, /*offset=*/0, bytes.nbytes(), device);
+    if (lazy.refusal) return {{}, lazy.refusal};
+    result = alias_on(source, device, [&](const c10::Storage&) { return lazy.storage; });
+  }
+  give_own_version(result);
+  return {std::move(result)};
 }
 
 }  // namespace
@@ -77,35 +123,35 @@ bool can_retag(const at::Tensor& tensor) {
   return !tangent.defined() || has_bytes_to_share(tangent);
 }
 
-at::Tensor retag(const at::Tensor& source, c10::Device device, bool non_blocking) {
+bool records_gradient(const at::Tensor& tensor) {
+  return needs_gradient(tensor) || tangent_of(tensor).defined();
+}
+
+at::Tensor sharing_move(const at::Tensor& source, c10::Device device, bool non_blocking) {
+  at::Tensor result = shared_alias(source, device);
   if (device.is_cpu() && !non_blocking) queue::fence();
-  at::Tensor result = any_alias(source, device);
-  if (!is_jagged(source)) {
-    const Promise promise = promise_of(source, non_blocking);
-    for_each_part(result, [&](const at::Tensor& part) { set_promise(part.storage(), promise); });
-  }
-  const bool backward = needs_gradient(source);
-  const at::Tensor tangent = tangent_of(source);
-  // Anything else only shares the version counter, as after detach().
-  if (backward || tangent.defined()) result = as_moved_view(source, result);
-  if (backward) internals::record_as_copy(source, result);
-  if (tangent.defined()) {
-    result._set_fw_grad(retag(tangent, device), kForwardLevel, /*is_inplace_op=*/false);
-  }
+  const Promise promise = promise_of(source, non_blocking);
+  for_each_part(result, [&](const at::Tensor& part) { set_promise(part.storage(), promise); });
   return result;
 }
 
-at::Tensor retag_as_cow(const at::Tensor& source, c10::Device device) {
-  at::Tensor result =
-      is_jagged(source)
-          ? move_jagged_parts(source, device)
-          : alias_on(source, device, [&](const auto& bytes) { return cow_copy(bytes, device); });
-  give_own_version(result);
-  if (needs_gradient(source)) internals::record_as_copy(source, result);
-  if (const at::Tensor tangent = tangent_of(source); tangent.defined()) {
-    result._set_fw_grad(tangent.to(device), kForwardLevel, /*is_inplace_op=*/false);
-  }
-  return result;
+LazyMove lazy_move(const at::Tensor& source, c10::Device device, bool non_blocking,
+                   at::MemoryFormat format) {
+  LazyMove moved = is_dense(source) ? lazy_dense_move(source, device, format)
+                                    : lazy_structured_move(source, device);
+  if (moved.refusal) return moved;
+  if (device.is_cpu() && !non_blocking) queue::fence();
+  record_move(source, moved.result);
+  return moved;
+}
+
+at::Tensor view_to_read(const at::Tensor& source) {
+  at::Tensor view = shared_alias(source, c10::kCPU, Tie::Reads);
+  queue::fence();
+  record_move(source, view);
+  // matmul chooses between mm and bmm by requires_grad, even with gradients off.
+  if (!c10::GradMode::is_enabled()) mirror_requires_grad(source, view);
+  return view;
 }
 
 }  // namespace unimem

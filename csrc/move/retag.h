@@ -1,4 +1,4 @@
-// A move that changes the device tag and nothing else, with its autograd.
+// The moves that copy no bytes, with their autograd.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -12,11 +12,25 @@ bool is_being_traced();
 // must see a `_to_copy` instead.
 bool can_retag(const at::Tensor& tensor);
 
-// `source`'s bytes on `device`. To autograd it is a view. With `non_blocking`, the caller promises
-// to synchronize before the host looks at them.
-at::Tensor retag(const at::Tensor& source, c10::Device device, bool non_blocking = false);
+// Whether autograd would record a move of the tensor, in either mode.
+bool records_gradient(const at::Tensor& tensor);
 
-// `source`'s values on `device`, copied at the first write to either. To autograd it is a copy.
-at::Tensor retag_as_cow(const at::Tensor& source, c10::Device device);
+// `source`'s bytes on `device`, as detach() would give them. With `non_blocking`, the caller
+// promises to synchronize before the host looks at them.
+at::Tensor sharing_move(const at::Tensor& source, c10::Device device, bool non_blocking = false);
+
+struct LazyMove {
+  at::Tensor result;
+  const char* refusal = nullptr;  // Why there is none.
+};
+
+// What a copy to `device` would give, with the bytes copied at the first write to either side.
+// `source` is contiguous in `format`, unless that is Preserve.
+LazyMove lazy_move(const at::Tensor& source, c10::Device device, bool non_blocking = false,
+                   at::MemoryFormat format = at::MemoryFormat::Preserve);
+
+// A CPU tensor over `source`'s bytes, for our own code that only reads it. Gradients flow back, and
+// it has the source's version counter, so autograd notices a later write.
+at::Tensor view_to_read(const at::Tensor& source);
 
 }  // namespace unimem

@@ -3,28 +3,10 @@
 // running that, with the inner calls made moves.
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
 namespace unimem {
 
-inline bool is_jagged(const at::Tensor& tensor) {
-  return tensor.is_nested() && tensor.layout() == at::kJagged;
-}
-
-// While one lives that is `on`, this thread's `_to_copy` of a plain tensor to another device moves.
-class InnerCopiesAreMoves {
- public:
-  explicit InnerCopiesAreMoves(bool on);
-  InnerCopiesAreMoves(const InnerCopiesAreMoves&) = delete;
-  InnerCopiesAreMoves& operator=(const InnerCopiesAreMoves&) = delete;
-  ~InnerCopiesAreMoves();
-
- private:
-  const bool outer_;
-};
-
-// The jagged tensor around the moved values and offsets. Knows nothing of autograd.
-at::Tensor move_jagged_parts(const at::Tensor& source, c10::Device device);
+// While it is set, this thread's `_to_copy` of a plain tensor to another device moves.
+inline thread_local bool inner_copies_are_moves = false;
 
 void register_wrapper_moves();
 

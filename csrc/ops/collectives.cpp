@@ -11,7 +11,6 @@
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include "bridge/arguments.h"
-#include "move/shared_writes.h"
 #include "pool/allocators.h"
 #include "tensor/alias.h"
 #include "tensor/loan.h"
@@ -24,10 +23,15 @@ c10::IValue on_device(c10::IValue value, c10::Device device) {
   return value;
 }
 
+struct SparseOperand {
+  at::Tensor owner, alias;
+};
+
 // The backend's work, with its results on the device.
 class LentWork final : public c10d::Work {
  public:
-  LentWork(c10::intrusive_ptr<c10d::Work> work, c10::Device device, std::vector<LentTensor> sparse)
+  LentWork(c10::intrusive_ptr<c10d::Work> work, c10::Device device,
+           std::vector<SparseOperand> sparse)
       : c10d::Work(/*rank=*/-1, work->retrieveOpType()),
         work_(std::move(work)),
         device_(device),
@@ -70,45 +74,37 @@ class LentWork final : public c10d::Work {
   // A sparse result has new indices and values, which only the alias has been given.
   void bring_back() {
     std::unique_lock lock(mutex_);
-    const std::vector<LentTensor> sparse = std::exchange(sparse_, {});
+    const std::vector<SparseOperand> sparse = std::exchange(sparse_, {});
     lock.unlock();
-    for (const LentTensor& lent : sparse)
+    for (const SparseOperand& lent : sparse)
       become(lent.owner, shared_alias(lent.alias, lent.owner.device()));
   }
 
   const c10::intrusive_ptr<c10d::Work> work_;
   const c10::Device device_;
-  std::vector<LentTensor> sparse_;
+  std::vector<SparseOperand> sparse_;
 };
-
-bool is_the_root(const c10::OperatorHandle& op, const c10::IValue* arguments) {
-  const auto named = [&](const char* name) {
-    return arguments[*op.schema().argumentIndexWithName(name)];
-  };
-  return named("process_group").toCustomClass<c10d::ProcessGroup>()->getRank() ==
-         named("root_rank").toInt();
-}
 
 void run_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                     torch::jit::Stack* stack) {
   const size_t base = stack->size() - op.schema().arguments().size();
   Loan loan(/*engine=*/nullptr, Loan::Term::Open);
   std::optional<c10::Device> first;
-  std::vector<LentTensor> sparse;
-  const std::string& name = op.schema().name();
+  std::vector<SparseOperand> sparse;
+  // These schemas mark no writes, and the work outlasts the call, so every alias shares its bytes.
   for (size_t i = base; i < stack->size(); ++i) {
-    // These schemas mark no writes. A barrier's tensor only names a device.
-    const bool written = !op.schema().arguments()[i - base].name().starts_with("input") &&
-                         name != "c10d::send" && !name.ends_with("barrier") &&
-                         !(name == "c10d::broadcast_" && is_the_root(op, stack->data() + base));
+    visit_tensors((*stack)[i], [&](const at::Tensor& operand) {
+      if (!on_unimem(operand)) return;
+      if (!first) first = operand.device();
+      loan.declare(operand, Loan::Role::Writes);
+    });
+  }
+  loan.open();
+  for (size_t i = base; i < stack->size(); ++i) {
     change_tensors((*stack)[i], [&](const at::Tensor& operand) {
       if (!on_unimem(operand)) return operand;
-      warn_of_host_write(name, operand);
-      if (written) warn_of_device_write(name, operand);
-      if (!first) first = operand.device();
-      at::Tensor alias = loan.lend(operand, /*written=*/true);
-      if (!is_dense(operand)) sparse.push_back({operand, alias, /*written=*/true});
-      return alias;
+      if (!is_dense(operand)) sparse.push_back({operand, loan.alias_of(operand)});
+      return loan.alias_of(operand);
     });
   }
   const c10::Device device = *first;

@@ -15,10 +15,9 @@
 #include "bridge/arguments.h"
 #include "bridge/bridge.h"
 #include "engines/engine.h"
+#include "engines/generator.h"
 #include "engines/queue.h"
 #include "move/retag.h"
-#include "move/shared_writes.h"
-#include "move/view_replay.h"
 #include "ops/disguise.h"
 #include "ops/gpu_routes.h"
 #include "ops/overrides.h"
@@ -29,47 +28,49 @@
 namespace unimem {
 namespace {
 
-at::Tensor share_with(const at::Tensor& tensor, c10::Device device) {
+// To torch.jit.trace a tensor and its twin are one value, so the trace is the CPU's.
+at::Tensor twin_of(const at::Tensor& tensor, c10::Device device) {
   if (!can_retag(tensor)) return tensor.to(device);
-  if (!torch::jit::tracer::isTracing()) return retag(tensor, device);
-  // To torch.jit.trace the two are one value, so the trace is the CPU's.
+  const auto make = [&] {
+    if (device.is_cpu()) return view_to_read(tensor);
+    const at::Tensor lazy = lazy_move(tensor, device).result;
+    return lazy.defined() ? lazy : tensor.to(device);
+  };
+  if (!torch::jit::tracer::isTracing()) return make();
   torch::jit::Value* value = torch::jit::tracer::getValueTrace(tensor);
-  const at::Tensor alias = [&] {
+  const at::Tensor twin = [&] {
     const auto resume = c10::make_scope_exit(torch::jit::tracer::pauseTracing());
-    return retag(tensor, device);
+    return make();
   }();
-  torch::jit::tracer::setValueTrace(alias, value);
-  return alias;
+  torch::jit::tracer::setValueTrace(twin, value);
+  return twin;
 }
 
-// matmul chooses between mm and bmm by requires_grad, even with gradients off. A view has its
-// base's. A leaf that had its own would add to autocast's cache in every call.
-at::Tensor cpu_view_of(const at::Tensor& operand) {
-  at::Tensor alias = share_with(operand, c10::kCPU);
-  const bool lost = operand.requires_grad() && !alias.requires_grad();
-  return lost && !at::GradMode::is_enabled() && !operand.is_inference() && can_retag(operand)
-             ? as_moved_view(operand, alias)
-             : alias;
-}
-
-// Runs an op, autograd and all, on differentiable CPU views of its operands.
-void run_on_cpu_views(const c10::OperatorHandle& op, torch::jit::Stack* stack, c10::Device device,
-                      at::Tensor (*take_back)(const at::Tensor&, c10::Device)) {
+// Runs an op that writes no operand, autograd and all, on differentiable CPU views of them.
+void run_on_cpu_views(const c10::OperatorHandle& op, torch::jit::Stack* stack, c10::Device device) {
   const size_t base = stack->size() - op.schema().arguments().size();
   audit::note_kernels(/*on_a_gpu=*/false);
+  std::vector<c10::Storage> viewed;
+  Access reading;
   for (size_t i = base; i < stack->size(); ++i) {
     change_tensors((*stack)[i], [&](at::Tensor operand) {
-      return operand.is_privateuseone() ? cpu_view_of(operand) : operand;
+      if (!operand.is_privateuseone()) return operand;
+      at::Tensor view = twin_of(operand, c10::kCPU);
+      if (view.has_storage()) viewed.push_back(view.storage());
+      return view;
     });
   }
+  for (const auto& bytes : viewed)
+    reading.uses.push_back({bytes.unsafeGetStorageImpl(), Intent::Read});
+  for_host(reading);
   {
     const ResultScope results(device);
     const HostAutocast autocast;
+    const DrawingScope drawing(device);
     op.callBoxed(stack);
   }
   for (size_t i = base; i < stack->size(); ++i) {
-    change_tensors((*stack)[i],
-                   [&](const at::Tensor& result) { return take_back(result, device); });
+    change_tensors((*stack)[i], [&](const at::Tensor& result) { return twin_of(result, device); });
   }
 }
 
@@ -87,8 +88,8 @@ at::Tensor dropout(const at::Tensor& input, double p, bool train) {
     return at::native::dropout(input, p, train);
   }
   if (input.is_complex()) {  // Newer versions of torch have a rule for it, and older ones an error.
-    const ResultScope results(input.device());
-    return share_with(at::native::dropout(share_with(input, c10::kCPU), p, train), input.device());
+    torch::jit::Stack stack{input, p, train};
+    return run_on_cpu_views(kDropout, &stack, input.device()), stack[0].toTensor();
   }
   at::Tensor scale = at::empty_like(input);
   return input * scale.bernoulli_(1 - p).div_(1 - p);
@@ -157,9 +158,7 @@ void run_rnn(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   std::optional<c10::Device> device;
   for (const c10::IValue& argument : arguments) {
     visit_tensors(argument, [&](const at::Tensor& operand) {
-      if (!operand.is_privateuseone()) return;
-      warn_of_host_write(op.schema().name(), operand);
-      if (!device) device = operand.device();
+      if (!device && operand.is_privateuseone()) device = operand.device();
     });
   }
   if (flags::strict_devices) check_mixed_devices(op.schema(), arguments, *device);
@@ -173,7 +172,7 @@ void run_rnn(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
   const audit::Span span(op.schema().name());
   if (engine) audit::note_fallback(op.schema().name(), "the engine has no cell for this call");
-  run_on_cpu_views(op, stack, *device, &share_with);
+  run_on_cpu_views(op, stack, *device);
 }
 
 bool would_leave_channels_last(Arguments arguments) {
@@ -194,26 +193,14 @@ bool would_leave_channels_last(Arguments arguments) {
          !is_any_overridden({"aten::native_group_norm", "aten::native_group_norm_backward"});
 }
 
-// Not as a view: the backward of an activation in place would have to replay that.
-at::Tensor take_over_result(const at::Tensor& result, c10::Device device) {
-  at::Tensor taken = retag(result.detach(), device);
-  if (result.requires_grad()) internals::record_as_copy(result, taken);
-  return taken;
-}
-
 // Its derivative copies channels-last operands for a kernel that rounds differently.
 void run_group_norm(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const Arguments arguments = torch::jit::last(*stack, op.schema().arguments().size());
   if (!would_leave_channels_last(arguments)) {
     return op.callBoxedForDispatchKey(c10::DispatchKey::Autograd, *stack);
   }
-  for (const c10::IValue& argument : arguments) {
-    visit_tensors(argument, [&](const at::Tensor& operand) {
-      warn_of_host_write(op.schema().name(), operand);
-    });
-  }
   const audit::Span span(op.schema().name());
-  run_on_cpu_views(op, stack, arguments[0].toTensor().device(), &take_over_result);
+  run_on_cpu_views(op, stack, arguments[0].toTensor().device());
 }
 
 // torch checks a tensor of quantiles only on the CPU. Elsewhere a negative one can give a value.
@@ -223,7 +210,7 @@ void run_quantile(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const at::Tensor q = torch::jit::peek(*stack, 1, op.schema().arguments().size()).toTensor();
   if (on_unimem(q) && is_dense(q) && q.is_floating_point() && can_retag(q) &&
       !queue::active_engine() && !torch::jit::tracer::isTracing()) {
-    const at::Tensor values = retag(q.detach(), c10::kCPU);
+    const at::Tensor values = view_to_read(q.detach());
     TORCH_CHECK(values.ge(0).logical_and_(values.le(1)).all().item<bool>(),
                 "quantile() q values must be in the range [0, 1]");
   }
@@ -233,7 +220,7 @@ void run_quantile(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 // Checking a coalesced tensor's invariants calls this past the dispatcher.
 at::Tensor flatten_indices(const at::Tensor& indices, at::IntArrayRef sizes) {
   const ResultScope results(indices.device());
-  return retag(at::sparse::flatten_indices(retag(indices, c10::kCPU), sizes), indices.device());
+  return twin_of(at::sparse::flatten_indices(view_to_read(indices), sizes), indices.device());
 }
 
 }  // namespace

@@ -6,8 +6,7 @@
 
 #include "base/audit.h"
 #include "bridge/arguments.h"
-#include "storage/copy_on_write.h"
-#include "storage/visibility.h"
+#include "storage/access.h"
 #include "tensor/alias.h"
 #include "tensor/parts.h"
 
@@ -18,8 +17,9 @@ bool may_move(const std::vector<at::Tensor>& weights) {
   std::unordered_set<const void*> seen;
   return std::all_of(weights.begin(), weights.end(), [&](const at::Tensor& weight) {
     const c10::Storage& bytes = weight.storage();
-    return weight.is_leaf() && bytes.use_count() == 1 && take_over(bytes) && is_held_alone(bytes) &&
-           seen.insert(bytes.data()).second;
+    return weight.is_leaf() && bytes.use_count() == 1 &&
+           can_relocate(Ownership(), *bytes.unsafeGetStorageImpl()) &&
+           seen.insert(bytes.unsafeGetStorageImpl()).second;
   });
 }
 

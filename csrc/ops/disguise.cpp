@@ -4,6 +4,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "base/library.h"
+#include "base/scoped.h"
 #include "base/torch_internals.h"
 #include "bridge/arguments.h"
 #include "ops/cudnn_rnn.h"
@@ -15,7 +16,7 @@ namespace {
 
 using torch::jit::Stack;
 
-constexpr c10::DispatchKey kCatching = internals::kFreeModeKey;
+constexpr c10::DispatchKey kCatching = internals::kDisguiseKey;
 
 struct Roles {
   c10::Device native, ours;
@@ -23,12 +24,12 @@ struct Roles {
 thread_local const Roles* roles = nullptr;
 
 // A disguise's storage holds the tensor behind it.
-void release_wearer(void* tensor) {
+void release_original(void* tensor) {
   c10::raw::intrusive_ptr::decref(static_cast<c10::TensorImpl*>(tensor));
 }
 
-at::Tensor wearer_of(const c10::Storage& storage) {
-  auto* impl = storage.data_ptr().cast_context<c10::TensorImpl>(&release_wearer);
+at::Tensor original_of(const c10::Storage& storage) {
+  auto* impl = storage.data_ptr().cast_context<c10::TensorImpl>(&release_original);
   if (!impl) return {};
   return at::Tensor(
       c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(impl));
@@ -38,7 +39,7 @@ at::Tensor disguised(const at::Tensor& tensor) {
   if (!on_unimem(tensor) || !is_dense(tensor)) return tensor;
   at::Tensor disguise = alias_on(tensor, roles->native, [&](const c10::Storage& bytes) {
     c10::DataPtr address(const_cast<void*>(bytes.data()),
-                         at::Tensor(tensor).unsafeReleaseTensorImpl(), &release_wearer,
+                         at::Tensor(tensor).unsafeReleaseTensorImpl(), &release_original,
                          roles->native);
     return c10::Storage(c10::Storage::use_byte_size_t(), bytes.nbytes(), std::move(address));
   });
@@ -47,11 +48,11 @@ at::Tensor disguised(const at::Tensor& tensor) {
 }
 
 at::Tensor undisguised(const at::Tensor& tensor) {
-  const at::Tensor wearer = tensor.has_storage() ? wearer_of(tensor.storage()) : at::Tensor();
-  if (!wearer.defined()) return tensor;
-  TORCH_INTERNAL_ASSERT(same_view(*tensor.unsafeGetTensorImpl(), *wearer.unsafeGetTensorImpl()),
+  const at::Tensor original = tensor.has_storage() ? original_of(tensor.storage()) : at::Tensor();
+  if (!original.defined()) return tensor;
+  TORCH_INTERNAL_ASSERT(same_view(*tensor.unsafeGetTensorImpl(), *original.unsafeGetTensorImpl()),
                         "a composite made a view past the dispatcher");
-  return wearer;
+  return original;
 }
 
 void change_values(Stack& stack, size_t base, at::Tensor (*change)(const at::Tensor&)) {
@@ -89,8 +90,8 @@ void catch_inner_op(const c10::OperatorHandle& op, Stack* stack) {
     if (argument.isDevice() && argument.toDevice().type() == roles->native.type()) {
       argument = roles->ours;
     } else if (argument.isStorage()) {
-      const at::Tensor wearer = wearer_of(argument.toStorage());
-      if (wearer.defined()) argument = wearer.storage();
+      const at::Tensor original = original_of(argument.toStorage());
+      if (original.defined()) argument = original.storage();
     }
   }
   if (name == "aten::_cudnn_rnn") prepare_cudnn_rnn(schema, stack->data() + base);
@@ -104,8 +105,7 @@ void catch_inner_op(const c10::OperatorHandle& op, Stack* stack) {
 void run_in_disguise(c10::Device native, const c10::OperatorHandle& op, Stack* stack) {
   const size_t base = stack->size() - op.schema().arguments().size();
   const Roles cast{native, (*stack)[base].toTensor().device()};
-  const auto restore =
-      c10::make_scope_exit([outer = std::exchange(roles, &cast)] { roles = outer; });
+  const Scoped in_these_roles(roles, &cast);
   const c10::DeviceGuard current(cast.native);  // cuDNN's dropout state is the current device's.
   change_values(*stack, base, disguised);
   {

@@ -14,7 +14,7 @@
 #include "ops/register.h"
 #include "pool/allocators.h"
 #include "pool/devices.h"
-#include "storage/copy_on_write.h"
+#include "storage/access.h"
 #include "tensor/parts.h"
 
 namespace unimem {
@@ -54,9 +54,7 @@ at::Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef stride,
 // Whether the storage is, or could be made, large enough without touching any bytes.
 bool make_room(const at::Tensor& self, at::IntArrayRef size) {
   const c10::Storage& bytes = storage_of(self);
-  if (is_shared(bytes) || is_cow(bytes) || at::globalContext().deterministicAlgorithms()) {
-    return false;
-  }
+  if (at::globalContext().deterministicAlgorithms()) return false;
   // torch leaves a tensor half resized if it refuses the shape, and the bridge does not.
   if (extent_of(size) + self.storage_offset() > 0x1p56) return false;
   const size_t nbytes =

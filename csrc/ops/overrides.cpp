@@ -1,55 +1,50 @@
 #include "ops/overrides.h"
 
-#include "base/imports.h"
-#include "base/library.h"
+#include <c10/util/flat_hash_map.h>
+
 #include "base/torch_internals.h"
 
 namespace unimem {
 namespace {
 
-std::atomic<uint64_t> registrations{0};
+// Neither changes after the import.
+auto& our_kernels = *new ska::flat_hash_set<const void*>();
+auto& overloads = *new ska::flat_hash_map<std::string_view, std::vector<c10::OperatorHandle>>();
 
-bool has_users_kernel(const c10::OperatorName& name) {
-  const auto op = c10::Dispatcher::singleton().findSchema(name);
-  return op && internals::has_kernel_from_elsewhere(*op, kLibraryFile);
-}
-
-// Some may have been removed since: looking at every op takes milliseconds.
-const std::vector<c10::OperatorName>& once_overridden() {
-  thread_local std::vector<c10::OperatorName> found;
-  thread_local uint64_t looked_at = 0;
-  if (const uint64_t now = registrations + libraries_loaded(); now != looked_at) {
-    looked_at = now;
-    found = c10::Dispatcher::singleton().getAllOpNames();
-    std::erase_if(found, std::not_fn(has_users_kernel));
+std::vector<c10::OperatorHandle> all_ops() {
+  std::vector<c10::OperatorHandle> ops;
+  for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
+    if (const auto op = c10::Dispatcher::singleton().findSchema(name)) ops.push_back(*op);
   }
-  return found;
+  return ops;
 }
 
 }  // namespace
 
-void note_registration() {
-  ++registrations;
+void note_our_kernels() {
+  for (const c10::OperatorHandle& op : all_ops()) {
+    if (const void* kernel = internals::device_kernel_of(op)) our_kernels.insert(kernel);
+    if (op.schema().name().starts_with("aten::")) overloads[op.schema().name()].push_back(op);
+  }
 }
 
 std::set<std::string> overridden_ops() {
   std::set<std::string> names;
-  for (const c10::OperatorName& name : once_overridden()) {
-    if (has_users_kernel(name)) names.insert(c10::toString(name));
+  for (const c10::OperatorHandle& op : all_ops()) {
+    if (is_overridden(op)) names.insert(c10::toString(op.operator_name()));
   }
   return names;
 }
 
 bool is_overridden(const c10::OperatorHandle& op) {
-  const auto& all = once_overridden();
-  return std::count(all.begin(), all.end(), op.operator_name()) > 0 &&
-         has_users_kernel(op.operator_name());
+  const void* kernel = internals::device_kernel_of(op);
+  return kernel && our_kernels.count(kernel) == 0;
 }
 
 bool is_any_overridden(c10::ArrayRef<std::string_view> names) {
-  const auto& all = once_overridden();
-  return std::any_of(all.begin(), all.end(), [&](const c10::OperatorName& name) {
-    return std::count(names.begin(), names.end(), name.name) > 0 && has_users_kernel(name);
+  return std::ranges::any_of(names, [](std::string_view name) {
+    const auto found = overloads.find(name);
+    return found != overloads.end() && std::ranges::any_of(found->second, is_overridden);
   });
 }
 

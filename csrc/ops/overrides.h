@@ -9,9 +9,8 @@
 
 namespace unimem {
 
-// The dispatcher tells nobody of a new kernel. One from C++ comes with a library, which we see
-// being loaded, and for one from Python this is called.
-void note_registration();
+// Call it once all of our own kernels are registered.
+void note_our_kernels();
 
 // As "aten::add.Tensor".
 std::set<std::string> overridden_ops();

@@ -5,13 +5,9 @@
 #include "base/audit.h"
 #include "bridge/bridge.h"
 #include "bridge/placement.h"
-#include "bridge/unboxed.h"
-#include "engines/queue.h"
+#include "engines/generator.h"
 #include "engines/registry.h"
-#include "move/in_place_shapes.h"
 #include "move/move.h"
-#include "move/shared_writes.h"
-#include "move/view_replay.h"
 #include "move/wrappers.h"
 #include "ops/disguise.h"
 #include "ops/gpu_routes.h"
@@ -23,14 +19,13 @@ namespace {
 
 using c10::DispatchKey;
 
-constexpr Layout kLayouts[] = {
+constexpr std::pair<DispatchKey, DispatchKey> kLayouts[] = {
     {DispatchKey::CPU, DispatchKey::PrivateUse1},
     {DispatchKey::SparseCPU, DispatchKey::SparsePrivateUse1},
     {DispatchKey::SparseCsrCPU, DispatchKey::SparseCsrPrivateUse1},
     {DispatchKey::QuantizedCPU, DispatchKey::QuantizedPrivateUse1},
     {DispatchKey::NestedTensorCPU, DispatchKey::NestedTensorPrivateUse1},
 };
-constexpr auto kUnboxedLayouts = std::span(kLayouts).first<3>();
 
 template <auto Kernel>
 torch::CppFunction boxed() {
@@ -53,32 +48,19 @@ void bridge_unless(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   op.callBoxedForDispatchKey(DispatchKey::CompositeExplicitAutograd, *stack);
 }
 
-constexpr Detour kConvolutions[] = {
-    {"aten::convolution", &user_convolves, &bridge_unless<&user_convolves>},
-    {"aten::convolution_backward", &user_convolves_backward,
-     &bridge_unless<&user_convolves_backward>}};
-
 // The host reads the value under every engine, and the CPU's kernel asks for no more than a
 // pointer.
 at::Scalar read_scalar(const at::Tensor& self) {
-  constexpr std::string_view op = "aten::_local_scalar_dense";
-  const audit::Span span(op);
-  warn_of_host_write(op, self);
-  queue::fence();
+  const audit::Span span("aten::_local_scalar_dense");
+  Access reading(self.storage(), Intent::Read);
+  for_host(reading);
   audit::note_cpu_op();
   return at::native::_local_scalar_dense_cpu(self);
 }
 
-// As an unboxed kernel, which leads to the same bridge.
-bool is_registered(const std::string& name, DispatchKey key) {
-  const auto op = c10::Dispatcher::singleton().findSchema(torch::jit::parseName("aten::" + name));
-  return op && op->hasKernelForDispatchKey(key);
-}
-
 void register_special_bridges() {
   for (const auto& [host, device] : kLayouts) {
-    if (!is_registered("copy_", device))
-      kernels_for("aten", device).impl("copy_", boxed<&bridge_copy>());
+    kernels_for("aten", device).impl("copy_", boxed<&bridge_copy>());
   }
   // This composite swaps the indices with dense ops. See Note [Only bytes are shared].
   kernels_for("aten", DispatchKey::SparsePrivateUse1).impl("transpose_", boxed<&bridge>());
@@ -91,20 +73,16 @@ void register_special_bridges() {
   // Composites that run below autograd and choose their kernel by the device, or call a CPU kernel
   // without going through the dispatcher.
   for (const char* name :
-       {"conj_physical_", "ldexp.Tensor", "ldexp.out", "ldexp_", "mode.values",
+       {"abs", "complex", "conj_physical_", "ldexp.Tensor", "ldexp.out", "ldexp_", "mode.values",
         "mkldnn_convolution", "_nnpack_spatial_convolution", "_grid_sampler_2d_cpu_fallback",
         "_grid_sampler_2d_cpu_fallback_backward"}) {
-    if (is_registered(name, DispatchKey::PrivateUse1)) continue;
     kernels_for("aten", DispatchKey::PrivateUse1).impl(name, boxed<&bridge>());
   }
   auto& dense = kernels_for("aten", DispatchKey::PrivateUse1);
   for (const char* name : {"convolution", "_convolution"}) {
-    if (is_registered(name, DispatchKey::PrivateUse1)) continue;
     dense.impl(name, boxed<&bridge_unless<&user_convolves>>());
   }
-  if (!is_registered("convolution_backward", DispatchKey::PrivateUse1)) {
-    dense.impl("convolution_backward", boxed<&bridge_unless<&user_convolves_backward>>());
-  }
+  dense.impl("convolution_backward", boxed<&bridge_unless<&user_convolves_backward>>());
 }
 
 // A composite kernel outranks a backend's fallback. Where the CPU or a GPU has a kernel of its own
@@ -142,14 +120,13 @@ void register_ops() {
   register_cpu_routes();
   register_disguises();
   register_gpu_routes();
-  register_view_replays();
-  register_in_place_shapes();
+  register_drawing();
   register_collectives();
   kernels_for("aten", DispatchKey::PrivateUse1).impl("_local_scalar_dense", TORCH_FN(read_scalar));
-  register_unboxed_ops(kUnboxedLayouts, kConvolutions);
   register_special_bridges();
   register_bridge_over_composites();
   for (const auto& [host, device] : kLayouts) kernels_for("_", device).fallback(boxed<&bridge>());
+  note_our_kernels();
 }
 
 }  // namespace unimem

@@ -3,9 +3,6 @@
 #include <ATen/core/CachingHostAllocator.h>
 #include <c10/core/CPUAllocator.h>
 
-#include <utility>
-
-#include "base/audit.h"
 #include "base/flags.h"
 #include "base/pending.h"
 #include "pool/devices.h"
@@ -17,10 +14,6 @@ namespace {
 
 constexpr c10::DeviceIndex kNoScope = -1;
 thread_local c10::DeviceIndex result_device = kNoScope;
-
-[[gnu::noinline]] c10::DeviceIndex& device_of_this_thread() {
-  return result_device;
-}
 
 c10::DataPtr from_pool(c10::DeviceIndex heap, size_t nbytes, c10::Device device) {
   void* data = pool::allocate(heap, nbytes);
@@ -45,7 +38,6 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   }
   c10::DeleterFnPtr raw_deleter() const override { return &pool::free; }
   void copy_data(void* dest, const void* src, size_t count) const override {
-    audit::note_torchs_cow_copy(count);
     default_copy_data(dest, src, count);
   }
 
@@ -93,7 +85,6 @@ class PinnedAllocator final : public at::HostAllocator {
   }
   c10::DeleterFnPtr raw_deleter() const override { return &pool::free; }
   void copy_data(void* dest, const void* src, size_t count) const override {
-    audit::note_torchs_cow_copy(count);
     default_copy_data(dest, src, count);
   }
 };
@@ -101,8 +92,19 @@ class PinnedAllocator final : public at::HostAllocator {
 class HostAllocator final : public c10::Allocator {
  public:
   c10::DataPtr allocate(size_t nbytes) override {
-    if (result_device == kNoScope) return stock_->allocate(nbytes);
+    if (result_device == kNoScope) return allocate_outside_pool(nbytes);
     return from_pool_for_host(result_device, nbytes);
+  }
+  // The pool's cache gives way to the CPU's tensors.
+  c10::DataPtr allocate_outside_pool(size_t nbytes) {
+    if (nbytes < kMiB || !flags::in_use) return stock_->allocate(nbytes);
+    pool::make_room_for_host(nbytes);
+    try {
+      return stock_->allocate(nbytes);
+    } catch (const c10::Error&) {
+      pool::empty_cache();
+      return stock_->allocate(nbytes);
+    }
   }
   // oneDNN keeps bare pointers, and may free one in another scope than it was allocated in.
   c10::DeleterFnPtr raw_deleter() const override {
@@ -114,7 +116,6 @@ class HostAllocator final : public c10::Allocator {
     return data_ptr.get() == data_ptr.get_context() || stock_->is_simple_data_ptr(data_ptr);
   }
   void copy_data(void* dest, const void* src, size_t count) const override {
-    audit::note_torchs_cow_copy(count);
     stock_->copy_data(dest, src, count);
   }
 
@@ -151,9 +152,14 @@ c10::Allocator* allocator_for(c10::Device device) {
   return device.is_cpu() ? host_allocator() : device_allocator(device.index());
 }
 
-c10::DataPtr allocate_to_fill(c10::Allocator& allocator, size_t nbytes) {
-  c10::DataPtr bytes = allocator.allocate(nbytes);
-  if (bytes && !bytes.device().is_cpu()) pending::wait();
+c10::DataPtr allocate_on(c10::Device device, size_t nbytes) {
+  return device.is_cpu() ? HostAllocator::instance().allocate_outside_pool(nbytes)
+                         : device_allocator(device.index())->allocate(nbytes);
+}
+
+c10::DataPtr allocate_to_fill(c10::Device device, size_t nbytes) {
+  c10::DataPtr bytes = allocate_on(device, nbytes);
+  if (bytes && !device.is_cpu()) pending::wait();
   return bytes;
 }
 
@@ -165,12 +171,6 @@ void register_allocators() {
 }
 
 ResultScope::ResultScope(c10::Device device)
-    : of_this_thread_(device_of_this_thread()),
-      outer_(std::exchange(of_this_thread_, device.type() == kUnimem ? device.index() : kNoScope)) {
-}
-
-ResultScope::~ResultScope() {
-  of_this_thread_ = outer_;
-}
+    : device_(result_device, device.type() == kUnimem ? device.index() : kNoScope) {}
 
 }  // namespace unimem

@@ -3,6 +3,7 @@
 
 #include <c10/core/Storage.h>
 
+#include "base/scoped.h"
 #include "pool/history.h"
 
 namespace unimem {
@@ -15,8 +16,10 @@ c10::Allocator* host_allocator();
 
 c10::Allocator* allocator_for(c10::Device device);
 
-// Bytes that the host may write at once. See Note [Freed bytes may still be in use].
-c10::DataPtr allocate_to_fill(c10::Allocator& allocator, size_t nbytes);
+// On the CPU they are never the pool's, whatever ResultScope lives.
+c10::DataPtr allocate_on(c10::Device device, size_t nbytes);
+// The same, and the host may write them at once. See Note [Freed bytes may still be in use].
+c10::DataPtr allocate_to_fill(c10::Device device, size_t nbytes);
 
 void register_allocators();
 
@@ -25,14 +28,10 @@ void register_allocators();
 class ResultScope {
  public:
   explicit ResultScope(c10::Device device);
-  ResultScope(const ResultScope&) = delete;
-  ResultScope& operator=(const ResultScope&) = delete;
-  ~ResultScope();
 
  private:
   history::KernelScope recorded_;
-  c10::DeviceIndex& of_this_thread_;  // Looking it up is a call.
-  const c10::DeviceIndex outer_;
+  const Scoped<c10::DeviceIndex> device_;
 };
 
 }  // namespace unimem

@@ -15,6 +15,16 @@ namespace unimem {
 using DeviceStats = c10::CachingDeviceAllocator::DeviceStats;
 using StatArray = c10::CachingAllocator::StatArray;
 
+// Adds to a statistic's total, and to its pool of small or of large blocks.
+inline void add_to_stat(StatArray& stat, bool small, int64_t change) {
+  using c10::CachingAllocator::StatType;
+  for (const auto type :
+       {StatType::AGGREGATE, small ? StatType::SMALL_POOL : StatType::LARGE_POOL}) {
+    auto& entry = stat[static_cast<size_t>(type)];
+    change >= 0 ? entry.increase(change) : entry.decrease(-change);
+  }
+}
+
 // What the arenas of one device keep together.
 struct Ledger {
   c10::DeviceIndex device = -1;
@@ -53,8 +63,7 @@ class Arena {
   Segment* segment_at(const void* address) const;
   const Segments& segments() const { return segments_; }
 
-  // Adds to the total and to this arena's pool of a statistic.
-  void count(StatArray& stat, int64_t change) const;
+  void count(StatArray& stat, int64_t change) const { add_to_stat(stat, small, change); }
 
   const PageKind kind;
   const bool small;
@@ -80,15 +89,5 @@ class Arena {
   WarmPlaces warm_;
   Segments segments_;
 };
-
-inline void Arena::count(StatArray& stat, int64_t change) const {
-  using c10::CachingAllocator::StatType;
-  const auto add_to = [&](StatType type) {
-    auto& entry = stat[static_cast<size_t>(type)];
-    change >= 0 ? entry.increase(change) : entry.decrease(-change);
-  };
-  add_to(StatType::AGGREGATE);
-  add_to(small ? StatType::SMALL_POOL : StatType::LARGE_POOL);
-}
 
 }  // namespace unimem

@@ -22,13 +22,6 @@ size_t roomy_segment_size(const Arena& arena, size_t size) {
                   granule_of(arena.kind));
 }
 
-void count_block(DeviceStats& stats, const Block& block, int64_t sign) {
-  const Arena& arena = block.segment->arena;
-  arena.count(stats.allocation, sign);
-  arena.count(stats.allocated_bytes, sign * static_cast<int64_t>(block.size));
-  arena.count(stats.requested_bytes, sign * static_cast<int64_t>(block.requested));
-}
-
 }  // namespace
 
 // Note [The cache's bounds]
@@ -50,14 +43,20 @@ Block* Heap::allocate(size_t nbytes, PagePolicy policy, IsAvailable is_available
   }
   block->requested = nbytes;
   unpoison(block->data, nbytes);
-  count_block(stats(), *block, 1);
+  count(*block, true);
+  in_use_ += size;
   high_water_ = std::max(high_water_, in_use());
   trim_to(high_water_ + high_water_ * 2 / 5 + 96 * kMiB);
   return block;
 }
 
 void Heap::free(Block* block) {
-  count_block(stats(), *block, -1);
+  if (block->counted) {
+    count(*block, false);
+  } else {
+    count_for_host(*block, -1);
+  }
+  in_use_ -= block->size;
   block->requested = 0;
   poison(block->data, block->size);
   Arena& arena = block->segment->arena;
@@ -67,6 +66,38 @@ void Heap::free(Block* block) {
   }
   arena.give_back(block);
   trim_to(in_use() + physical_memory() / 4);
+}
+
+void Heap::set_on_device(Block& block, bool on_device) {
+  if (block.counted == on_device) return;
+  count(block, on_device);
+  count_for_host(block, on_device ? -1 : 1);
+}
+
+void Heap::count_moved(size_t before, size_t after) {
+  for (const auto& [nbytes, sign] : {std::pair(before, -1), {after, 1}}) {
+    if (nbytes == 0) continue;
+    const bool small = nbytes <= kLargestSmallBlock;
+    add_to_stat(stats().allocation, small, sign);
+    for (StatArray* bytes :
+         {&stats().allocated_bytes, &stats().requested_bytes, &stats().reserved_bytes}) {
+      add_to_stat(*bytes, small, sign * static_cast<int64_t>(nbytes));
+    }
+  }
+}
+
+void Heap::count(Block& block, bool counted) {
+  const Arena& arena = block.segment->arena;
+  const int64_t sign = counted ? 1 : -1;
+  block.counted = counted;
+  arena.count(stats().allocation, sign);
+  arena.count(stats().allocated_bytes, sign * static_cast<int64_t>(block.size));
+  arena.count(stats().requested_bytes, sign * static_cast<int64_t>(block.requested));
+}
+
+void Heap::count_for_host(const Block& block, int64_t sign) {
+  on_host_ += sign * block.size;
+  block.segment->arena.count(stats().reserved_bytes, -sign * static_cast<int64_t>(block.size));
 }
 
 bool Heap::reserve(size_t nbytes, bool small, PagePolicy policy, IsAvailable is_available) {
@@ -123,7 +154,7 @@ Arena& Heap::arena_for(bool small, PagePolicy policy) {
   // Address space, and hugetlb pages, may suffice for the block but not for a roomy segment.
   const size_t roomy = roomy_segment_size(arena, size);
   Block* whole = nullptr;
-  if (!is_hugetlb(arena.kind) || committed() + roomy <= limit) whole = grow(arena, roomy);
+  if (!is_hugetlb(arena.kind) || fits_limit(roomy)) whole = grow(arena, roomy);
   if (!whole) whole = grow(arena, tight);
   return whole ? arena.take({whole, whole->data, size}) : nullptr;
 }
@@ -134,7 +165,7 @@ Block* Heap::grow(Arena& arena, size_t size) {
 }
 
 bool Heap::admits(const Arena& arena, size_t added, IsAvailable is_available) {
-  refusal_ = committed() + added > limit ? Refusal::Fraction : Refusal::Available;
+  refusal_ = fits_limit(added) ? Refusal::Available : Refusal::Fraction;
   return refusal_ != Refusal::Fraction && (is_hugetlb(arena.kind) || is_available(added));
 }
 

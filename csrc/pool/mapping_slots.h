@@ -1,6 +1,6 @@
 // Note [Mappings die before their bytes]
 // A GPU mapping that outlived its bytes would show the old pages once the address is reused. So
-// whoever owns bytes, a pool segment or a SharedBytes, also owns what engines have attached to
+// whoever owns bytes, a pool segment or a Buffer, also owns what engines have attached to
 // them, and drops that first. Both go through pending::keep(), so no lock may be held.
 #pragma once
 

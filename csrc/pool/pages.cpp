@@ -4,6 +4,8 @@
 #include <unistd.h>
 #ifdef __linux__
 #include <sys/syscall.h>
+#else
+#include <mach/mach.h>
 #endif
 
 #include <algorithm>
@@ -95,28 +97,16 @@ char* map_pages(size_t size, PageKind kind, [[maybe_unused]] int node) {
 #endif
 }
 
-void move_pages_to([[maybe_unused]] char* base, [[maybe_unused]] size_t size,
-                   [[maybe_unused]] char* target) {
-#ifdef __linux__  // Only hugetlb pages call for it.
-  mremap(base, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, target);
-#endif
-}
-
-void forget_file_pages([[maybe_unused]] const void* data, [[maybe_unused]] size_t size) {
+bool move_pages_to(char* base, size_t size, char* target) {
 #ifdef __linux__
-  const size_t page = base_page_size(), address = reinterpret_cast<uintptr_t>(data);
-  const size_t first = round_up(address, page) / page, end = (address + size) / page;
-  if (first >= end) return;
-  std::vector<uint64_t> entries(end - first);
-  std::ifstream pagemap;
-  pagemap.rdbuf()->pubsetbuf(nullptr, 0);  // The kernel serves only whole entries.
-  pagemap.open("/proc/self/pagemap", std::ios::binary);
-  pagemap.seekg(first * sizeof(uint64_t));
-  pagemap.read(reinterpret_cast<char*>(entries.data()), entries.size() * sizeof(uint64_t));
-  const auto is_the_files = [](uint64_t entry) { return entry >> 61 & 1; };
-  if (pagemap && std::all_of(entries.begin(), entries.end(), is_the_files)) {
-    discard_pages(reinterpret_cast<char*>(first * page), entries.size() * page);
-  }
+  return mremap(base, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, target) != MAP_FAILED;
+#else
+  auto address = reinterpret_cast<vm_address_t>(target);
+  vm_prot_t now = 0, most = 0;
+  return vm_remap(mach_task_self(), &address, size, 0, VM_FLAGS_FIXED | VM_FLAGS_OVERWRITE,
+                  mach_task_self(), reinterpret_cast<vm_address_t>(base), /*copy=*/false, &now,
+                  &most, VM_INHERIT_COPY) == KERN_SUCCESS &&
+         munmap(base, size) == 0;
 #endif
 }
 

@@ -41,12 +41,8 @@ void unmap_pages(char* base, size_t size);
 // Gives the physical pages back and keeps the addresses. The contents are lost.
 void discard_pages(char* base, size_t size);
 
-// Takes a mapped file's pages out of this process's resident set, and leaves them in the system's
-// cache. It does nothing if any was written, since that would be lost.
-void forget_file_pages(const void* data, size_t size);
-
-// Gives mapped pages another address.
-void move_pages_to(char* base, size_t size, char* target);
+// Gives mapped pages another address, in one step and in place of what was there.
+bool move_pages_to(char* base, size_t size, char* target);
 
 // How many of these mapped bytes are in physical memory.
 size_t resident_bytes(char* base, size_t size);

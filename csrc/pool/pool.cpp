@@ -51,7 +51,7 @@ std::string limit_and_remedy(size_t nbytes, PagePolicy policy, const Heap& heap,
                                                      PagePolicy policy, const Heap& heap,
                                                      size_t cached, size_t available) {
   return c10::str("unimem is out of memory: tried to allocate ", format_size(nbytes), " on ",
-                  device, ", with ", format_size(heap.in_use()),
+                  device, ", with ", format_size(heap.allocated()),
                   " in use, after dropping a cache of ", format_size(cached), ". ",
                   limit_and_remedy(nbytes, policy, heap, available));
 }
@@ -102,7 +102,7 @@ void or_out_of_memory(c10::DeviceIndex index, size_t nbytes, const Attempt& atte
     ++heap.stats().num_ooms;
     available = pool->available(index).bytes();
     message = describe_out_of_memory(device_of(index), nbytes, policy, heap, cached, available);
-    in_use = heap.in_use();
+    in_use = heap.allocated();
     reserved = heap.reserved();
   }
   if (history::is_recording) {
@@ -116,7 +116,7 @@ void or_out_of_memory(c10::DeviceIndex index, size_t nbytes, const Attempt& atte
 
 }  // namespace
 
-[[gnu::flatten, gnu::hot, gnu::noinline]] void* allocate(c10::DeviceIndex index, size_t nbytes) {
+[[gnu::flatten]] void* allocate(c10::DeviceIndex index, size_t nbytes) {
   if (nbytes == 0) return nullptr;
   Recorded recorded(history::Action::Alloc);
   Block* block = nullptr;
@@ -127,7 +127,7 @@ void or_out_of_memory(c10::DeviceIndex index, size_t nbytes, const Attempt& atte
                      if (!block) return false;
                      state_unsafe().live.emplace(block->data, Allocation{block, index});
                      recorded.note(index, *block);
-                     in_use = heap.in_use();
+                     in_use = heap.allocated();
                      reserved = heap.reserved();
                      return true;
                    });
@@ -136,7 +136,7 @@ void or_out_of_memory(c10::DeviceIndex index, size_t nbytes, const Attempt& atte
   return block->data;
 }
 
-[[gnu::flatten, gnu::hot, gnu::noinline]] bool try_free(void* data) {
+[[gnu::flatten]] bool try_free(void* data) {
   Recorded recorded(history::Action::Free);
   c10::DeviceIndex index = 0;
   size_t size = 0, in_use = 0, reserved = 0;
@@ -151,7 +151,7 @@ void or_out_of_memory(c10::DeviceIndex index, size_t nbytes, const Attempt& atte
     Heap& heap = pool->heap(index);
     recorded.note(index, *block);
     heap.free(block);
-    in_use = heap.in_use();
+    in_use = heap.allocated();
     reserved = heap.reserved();
   }
   c10::reportMemoryUsageToProfiler(data, -static_cast<int64_t>(size), in_use, reserved,
@@ -163,11 +163,31 @@ void free(void* data) {
   TORCH_INTERNAL_ASSERT(!data || try_free(data), "freed a block that the pool does not hold");
 }
 
-[[gnu::noinline]] void empty_cache() {
+void empty_cache() {
   pending::wait();
   const Locked pool;
   for (Heap& heap : pool->heaps) heap.empty_cache();
   for (AvailableMemory& available : pool->available_by_heap) available.look_again();
+}
+
+void make_room_for_host(size_t nbytes) {
+  {
+    const Locked pool;
+    const auto has_cache = [](const Heap& heap) { return heap.committed() > heap.in_use() + kMiB; };
+    if (std::ranges::none_of(pool->heaps, has_cache) || pool->is_available(kPinned, nbytes)) return;
+  }
+  empty_cache();
+}
+
+c10::DeviceIndex set_on_device(void* block, bool on_device) {
+  const Locked pool;
+  const Allocation& found = pool->live.at(block);
+  if (found.heap != kPinned) pool->heap(found.heap).set_on_device(*found.block, on_device);
+  return found.heap;
+}
+
+void count_moved(c10::DeviceIndex device, size_t before, size_t after) {
+  Locked()->heap(device).count_moved(before, after);
 }
 
 void reserve(c10::DeviceIndex device, size_t large_bytes, size_t small_bytes) {

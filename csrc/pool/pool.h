@@ -25,6 +25,8 @@ void free(void* data);
 
 // Waits for a GPU engine first.
 void empty_cache();
+// Empties the cache if the system could not otherwise give the CPU's allocator so much.
+void make_room_for_host(size_t nbytes);
 
 // Maps resident segments for large and for small blocks, which stay until empty_cache().
 void reserve(c10::DeviceIndex device, size_t large_bytes, size_t small_bytes);
@@ -42,6 +44,11 @@ bool with_segment(const void* address, c10::function_ref<void(ByteRange, Mapping
 inline std::atomic<uint64_t> mapped_segments_released{0};
 
 // What the pool holds, as totals and block by block.
+
+// Says whether a tensor on the block's own device holds it, and returns its heap.
+c10::DeviceIndex set_on_device(void* block, bool on_device);
+// For other bytes, of which the device's tensors held `before` and now hold `after`.
+void count_moved(c10::DeviceIndex device, size_t before, size_t after);
 
 c10::CachingDeviceAllocator::DeviceStats stats(c10::DeviceIndex device);
 void reset_peak_stats(c10::DeviceIndex device);

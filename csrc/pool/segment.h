@@ -60,6 +60,7 @@ struct Block {
   char* data;
   size_t size;
   size_t requested = 0;  // Zero unless a caller holds the block.
+  bool counted = false;  // In its device's statistics: a unimem tensor holds it.
   bool free = false;     // In its arena's free set, where neighbours merge.
   Block* previous = nullptr;
   Block* next = nullptr;

@@ -25,7 +25,7 @@ void after_fork(bool in_child) {
     fresh->heap(i).set_device(i);
     fresh->heap(i).node = preferred_node(i);
   }
-  while_forking(before_fork, after_fork);
+  while_forking(Lock::Pool, before_fork, after_fork);
   return fresh;
 }
 

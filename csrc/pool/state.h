@@ -34,7 +34,7 @@ class HugetlbFork {
 
   void after(bool in_child) {
     for (const auto& [copy, base, size] : copies_) {
-      in_child ? move_pages_to(copy, size, base) : unmap_pages(copy, size);
+      if (!in_child || !move_pages_to(copy, size, base)) unmap_pages(copy, size);
     }
     copies_.clear();
   }
@@ -55,8 +55,8 @@ struct Allocation {
 
 struct State {
   std::vector<Heap> heaps = std::vector<Heap>(device_count() + 1);
-  // A DataPtr's context has to be the data pointer itself, for oneDNN and for copy-on-write,
-  // so a block is found again by its address.
+  // A DataPtr's context has to be the data pointer itself, for oneDNN, so a block is found again by
+  // its address.
   ska::flat_hash_map<void*, Allocation> live;
 
   std::vector<AvailableMemory> available_by_heap = std::vector<AvailableMemory>(heaps.size());

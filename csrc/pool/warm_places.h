@@ -12,6 +12,7 @@
 
 #include <algorithm>
 
+#include "base/byte_range.h"
 #include "pool/segment.h"
 
 namespace unimem {
@@ -53,7 +54,7 @@ class WarmPlaces {
   // Drops the places that a block overlaps.
   void forget(const Block& block) {
     const auto overlaps = [&](const Place& place) {
-      return place.data < block.data + block.size && block.data < place.data + place.size;
+      return ByteRange::at(place.data, place.size).overlaps(ByteRange::at(block.data, block.size));
     };
     places_.erase(std::remove_if(places_.begin(), places_.end(), overlaps), places_.end());
   }

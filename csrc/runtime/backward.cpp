@@ -7,6 +7,7 @@
 
 #include <memory>
 
+#include "base/flags.h"
 #include "engines/registry.h"
 #include "pool/devices.h"
 #include "runtime/runtime.h"
@@ -104,7 +105,7 @@ BackwardPass::BackwardPass(const edge_list& roots, const std::vector<at::Tensor>
     view_.emplace(ours || (!native && slot::is_ours()));
     if (native && slot::is_ours()) relabel(inputs, *native_gpu);
   }
-  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
+  if (flags::in_use) c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
 }
 
 void BackwardPass::relabel(const edge_list& inputs, c10::DeviceType gpu) {

@@ -4,7 +4,8 @@
 // torch's autograd engine starts a thread for each accelerator the first time that it runs. For
 // host memory that thread only does harm: it adds a hand-over to every pass and a second OpenMP
 // pool, and once it exists no forked child can run backward, not even on the CPU. So the engine is
-// started while the guard reports no devices, and every pass runs with multithreading off.
+// started while the guard reports no devices, and once unimem is in use every pass runs with
+// multithreading off.
 //
 // Note [A node needs the accelerator's stream]
 // Autograd asserts that a node whose gradient is on any accelerator has a stream of the one in the

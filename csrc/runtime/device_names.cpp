@@ -1,5 +1,5 @@
 // For redirect(): has torch parse "cuda", "mps" and "xpu" as unimem. Devices that are made from a
-// type, as the engines' are, stay what they are. See Note [Two calls are rebound].
+// type, as the engines' are, stay what they are. See Note [Some calls are rebound].
 #include <c10/core/Device.h>
 
 #include "base/torch_internals.h"

@@ -3,12 +3,11 @@
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 
 #include "engines/generator.h"
-#include "engines/queue.h"
 #include "pool/allocators.h"
 #include "pool/devices.h"
 #include "pool/pool.h"
 #include "runtime/runtime.h"
-#include "storage/shared_bytes.h"
+#include "storage/access.h"
 
 namespace unimem {
 namespace {
@@ -59,7 +58,6 @@ class Hooks final : public at::PrivateUse1HooksInterface {
   }
 
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t nbytes) const override {
-    queue::fence();
     resize_storage(storage, nbytes);
   }
 };

@@ -2,8 +2,6 @@
 
 #include <c10/core/DeviceType.h>
 
-#include <utility>
-
 #include "base/flags.h"
 #include "base/torch_internals.h"
 
@@ -25,14 +23,10 @@ bool is_ours() {
   return !rebound || view.value_or(flags::in_use || !has_rival);
 }
 
-bool can_be_yielded() {
+bool is_rebound() {
   return rebound;
 }
 
-View::View(bool ours) : outer_(std::exchange(view, ours)) {}
-
-View::~View() {
-  view = outer_;
-}
+View::View(bool ours) : view_(view, ours) {}
 
 }  // namespace unimem::slot

@@ -1,10 +1,12 @@
 // Note [The slot is taken at first use]
 // torch has one accelerator, and a named out-of-tree device is it. A bare device index, a stream
 // with no device and autograd's streams would then never mean the machine's own GPU. So where
-// there is one, it keeps the slot until the program uses unimem. See Note [Two calls are rebound].
+// there is one, it keeps the slot until the program uses unimem. See Note [Some calls are rebound].
 #pragma once
 
 #include <optional>
+
+#include "base/scoped.h"
 
 namespace unimem::slot {
 
@@ -15,18 +17,15 @@ void take(bool beside_a_gpu);
 bool is_ours();
 
 // False where take() could not reach torch's question, so that the slot is always ours.
-bool can_be_yielded();
+bool is_rebound();
 
 // While one lives, this thread sees unimem in the slot, or what it would see without the import.
 class View {
  public:
   explicit View(bool ours);
-  View(const View&) = delete;
-  View& operator=(const View&) = delete;
-  ~View();
 
  private:
-  const std::optional<bool> outer_;
+  const Scoped<std::optional<bool>> view_;
 };
 
 }  // namespace unimem::slot

@@ -2,12 +2,14 @@
 
 #include <ATen/MapAllocator.h>
 #include <libshm.h>
+#include <sys/stat.h>
 
 #include <cstring>
 
 #include "base/audit.h"
 #include "pool/allocators.h"
-#include "storage/shared_bytes.h"
+#include "storage/access.h"
+#include "storage/holders.h"
 
 namespace unimem {
 namespace {
@@ -41,8 +43,8 @@ class ManagedFileProxy final : public FileProxy, public THManagedMapAllocator {
 
 }  // namespace
 
-FileProxy::~FileProxy() {
-  drop_share(std::move(bytes));
+bool is_mapped_memory(const c10::DataPtr& data_ptr) {
+  return at::MapAllocator::fromDataPtr(data_ptr) || THManagedMapAllocator::fromDataPtr(data_ptr);
 }
 
 bool is_shared_memory(const c10::DataPtr& data_ptr) {
@@ -73,50 +75,66 @@ const c10::DataPtr* behind_file_proxy(const c10::DataPtr& data_ptr) {
   return proxy ? &proxy->bytes : nullptr;
 }
 
+bool is_last_process_with(const c10::Storage& storage) {
+  const c10::DataPtr& bytes = storage.data_ptr();
+  if (const auto* file = at::MapAllocator::fromDataPtr(bytes)) {
+    struct stat status;
+    return fstat(file->fd(), &status) == 0 && (status.st_mode & S_IXUSR);
+  }
+  // The file starts with the number of processes that have opened it.
+  const auto* managed = THManagedMapAllocator::fromDataPtr(bytes);
+  return managed && *static_cast<std::atomic<int>*>(managed->at::MapAllocator::data()) == 1;
+}
+
 namespace {
 
-// The pointer that a storage's shared bytes first came with, without its ownership.
-struct Original {
-  explicit Original(const c10::Storage& storage) {
-    if (!is_shared(storage)) return;
-    with_shared_bytes(storage, [&](SharedBytes& bytes) {
-      pointer = {const_cast<void*>(storage.data()), bytes.original.get(),
-                 bytes.original.get_deleter(), c10::kCPU};
-    });
-  }
-  ~Original() { pointer.release_context(); }
-
-  c10::DataPtr pointer;
-};
+// Calls `ask` with the pointer that the storage's bytes first came with, if they may be shared.
+template <typename Ask>
+auto of_original(const c10::Storage& storage, const Ask& ask) {
+  Ownership lock;
+  const Holder* holder = holder_of(lock, *storage.unsafeGetStorageImpl());
+  if (!holder || holder->is_copy) return decltype(ask(storage.data_ptr()))();
+  const Original original(*holder->buffer);
+  lock.unlock();
+  return ask(original.pointer);
+}
 
 }  // namespace
 
 bool in_shared_memory(const c10::Storage& storage) {
-  return is_shared_memory(Original(storage).pointer);
+  return !is_mapped_memory(storage.data_ptr()) && of_original(storage, is_shared_memory);
 }
 
 bool can_be_sent(const c10::Storage& storage, bool by_name) {
-  const Original original(storage);
-  if (const auto* file = at::MapAllocator::fromDataPtr(original.pointer)) {
-    return !by_name && file->fd() >= 0;
-  }
-  return by_name && make_file_proxy(original.pointer);
+  return of_original(storage, [&](const c10::DataPtr& original) {
+    const auto* file = at::MapAllocator::fromDataPtr(original);
+    return file ? !by_name && file->fd() >= 0 : by_name && make_file_proxy(original);
+  });
 }
 
 c10::Storage share_with_host(const c10::Storage& source) {
-  const Original original(source);
-  auto proxy = is_shared_memory(original.pointer) ? make_file_proxy(original.pointer) : nullptr;
-  if (!proxy) return share_storage(source, c10::kCPU);
-  proxy->bytes = share_bytes(source, c10::kCPU);
-  c10::DataPtr mapped(original.pointer.get(), proxy.release()->as_context(),
-                      original.pointer.get_deleter(), c10::kCPU);
-  return {c10::Storage::use_byte_size_t(), source.nbytes(), std::move(mapped), host_allocator()};
+  c10::Storage alias = alias_storage(source, c10::kCPU);
+  of_original(source, [&](const c10::DataPtr& original) {
+    auto proxy = is_shared_memory(original) ? make_file_proxy(original) : nullptr;
+    if (!proxy) return false;
+    c10::StorageImpl& impl = *alias.unsafeGetStorageImpl();
+    const Ownership lock;
+    proxy->bytes = pointer_to(*holder_of(lock, impl));
+    impl.set_resizable(false);
+    internals::replace_context(impl, proxy.release()->as_context(), original.get_deleter());
+    return true;
+  });
+  return alias;
 }
 
 void move_to_shared_memory(const c10::Storage& storage, const c10::Storage& host) {
   audit::note_copy("move to shared memory", storage.nbytes());
+  const c10::Storage twin = alias_storage(host, storage.device());
+  Access reading(storage, Intent::Read);
+  for_host(reading);
   std::memcpy(host.mutable_data(), storage.data(), storage.nbytes());
-  replace_bytes(storage, share_bytes(host, storage.device()), storage.nbytes(), storage.data());
+  c10::DataPtr bytes = twin.set_data_ptr({nullptr, storage.device()});
+  replace_bytes(storage, std::move(bytes), storage.nbytes(), storage.data());
   storage.unsafeGetStorageImpl()->set_resizable(false);
 }
 

@@ -50,8 +50,8 @@ Impl nested_alias(const at::Tensor& source, DispatchKeySet keys, StorageMap stor
 // These constructors call ops, which are no business of autograd or of a dispatch mode.
 constexpr DispatchKeySet kNotForConstructors = c10::autograd_dispatch_keyset | c10::python_ks;
 
-[[gnu::noinline]] Impl structured_alias(const at::Tensor& source, c10::Device device,
-                                        DispatchKeySet keys, StorageMap storage_for) {
+Impl structured_alias(const at::Tensor& source, c10::Device device, DispatchKeySet keys,
+                      StorageMap storage_for) {
   const c10::impl::ExcludeDispatchKeyGuard quiet(kNotForConstructors);
   if (source.is_quantized()) return quantized_alias(source, keys, storage_for);
   if (source.is_nested()) return nested_alias(source, keys, storage_for);
@@ -91,8 +91,8 @@ at::Tensor alias_on(const at::Tensor& source, c10::Device device, StorageMap sto
   return at::Tensor(std::move(impl));
 }
 
-[[gnu::noinline]] at::Tensor sparse_alias_on(const at::Tensor& source, c10::Device device,
-                                             PartMap alias_of, at::Tensor shell) {
+at::Tensor sparse_alias_on(const at::Tensor& source, c10::Device device, PartMap alias_of,
+                           at::Tensor shell) {
   const DispatchKeySet keys = keys_on(source.key_set() - c10::python_ks, device.type());
   if (!shell.defined()) shell = new_shell(source, device, keys);
   c10::TensorImpl& impl = *shell.unsafeGetTensorImpl();
@@ -117,8 +117,8 @@ at::Tensor alias_on(const at::Tensor& source, c10::Device device, StorageMap sto
   return shell;
 }
 
-[[gnu::flatten]] at::Tensor shared_alias(const at::Tensor& source, c10::Device device) {
-  return alias_on(source, device, [&](const auto& bytes) { return share_storage(bytes, device); });
+at::Tensor shared_alias(const at::Tensor& source, c10::Device device, Tie tie) {
+  return alias_on(source, device, [&](auto& bytes) { return alias_storage(bytes, device, tie); });
 }
 
 void shift_offset(const at::Tensor& tensor, int64_t nbytes) {
@@ -146,24 +146,12 @@ void become(const at::Tensor& tensor, const at::Tensor& model) {
 }
 
 void reshape_as_alias_of(c10::TensorImpl& alias, const c10::TensorImpl& model, c10::Device device) {
-  reshape_as_bare_alias_of(alias, model, device,
-                           keys_on(model.key_set() - c10::python_ks, device.type()));
+  TensorFields::copy_generic_tensor_metadata(&model, &alias);
+  TensorFields::set_tag(alias, device, keys_on(model.key_set() - c10::python_ks, device.type()));
   if (!alias.is_inference()) alias.set_version_counter(model.version_counter());
 }
 
-void reshape_as_bare_alias_of(c10::TensorImpl& alias, const c10::TensorImpl& model,
-                              c10::Device device, DispatchKeySet key) {
-  TensorFields::copy_shape(model, alias);
-  TensorFields::set_tag(alias, device, key);
-}
-
-void restore_keys(const at::Tensor& tensor, const at::Tensor& model) {
-  constexpr DispatchKeySet lazy({DispatchKey::Conjugate, DispatchKey::Negative});
-  TensorFields::set_tag(*tensor.unsafeGetTensorImpl(), tensor.device(),
-                        (model.key_set() - lazy - c10::python_ks) | (tensor.key_set() & lazy));
-}
-
-[[gnu::noinline]] bool is_sole_holder_of_parts(const at::Tensor& result) {
+bool is_sole_holder_of_parts(const at::Tensor& result) {
   if (!is_coo_or_compressed(result) || !has_plain_bytes(result) || result.use_count() > 1 ||
       result.unsafeGetTensorImpl()->autograd_meta()) {
     return false;

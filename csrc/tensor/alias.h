@@ -5,7 +5,7 @@
 #include <c10/util/FunctionRef.h>
 
 #include "pool/devices.h"
-#include "storage/shared_bytes.h"
+#include "storage/holders.h"
 #include "tensor/parts.h"
 
 namespace unimem {
@@ -23,7 +23,7 @@ at::Tensor sparse_alias_on(const at::Tensor& source, c10::Device device, PartMap
                            at::Tensor shell);
 
 // As alias_on(), and a joint owner of the source's bytes.
-at::Tensor shared_alias(const at::Tensor& source, c10::Device device);
+at::Tensor shared_alias(const at::Tensor& source, c10::Device device, Tie tie = Tie::Shares);
 
 // Some kernels compute what their backward needs only if an operand requires a gradient.
 inline void mirror_requires_grad(const at::Tensor& owner, const at::Tensor& alias) {
@@ -56,16 +56,14 @@ void become(const at::Tensor& tensor, const at::Tensor& model);
 // storage.
 void reshape_as_alias_of(c10::TensorImpl& alias, const c10::TensorImpl& model, c10::Device device);
 
-// Gives `alias` the shape and dtype of `model`, and only the dense `key` of `device`.
-void reshape_as_bare_alias_of(c10::TensorImpl& alias, const c10::TensorImpl& model,
-                              c10::Device device, c10::DispatchKeySet key);
-
-// Gives what was made of a bare alias the keys of its `model` again, but for those that say whether
-// it is conjugated or negated.
-void restore_keys(const at::Tensor& tensor, const at::Tensor& model);
-
+// Whether nothing else reaches a dense tensor or its bytes.
 inline bool is_sole_holder(const at::Tensor& result) {
-  return is_dense(result) && result.use_count() == 1 && storage_of(result).use_count() == 1 &&
+  if (!is_dense(result) || result.use_count() > 1 || storage_of(result).use_count() > 1)
+    return false;
+  c10::StorageImpl& storage = *storage_of(result).unsafeGetStorageImpl();
+  const c10::DeleterFnPtr deleter = internals::deleter_of(storage);
+  return deleter != &release_holder && deleter != &internals::cow_deleter &&
+         (storage.resizable() || !storage.device().is_cpu()) &&
          !result.unsafeGetTensorImpl()->autograd_meta();
 }
 

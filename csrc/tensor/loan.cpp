@@ -1,252 +1,254 @@
 #include "tensor/loan.h"
 
 #include "engines/engine.h"
-#include "engines/native_results.h"
 #include "engines/queue.h"
 #include "pool/allocators.h"
-#include "storage/copy_on_write.h"
-#include "storage/shared_bytes.h"
+#include "storage/write_hook.h"
 #include "tensor/parts.h"
 
 namespace unimem {
-namespace {
-
-c10::Storage another_reference(c10::StorageImpl* storage) {
-  return c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage);
-}
-
-// A pointer for `alias` that owns the bytes behind it.
-c10::DataPtr owning(const c10::Storage& owner, const void* alias, c10::Device device) {
-  c10::DataPtr share = share_bytes(owner, device);
-  return {const_cast<void*>(alias), share.release_context(), share.get_deleter(), device};
-}
-
-[[gnu::noinline]] void own_if_kept(c10::StorageImpl* owner, const c10::Storage& alias,
-                                   c10::Device device) {
-  if (alias.use_count() == 1 || alias.data_ptr().get_context()) return;
-  alias.set_data_ptr_noswap(owning(another_reference(owner), alias.data(), device));
-}
-
-[[gnu::noinline]] at::Tensor new_alias(const at::Tensor& owner, c10::Device device,
-                                       const c10::Storage& bytes) {
-  return alias_on(owner, device, [&](const c10::Storage&) { return bytes; });
-}
-
-}  // namespace
 
 Loan::Loan(Engine* engine, Term term)
     : engine_(engine),
-      device_(C10_UNLIKELY(engine) ? engine->device() : c10::kCPU),
+      device_(engine ? engine->device() : c10::kCPU),
       term_(term),
       spares_(term == Term::Open ? nullptr : &SpareAliases::of_this_thread()),
       first_spare_(spares_ ? spares_->taken() : 0) {
   if (term == Term::Open) queue::fence();
 }
 
-[[gnu::flatten]] Loan::~Loan() {
-  if (tables_) [[unlikely]]
-    drop_aliases();
-  if (!joined_.empty()) [[unlikely]]
-    part_storages();
+Loan::~Loan() {
+  if (!is_finished_) restore_unwritten(Outcome::Threw);
   if (!spares_) return;
-  spares_->give_back(first_spare_, [this](c10::StorageImpl* owner, const c10::Storage& alias) {
-    own_if_kept(owner, alias, device_);
-  });
+  for (LentTensor& lent : tensors_) {
+    if (!lent.made.defined()) continue;
+    if (is_coo_or_compressed(lent.made)) spares_->give_back_shell(std::move(lent.made));
+    lent.made.reset();
+  }
+  for (LentStorage& lent : std::span(storages_.begin(), access_.uses.size())) {
+    if (lent.made) own_if_kept(lent, lent.made);
+    if (!lent.spare) continue;
+    if (term_ == Term::OtherKernel) {
+      internals::set_materializer(*lent.spare->storage.unsafeGetStorageImpl(), nullptr);
+    }
+    if (SpareAliases::recycle(*lent.spare)) continue;
+    lent.spare->tensor.reset();
+    own_if_kept(lent, std::exchange(lent.spare->storage, {}));
+  }
+  spares_->give_back_all_but(first_spare_);
 }
 
-[[gnu::flatten, gnu::noinline]] void Loan::drop_aliases() {
-  for (LentTensor& lent : tables().tensors) {
-    if (spares_ && is_coo_or_compressed(lent.alias))
-      spares_->give_back_shell(std::move(lent.alias));
-    lent.alias.reset();
+void Loan::own_if_kept(const LentStorage& lent, const c10::Storage& alias) {
+  c10::StorageImpl& impl = *alias.unsafeGetStorageImpl();
+  if (!impl.data_ptr().get_context()) {
+    if (alias.use_count() == 1 && alias.getWeakStorageImpl().weak_use_count() <= 2) return;
+    internals::set_materializer(impl, nullptr);
+    return make_holder(alias, lent.owning(), Tie::AsItIs);
   }
-  for (LentStorage& lent : tables().storages) {
-    if (!lent.spare) own_if_kept(lent.owner.unsafeGetStorageImpl(), lent.alias, device_);
-    lent.alias = {};
+  // The kernel may have shared the borrowed bytes, which gave them a Buffer that owns nothing.
+  if (engine_ || !may_have_holder(impl) || impl.data() != lent.owner->data()) return;
+  auto bytes = std::make_unique<c10::Storage>(alias_storage(lent.owning(), c10::kCPU, Tie::AsItIs));
+  const Ownership lock;
+  if (Holder* holder = holder_of(lock, impl); holder && !holder->buffer->original) {
+    holder->buffer->origin = Origin::Foreign;
+    holder->buffer->original = {bytes.release(),
+                                [](void* kept) { delete static_cast<c10::Storage*>(kept); }};
   }
 }
 
-[[gnu::flatten, gnu::noinline]] at::Tensor Loan::dense_alias(const at::Tensor& owner,
-                                                             const LentStorage& storage) {
-  at::Tensor alias;
-  if (storage.spare && storage.spare->use_count() == 1) {
-    alias = *storage.spare;
-    reshape_as_alias_of(*alias.unsafeGetTensorImpl(), *owner.unsafeGetTensorImpl(), device_);
+void Loan::declare(const at::Tensor& owner, Role role) {
+  Intent intent = role == Role::Reads || role == Role::Reshapes ? Intent::Read : Intent::Write;
+  size_t storage = 0;
+  if (is_dense(owner)) [[likely]] {
+    if (role == Role::Fills && covers_storage(owner)) intent = Intent::Overwrite;
+    storage = declare_storage(storage_of(owner), intent, owner.itemsize());
   } else {
-    alias = new_alias(owner, device_, storage.alias);
+    if (role == Role::Reshapes)
+      intent = Intent::Write;  // A sparse tensor's shape is in its indices.
+    for_each_part(owner, [&](const at::Tensor& part) {
+      declare_storage(part.storage(), intent, part.itemsize());
+    });
   }
+  if (LentTensor* lent = tensors_.of_owner(owner.unsafeGetTensorImpl())) {
+    lent->role = std::max(lent->role, role);
+    return;
+  }
+  tensors_.add({owner.unsafeGetTensorImpl(), role, storage});
+  if (term_ == Term::Open) extras().tensors.push_back(owner);
+}
+
+size_t Loan::declare_storage(const c10::Storage& owner, Intent intent, size_t itemsize) {
+  c10::StorageImpl* impl = owner.unsafeGetStorageImpl();
+  if (const LentStorage* lent = storages_.of_owner(impl)) {
+    const size_t position = lent - storages_.begin();
+    Intent& known = access_.uses[position].intent;
+    if (known != Intent::Read || intent != Intent::Read) known = Intent::Write;
+    if (engine_) locations_[position].itemsize = std::max(locations_[position].itemsize, itemsize);
+    return position;
+  }
+  LentStorage& lent = storages_.add({impl});
+  if (spares_ && spares_->has_more()) [[likely]] {
+    lent.spare = &spares_->take();
+  } else {
+    lent.made = SpareAliases::borrowed_storage();
+  }
+  Access::Use& use = access_.uses.emplace_back(Access::Use{impl, intent});
+  if (engine_) locations_.push_back({itemsize});
+  if (term_ == Term::Open) extras().storages.push_back(owner);
+  if (term_ == Term::OtherKernel) [[unlikely]] {
+    // Its alias tells of a write that the schema does not, where torch has a hook for that.
+    if (engine_ || !internals::kHasMaterializers) {
+      use.intent = Intent::Write;
+    } else {
+      use.alias = lent.alias().unsafeGetStorageImpl();
+    }
+  }
+  return storages_.size() - 1;
+}
+
+void Loan::open(bool leaves_bytes_alone) {
+  if (engine_) {
+    open_for_engine();
+  } else {
+    leaves_bytes_alone ? access_.begin() : for_host(access_);
+    for (LentStorage& lent : storages_) {
+      point_alias(lent, {const_cast<void*>(lent.owner->data()), 0});
+      if (term_ == Term::OtherKernel && may_have_holder(*lent.owner)) {
+        watch_alias(*lent.alias().unsafeGetStorageImpl());
+      }
+    }
+  }
+  if (term_ == Term::Open) make_aliases_holders();
+}
+
+void Loan::open_for_engine() {
+  for_engine(*engine_, access_, locations_);
+  for (size_t i = 0; i < storages_.size(); ++i) {
+    LentStorage& lent = storages_[i];
+    if (locations_[i].bytes) {
+      point_alias(lent, *locations_[i].bytes);
+      continue;
+    }
+    const bool written = access_.uses[i].intent != Intent::Read;
+    extras().stages.push_back(std::make_unique<Stage>(*engine_, *lent.owner, written));
+    lent.made = extras().stages.back()->alias();
+    lent.data = lent.made.data();
+  }
+}
+
+// The size is tight: MPSGraph limits what lies between a view and the end of its storage.
+void Loan::point_alias(LentStorage& lent, NativeBytes bytes) {
+  c10::StorageImpl& alias = *lent.alias().unsafeGetStorageImpl();
+  const bool resizable = lent.owner->resizable();
+  internals::replace_address(alias, bytes.handle);
+  internals::pointer_of(alias).unsafe_set_device(device_);
+  alias.set_nbytes(bytes.offset + lent.owner->nbytes());
+  // Some kernels grow a storage without asking whether it is resizable.
+  const bool may_grow = term_ != Term::Open && resizable && bytes.offset == 0;
+  alias.set_allocator(!engine_   ? host_allocator()
+                      : may_grow ? engine_->allocator()
+                                 : refusing_allocator());
+  alias.set_resizable(resizable);
+  lent.data = bytes.handle;
+  lent.offset = bytes.offset;
+}
+
+void Loan::make_aliases_holders() {
+  Access& readers = extras().readers;
+  for (size_t i = 0; i < storages_.size(); ++i) {
+    const LentStorage& lent = storages_[i];
+    if (lent.made.data_ptr().get_context()) continue;  // It is staged.
+    const bool reads = access_.uses[i].intent == Intent::Read;
+    make_holder(lent.made, lent.owning(), reads ? Tie::Reads : Tie::Shares);
+    if (reads) readers.uses.push_back({lent.made.unsafeGetStorageImpl(), Intent::Read});
+  }
+  readers.begin();
+}
+
+const at::Tensor& Loan::alias_of(const at::Tensor& owner) {
+  LentTensor& lent = *tensors_.of_owner(owner.unsafeGetTensorImpl());
+  if (lent.alias().defined()) return lent.alias();
+  if (!is_dense(owner)) [[unlikely]] {
+    lent.made = structured_alias(owner);
+  } else if (LentStorage& storage = storages_[lent.storage]; takes_spare(owner, storage)) {
+    lent.spare = &storage.spare->tensor;
+  } else {
+    lent.made = new_alias(owner, storage);
+  }
+  if (term_ != Term::Open) mirror_requires_grad(owner, lent.alias());
+  return lent.alias();
+}
+
+const c10::Storage& Loan::alias_of(const c10::Storage& owner) {
+  return storages_.of_owner(owner.unsafeGetStorageImpl())->alias();
+}
+
+// The first tensor on a storage gets the spare that the alias storage came with.
+bool Loan::takes_spare(const at::Tensor& owner, LentStorage& storage) {
+  if (storage.made || std::exchange(storage.has_lent_spare, true)) return false;
+  const at::Tensor& alias = storage.spare->tensor;
+  reshape_as_alias_of(*alias.unsafeGetTensorImpl(), *owner.unsafeGetTensorImpl(), device_);
+  shift_offset(alias, static_cast<int64_t>(storage.offset));
+  return true;
+}
+
+at::Tensor Loan::new_alias(const at::Tensor& owner, const LentStorage& storage) {
+  at::Tensor alias = alias_on(owner, device_, [&](const c10::Storage&) { return storage.alias(); });
   shift_offset(alias, static_cast<int64_t>(storage.offset));
   return alias;
 }
 
 at::Tensor Loan::structured_alias(const at::Tensor& owner) {
   if (term_ != Term::TorchKernel || engine_ || !is_coo_or_compressed(owner)) {
-    return alias_on(owner, device_, [this](const auto& bytes) { return lend(bytes); });
+    return alias_on(owner, device_, [this](const c10::Storage& bytes) { return alias_of(bytes); });
   }
-  const auto alias_of = [this](const at::Tensor& part) {
-    return dense_alias(part, lend_storage(part.storage(), part.itemsize()));
+  const auto of_part = [this](const at::Tensor& part) {
+    LentStorage& storage = *storages_.of_owner(part.storage().unsafeGetStorageImpl());
+    return takes_spare(part, storage) ? storage.spare->tensor : new_alias(part, storage);
   };
-  return sparse_alias_on(owner, device_, alias_of, spares_->take_shell(owner));
+  return sparse_alias_on(owner, device_, of_part, spares_->take_shell(owner));
 }
 
-at::Tensor Loan::lend(at::Tensor owner, bool written) {
-  LentStorage* storage = nullptr;
-  if (is_dense(owner)) {
-    storage = &lend_storage(owner.storage(), owner.itemsize());
-    storage->written |= written;
-    if (written && storage->stage) storage->stage->will_write();
+void Loan::keep_only(const std::vector<at::Tensor>& owners) {
+  Extras& kept = extras();
+  std::unordered_set<const void*> wanted;
+  for (const at::Tensor& owner : owners) {
+    wanted.insert({owner.unsafeGetTensorImpl(), storage_of(owner).unsafeGetStorageImpl()});
   }
-  if (LentTensor* lent = tables().tensors.of_owner(owner.unsafeGetTensorImpl())) {
-    lent->written |= written;
-    return lent->alias;
+  for (LentTensor& lent : tensors_) {
+    if (!wanted.contains(lent.owner)) lent.made.reset();
   }
-  at::Tensor alias = storage ? dense_alias(owner, *storage) : structured_alias(owner);
-  if (term_ != Term::Open) mirror_requires_grad(owner, alias);
-  const size_t position = storage ? storage - tables().storages.begin() : 0;
-  return tables().tensors.add({std::move(owner), std::move(alias), written, position}).alias;
-}
-
-c10::Storage Loan::lend(const c10::Storage& owner) {
-  return lend_storage(owner, /*itemsize=*/1).alias;
-}
-
-void Loan::lend(std::span<PlainOperand> operands, Aliases kind) {
-  plain_ = operands;
-  c10::DispatchKeySet bare(c10::DispatchKey::CPU);
-  if (engine_) [[unlikely]]
-    bare = keys_on(bare, device_.type());
-  for (PlainOperand& operand : operands) {
-    const at::Tensor& alias = spare_over(*operand.owned.storage, operand.bytes);
-    c10::TensorImpl& impl = *alias.unsafeGetTensorImpl();
-    operand.lent = {&impl, impl.unsafe_storage().unsafeGetStorageImpl()};
-    if (kind == Aliases::Bare) {
-      reshape_as_bare_alias_of(impl, *operand.owned.tensor, device_, bare);
-    } else {
-      reshape_as_alias_of(impl, *operand.owned.tensor, device_);
-      mirror_requires_grad(*operand.owner, alias);
-    }
-    shift_offset(alias, static_cast<int64_t>(operand.bytes.offset));
-    operand.alias = operand.first_on_storage = &alias;
+  for (LentStorage& lent : storages_) {
+    if (wanted.contains(lent.owner)) continue;
+    kept.forgotten.push_back(lent.owning().getWeakStorageImpl());
+    kept.forgotten.push_back(std::exchange(lent.made, {}).getWeakStorageImpl());
   }
-}
-
-[[gnu::noinline]] void Loan::join_storages() {
-  joined_ = plain_;
-  for (PlainOperand& operand : joined_) {
-    const PlainOperand* first = joined_.data();
-    while (first->owned.storage != operand.owned.storage) ++first;
-    if (first == &operand) continue;
-    operand.first_on_storage = first->alias;
-    operand.lent.storage = first->lent.storage;
-    operand.lent.tensor->set_storage_keep_dtype(spares_->given_to(*first->alias));
-  }
-}
-
-// So that the spares can be used again. One that a kernel kept stays as it is.
-[[gnu::noinline]] void Loan::part_storages() {
-  for (const PlainOperand& operand : joined_) {
-    const at::Tensor& alias = *operand.alias;
-    if (&alias != operand.first_on_storage && alias.use_count() == 1 &&
-        alias.weak_use_count() == 1) {
-      alias.unsafeGetTensorImpl()->set_storage_keep_dtype(spares_->given_to(alias));
-    }
-  }
-}
-
-[[gnu::noinline]] void Loan::enter_plain_operands() {
-  for (const auto& [owner, owned, written, bytes, alias, insides, first] :
-       std::exchange(plain_, {})) {
-    auto& [storages, tensors] = tables();
-    const c10::Storage& given = spares_->given_to(*first);
-    LentStorage* lent =
-        alias == first ? &storages.add({owner->storage(), given, bytes.handle, bytes.offset, alias})
-                       : storages.of_alias(given.unsafeGetStorageImpl());
-    lent->written |= written;
-    tensors.add({*owner, *alias, written, static_cast<size_t>(lent - storages.begin())});
-  }
-}
-
-[[gnu::flatten, gnu::noinline]] Loan::LentStorage& Loan::lend_storage(const c10::Storage& owner,
-                                                                      size_t itemsize) {
-  if (LentStorage* lent = tables().storages.of_owner(owner.unsafeGetStorageImpl())) return *lent;
-  return engine_ ? lend_to_gpu(owner, itemsize) : lend_to_cpu(owner);
-}
-
-Loan::LentStorage& Loan::lend_to_cpu(const c10::Storage& owner) {
-  if (term_ == Term::TorchKernel && !is_shared(owner) && !is_cow(owner) &&
-      owner.device_type() != c10::kCPU) {
-    return borrow(owner, {const_cast<void*>(owner.data()), 0});
-  }
-  return share_with_cpu(owner);
-}
-
-[[gnu::noinline]] Loan::LentStorage& Loan::share_with_cpu(const c10::Storage& owner) {
-  // If the kernel writes although its schema does not say so, a copy-on-write alias copies by
-  // itself.
-  c10::Storage alias = term_ == Term::Open ? c10::Storage() : another_cow_holder(owner, c10::kCPU);
-  if (!alias) alias = share_storage(owner, c10::kCPU);
-  const void* data = alias.data();
-  return tables().storages.add({owner, std::move(alias), data});
-}
-
-[[gnu::noinline]] Loan::LentStorage& Loan::lend_to_gpu(const c10::Storage& owner, size_t itemsize) {
-  const std::optional<NativeBytes> found = bring_within_reach(*engine_, owner, itemsize);
-  if (!found) {
-    auto stage = std::make_unique<Stage>(*engine_, owner);
-    LentStorage& lent = tables().storages.add({owner, stage->alias(), stage->alias().data()});
-    lent.stage = std::move(stage);
-    return lent;
-  }
-  LentStorage& lent = borrow(owner, *found);
-  if (term_ == Term::Open) lent.alias.set_data_ptr_noswap(owning(owner, found->handle, device_));
-  return lent;
-}
-
-// Some kernels grow a storage without asking whether it is resizable.
-c10::Allocator* Loan::allocator_to_grow(bool resizable, NativeBytes bytes) const {
-  if (!engine_) [[likely]]
-    return host_allocator();
-  const bool may_grow = term_ != Term::Open && resizable && bytes.offset == 0;
-  return may_grow ? engine_->allocator() : refusing_allocator();
-}
-
-// The size is tight: MPSGraph limits what lies between a view and the end of its storage.
-const at::Tensor& Loan::spare_over(c10::StorageImpl& owner, NativeBytes bytes) {
-  return spares_->take(owner, bytes.handle, bytes.offset + owner.nbytes(), device_,
-                       allocator_to_grow(owner.resizable(), bytes));
-}
-
-Loan::LentStorage& Loan::borrow(const c10::Storage& owner, NativeBytes bytes) {
-  if (has_spares(1)) {
-    const at::Tensor& spare = spare_over(*owner.unsafeGetStorageImpl(), bytes);
-    return tables().storages.add({owner, spare.storage(), bytes.handle, bytes.offset, &spare});
-  }
-  c10::Storage alias =
-      alias_storage({bytes.handle, c10::kCPU}, bytes.offset + owner.nbytes(), owner.resizable());
-  alias.set_data_ptr_noswap({bytes.handle, device_});
-  alias.unsafeGetStorageImpl()->set_allocator(allocator_to_grow(owner.resizable(), bytes));
-  return tables().storages.add({owner, std::move(alias), bytes.handle, bytes.offset});
+  kept.tensors = owners;
+  std::erase_if(kept.storages, [&](const c10::Storage& storage) {
+    return !wanted.contains(storage.unsafeGetStorageImpl());
+  });
 }
 
 std::vector<at::Tensor> lend_all(Loan& loan, const std::vector<at::Tensor>& tensors,
+                                 const std::unordered_set<size_t>& written,
                                  const std::unordered_set<size_t>& returned) {
   const Engine* engine = loan.engine();
-  for (const at::Tensor& tensor : tensors) {
+  for (size_t i = 0; const at::Tensor& tensor : tensors) {
     TORCH_CHECK_TYPE(on_unimem(tensor), "lend() takes unimem tensors, and got one on ",
                      tensor.device(), ". Move it with .to(\"unimem\"), which copies nothing.");
     TORCH_CHECK_TYPE(is_dense(tensor) && has_plain_bytes(tensor),
                      "lend() takes plain dense tensors. Lend the tensors inside this one.");
     TORCH_CHECK_TYPE(!engine || engine->supports(tensor.scalar_type()), "The engine lacks ",
                      tensor.scalar_type(), ". Convert the tensor, or pass engine=\"cpu\".");
-    // The kernel takes a raw pointer, and a write through it must not reach a copy-on-write twin.
-    materialize(tensor.storage());
+    loan.declare(tensor, written.contains(i++) ? Loan::Role::Writes : Loan::Role::Reads);
   }
-  std::vector<at::Tensor> aliases;
+  loan.open();
+  std::vector<at::Tensor> aliases, kept;
   for (const at::Tensor& tensor : tensors) {
-    const bool tracked = engine || returned.contains(aliases.size());
-    aliases.push_back(tracked ? loan.lend(tensor, /*written=*/true)
-                              : shared_alias(tensor, c10::kCPU));
+    if (returned.contains(aliases.size())) kept.push_back(tensor);
+    aliases.push_back(loan.alias_of(tensor));
   }
+  if (!engine) loan.keep_only(kept);
   return aliases;
 }
 

@@ -3,96 +3,22 @@
 //
 // Note [Lent aliases keep their identity]
 // Kernels compare operands: to refuse overlapping ones, or to skip a copy onto itself. So a tensor
-// passed twice gets one alias, tensors on one storage get one alias storage, and a CPU alias of
-// shared bytes joins their reference count, by which torch recognises the other owners.
+// passed twice gets one alias, and tensors on one storage get one alias storage.
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <c10/util/SmallVector.h>
-#include <c10/util/flat_hash_map.h>
 
-#include <span>
 #include <unordered_set>
 
+#include "engines/reach.h"
+#include "tensor/loan_table.h"
 #include "tensor/spare_aliases.h"
 #include "tensor/staging.h"
 
 namespace unimem {
 
-// Pairs of an owner and its alias, found by either one. Hashed once it is long, since one op can
-// bring thousands of operands.
-template <typename Entry>
-class LoanTable {
- public:
-  Entry* of_owner(const void* owner) { return find<&Entry::owner_key>(by_owner_, owner); }
-  Entry* of_alias(const void* alias) { return find<&Entry::alias_key>(by_alias_, alias); }
-
-  Entry& add(Entry entry) { return entries_.emplace_back(std::move(entry)); }
-
-  Entry& operator[](size_t position) { return entries_[position]; }
-  auto begin() { return entries_.begin(); }
-  auto end() { return entries_.end(); }
-
- private:
-  static constexpr size_t kLongestScan = 16;
-
-  struct Index {
-    ska::flat_hash_map<const void*, size_t> positions{/*bucket_count=*/256};
-    size_t covered = 0;
-  };
-
-  template <auto Key>
-  Entry* find(std::optional<Index>& index, const void* key) {
-    if (entries_.size() <= kLongestScan) {
-      for (Entry& entry : entries_) {
-        if ((entry.*Key)() == key) return &entry;
-      }
-      return nullptr;
-    }
-    if (!index) index.emplace(Index{});
-    for (size_t& next = index->covered; next < entries_.size(); ++next) {
-      index->positions.emplace((entries_[next].*Key)(), next);
-    }
-    const auto found = index->positions.find(key);
-    return found == index->positions.end() ? nullptr : &entries_[found->second];
-  }
-
-  c10::SmallVector<Entry, 4> entries_;
-  std::optional<Index> by_owner_, by_alias_;
-};
-
-struct LentTensor {
-  at::Tensor owner;
-  at::Tensor alias;
-  bool written;
-  size_t storage = 0;  // Its position among the loan's, if it is dense.
-
-  const void* owner_key() const { return owner.unsafeGetTensorImpl(); }
-  const void* alias_key() const { return alias.unsafeGetTensorImpl(); }
-};
-
-// A dense operand that its engine reaches in place, and that shares written bytes with no other
-// storage. The loan's tables could tell a kernel nothing about it, so it enters them only if the
-// kernel changes its shape or returns a view.
-struct PlainOperand {
-  // A tensor's insides. Following the pointers to them anew at each step would be much of a call.
-  struct Insides {
-    c10::TensorImpl* tensor;
-    c10::StorageImpl* storage;
-  };
-
-  PlainOperand(const at::Tensor& owner, Insides owned, bool written, void* data)
-      : owner(&owner), owned(owned), written(written), bytes{data, 0} {}
-
-  const at::Tensor* owner;
-  Insides owned;
-  bool written;
-  NativeBytes bytes;
-  const at::Tensor* alias = nullptr;
-  Insides lent = {};                             // As they were when it was lent.
-  const at::Tensor* first_on_storage = nullptr;  // The alias whose storage this one has.
-};
-
+// Its steps come in order: declare() for each operand, open(), alias_of(), the kernel, finish() and
+// take_back().
 class Loan {
  public:
   enum class Term {
@@ -102,9 +28,12 @@ class Loan {
                   // their bytes and cannot grow on a GPU, and it may end on another thread.
   };
   enum class Outcome { Returned, Threw };
-  enum class Aliases {
-    Whole,
-    Bare,  // With no key above the engine's, no version counter and no need of a gradient.
+  // What the kernel does with an operand.
+  enum class Role : uint8_t {
+    Reads,
+    Reshapes,  // It changes the tensor's shape or storage, and none of its bytes.
+    Writes,
+    Fills,  // It writes every element, and reads none.
   };
 
   // A null `engine` is the cpu engine.
@@ -116,67 +45,82 @@ class Loan {
 
   Engine* engine() const { return engine_; }
 
+  // Unless the loan is open-ended, the caller keeps these alive for as long as the loan.
+  void declare(const at::Tensor& owner, Role role);
+  void declare(const c10::Storage& owner) { declare_storage(owner, Intent::Read, /*itemsize=*/1); }
+
+  // Passes the door. See Note [Two doors]. A kernel that touches no bytes waits for no GPU.
+  void open(bool leaves_bytes_alone = false);
+
   // A tensor on the engine's device over the same bytes or, if the engine cannot reach those, over
-  // a counted copy. A written one must not be copy-on-write.
-  at::Tensor lend(at::Tensor owner, bool written);
-  c10::Storage lend(const c10::Storage& owner);
+  // a counted copy.
+  const at::Tensor& alias_of(const at::Tensor& owner);
+  const c10::Storage& alias_of(const c10::Storage& owner);
 
-  // Fills in each one's alias, for Term::TorchKernel. They must outlive the loan, be its only
-  // operands, and be no more than has_spares() allows.
-  void lend(std::span<PlainOperand> operands, Aliases kind);
-  // After that, if one is written on the storage of another. For the cpu engine.
-  void join_storages();
-  bool has_spares(size_t count) const { return spares_ && spares_->left() >= count; }
+  // For an open-ended loan on the cpu engine: lets all other tensors be freed before it ends.
+  void keep_only(const std::vector<at::Tensor>& owners);
 
-  // Call it once the kernel has returned or thrown, and before take_back(). It waits for a GPU if
-  // the host could otherwise race it, and carries resizes, changes of stride or storage and staged
-  // values over to the owners.
+  // Call it once the kernel has returned or thrown. It waits for a GPU if the host could otherwise
+  // race it, and carries resizes, changes of stride or storage and staged values over to the
+  // owners.
   void finish(Outcome outcome);
 
   // A kernel's result as a tensor on `device`. An alias becomes its owner again.
   at::Tensor take_back(at::Tensor result, c10::Device device);
 
  private:
+  using TensorPointer = c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+
+  struct LentTensor {
+    c10::TensorImpl* owner;
+    Role role;
+    size_t storage;                     // Its position among the loan's, if it is dense.
+    const at::Tensor* spare = nullptr;  // Its alias, unless that is `made`.
+    at::Tensor made = {};
+
+    const at::Tensor& alias() const { return spare ? *spare : made; }
+    at::Tensor owning() const { return at::Tensor(TensorPointer::reclaim_copy(owner)); }
+    const void* owner_key() const { return owner; }
+    const void* alias_key() const { return alias().unsafeGetTensorImpl(); }
+  };
+
   struct LentStorage {
-    c10::Storage owner;
-    c10::Storage alias;
-    const void* data;              // What the alias pointed at when it was lent.
-    size_t offset = 0;             // Of the owner's first byte in the alias.
-    const at::Tensor* spare = {};  // Came with the alias, and is for the first tensor on it.
-    bool written = false;
-    std::unique_ptr<Stage> stage = {};
+    c10::StorageImpl* owner;
+    SpareAliases::Spare* spare = nullptr;  // Has its alias, unless that is `made`.
+    c10::Storage made = {};
+    const void* data = nullptr;  // What the alias pointed at when it was lent.
+    size_t offset = 0;           // Of the owner's first byte in the alias.
+    bool has_lent_spare = false;
 
-    const void* owner_key() const { return owner.unsafeGetStorageImpl(); }
-    const void* alias_key() const { return alias.unsafeGetStorageImpl(); }
+    const c10::Storage& alias() const { return made || !spare ? made : spare->storage; }
+    c10::Storage owning() const {
+      return c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(owner);
+    }
+    const void* owner_key() const { return owner; }
+    const void* alias_key() const { return alias().unsafeGetStorageImpl(); }
   };
 
-  // Made on first use, which a plain call seldom comes to.
-  struct Tables {
-    [[gnu::noinline]] Tables() {}
-    [[gnu::noinline]] ~Tables() {}
-
-    LoanTable<LentStorage> storages;
-    LoanTable<LentTensor> tensors;
+  // What few loans need.
+  struct Extras {
+    std::vector<at::Tensor> tensors;  // These two are only kept alive.
+    std::vector<c10::Storage> storages;
+    std::vector<WeakStorage> forgotten;  // No other storage gets their addresses meanwhile.
+    std::vector<std::unique_ptr<Stage>> stages;
+    Access readers;  // Of an open-ended loan's aliases, which are holders.
   };
 
-  Tables& tables() { return tables_ ? *tables_ : tables_.emplace(); }
-  at::Tensor dense_alias(const at::Tensor& owner, const LentStorage& storage);
+  Extras& extras() { return *(extras_ ? extras_ : extras_ = std::make_unique<Extras>()); }
+  size_t declare_storage(const c10::Storage& owner, Intent intent, size_t itemsize);
+  void point_alias(LentStorage& lent, NativeBytes bytes);
+  void open_for_engine();
+  void make_aliases_holders();
+  bool takes_spare(const at::Tensor& owner, LentStorage& storage);
+  at::Tensor new_alias(const at::Tensor& owner, const LentStorage& storage);
   at::Tensor structured_alias(const at::Tensor& owner);
-  LentStorage& lend_storage(const c10::Storage& owner, size_t itemsize);
-  LentStorage& lend_to_cpu(const c10::Storage& owner);
-  LentStorage& share_with_cpu(const c10::Storage& owner);
-  LentStorage& lend_to_gpu(const c10::Storage& owner, size_t itemsize);
-  LentStorage& borrow(const c10::Storage& owner, NativeBytes bytes);
-  const at::Tensor& spare_over(c10::StorageImpl& owner, NativeBytes bytes);
-  c10::Allocator* allocator_to_grow(bool resizable, NativeBytes bytes) const;
-  void part_storages();
-  void enter_plain_operands();
-  void keep_host_away();
-  void settle(Outcome outcome);
-  void drop_aliases();
-  bool settle_resized(PlainOperand& operand);
-  void settle_storage(LentStorage& lent);
-  void settle_tensor(const LentTensor& lent);
+  void own_if_kept(const LentStorage& lent, const c10::Storage& alias);
+  void restore_unwritten(Outcome outcome);
+  void settle_growth(LentStorage& lent);
+  void settle_tensor(const LentTensor& lent, Outcome outcome);
   bool still_shows_parts(const at::Tensor& alias, const at::Tensor& owner);
   void adopt(const at::Tensor& fresh, c10::Device device);
   at::Tensor take_back_alias(const at::Tensor& native, c10::Device device);
@@ -186,15 +130,20 @@ class Loan {
   const Term term_;
   SpareAliases* const spares_;
   const size_t first_spare_;
-  std::span<PlainOperand> plain_, joined_;
-  std::optional<Tables> tables_;
+  bool is_finished_ = false;
+  LoanTable<LentTensor> tensors_;
+  LoanTable<LentStorage> storages_;  // The first ones are those of the access, in its order.
+  c10::SmallVector<Location, 6> locations_;
+  std::unique_ptr<Extras> extras_;
+  Access access_;
 };
 
-// An open loan's two ends, for lend() and for compiled graphs.
+// An open-ended loan's two ends, for lend() and for compiled graphs.
 
-// Aliases that may be written. `returned` has the positions of those that a result may view. On the
-// cpu engine the loan does not keep the others alive.
+// `written` has the positions of the tensors that may be written, and `returned` of those that a
+// result may view. On the cpu engine the loan does not keep the others alive.
 std::vector<at::Tensor> lend_all(Loan& loan, const std::vector<at::Tensor>& tensors,
+                                 const std::unordered_set<size_t>& written,
                                  const std::unordered_set<size_t>& returned);
 
 // Native results as tensors on `device`. Those that are, or view, each other or an operand still do

@@ -66,18 +66,9 @@ bool is_half_resized(const at::Tensor& tensor) {
   return (last + 1) * tensor.itemsize() > tensor.storage().nbytes();
 }
 
-bool repeats_elements(const at::Tensor& part) {
-  if (part.is_nested() || part.is_non_overlapping_and_dense() || part.numel() == 0) return false;
-  c10::SmallVector<std::pair<int64_t, int64_t>, 5> dims;
-  for (int64_t dim = 0; dim < part.dim(); ++dim)
-    dims.emplace_back(part.stride(dim), part.size(dim));
-  std::sort(dims.begin(), dims.end());
-  int64_t reach = 0;
-  for (const auto& [stride, size] : dims) {
-    if (size > 1 && stride <= reach) return true;
-    reach += (size - 1) * stride;
-  }
-  return false;
+bool covers_storage(const at::Tensor& part) {
+  const bool packed = part.is_nested() ? part.is_contiguous() : part.is_non_overlapping_and_dense();
+  return packed && part.numel() * part.itemsize() == part.storage().nbytes();
 }
 
 size_t payload_bytes(const at::Tensor& tensor) {

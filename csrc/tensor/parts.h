@@ -55,8 +55,8 @@ double extent_of(c10::IntArrayRef sizes);
 // differ in number.
 bool is_half_resized(const at::Tensor& tensor);
 
-// Whether two elements of a part may lie at one address, as after expand() or unfold().
-bool repeats_elements(const at::Tensor& part);
+// Whether each byte of a part's storage belongs to exactly one element.
+bool covers_storage(const at::Tensor& part);
 
 // The bytes that a copy of `tensor` would write.
 size_t payload_bytes(const at::Tensor& tensor);
@@ -69,8 +69,7 @@ struct ByteLayout {
   std::vector<int64_t> strides;
 };
 
-// One entry for each non-empty part. Reading it copies nothing, unlike data_ptr() on a
-// copy-on-write tensor.
+// One entry for each non-empty part.
 std::vector<ByteLayout> byte_layouts(const at::Tensor& tensor);
 
 }  // namespace unimem

@@ -16,53 +16,43 @@ class SpareAliases {
   }
 
   size_t taken() const { return taken_; }
-  size_t left() const { return kMost - taken_; }
+  bool has_more() const { return taken_ < kMost; }
 
-  // A tensor with a storage of its own, which points at `data` without owning it. Those that are
-  // taken in a row lie in a row. `owner` must outlive the loan.
-  const at::Tensor& take(c10::StorageImpl& owner, const void* data, size_t nbytes,
-                         c10::Device device, c10::Allocator* allocator) {
-    at::Tensor& alias = aliases_[taken_];
-    Lent& lent = lent_[taken_];
-    if (!alias.defined()) [[unlikely]]
-      make(alias, lent.alias);
-    c10::StorageImpl& storage = *lent.alias.unsafeGetStorageImpl();
-    internals::replace_address(storage, const_cast<void*>(data));
-    internals::pointer_of(storage).unsafe_set_device(device);
-    storage.set_nbytes(nbytes);
-    storage.set_allocator(allocator);
-    storage.set_resizable(owner.resizable());
-    lent.owner = &owner;
-    ++taken_;
-    return alias;
-  }
+  struct Spare {
+    at::Tensor tensor;
+    c10::Storage storage;  // The one that the tensor came with. It owns no bytes.
+  };
 
-  // The storage that take() gave `alias`. A kernel may have given it another since.
-  const c10::Storage& given_to(const at::Tensor& alias) const {
-    return lent_[&alias - aliases_.get()].alias;
-  }
-
-  // Takes back all but the first `count`. One that was changed, or that somebody kept, is let go,
-  // and `orphaned` is told of its owner and of the storage that it came with.
-  template <typename Orphaned>
-  void give_back(size_t count, const Orphaned& orphaned) {
-    while (taken_ > count) {
-      Lent& lent = lent_[--taken_];
-      at::Tensor& alias = aliases_[taken_];
-      c10::TensorImpl& impl = *alias.unsafeGetTensorImpl();
-      const c10::StorageImpl* storage = lent.alias.unsafeGetStorageImpl();
-      if (impl.unsafe_storage().unsafeGetStorageImpl() == storage && alias.use_count() == 1 &&
-          alias.weak_use_count() == 1 && lent.alias.use_count() == 2 &&
-          !storage->data_ptr().get_context()) [[likely]] {
-        forget_history(impl);
-        continue;
-      }
-      const c10::Storage kept = std::move(lent.alias);
-      c10::StorageImpl* owner = lent.owner;
-      alias.reset();
-      orphaned(owner, kept);
+  Spare& take() {
+    Spare& spare = spares_[taken_];
+    if (!spare.tensor.defined()) [[unlikely]] {
+      spare.storage = borrowed_storage();
+      spare.tensor = at::detail::make_tensor<c10::TensorImpl>(
+          c10::TensorImpl::VIEW, c10::Storage(spare.storage),
+          c10::DispatchKeySet(c10::DispatchKey::CPU), caffe2::TypeMeta::Make<float>());
     }
+    ++taken_;
+    return spare;
   }
+
+  static c10::Storage borrowed_storage() {
+    return {c10::Storage::use_byte_size_t(), 0, c10::DataPtr(nullptr, c10::kCPU)};
+  }
+
+  // Makes the spare fit for its next loan. If it was changed, or somebody kept it, this is false.
+  static bool recycle(Spare& spare) {
+    c10::TensorImpl& impl = *spare.tensor.unsafeGetTensorImpl();
+    const c10::StorageImpl* storage = spare.storage.unsafeGetStorageImpl();
+    if (impl.unsafe_storage().unsafeGetStorageImpl() != storage || spare.tensor.use_count() > 1 ||
+        spare.tensor.weak_use_count() > 1 || spare.storage.use_count() > 2 ||
+        storage->data_ptr().get_context()) [[unlikely]] {
+      return false;
+    }
+    forget_history(impl);
+    return true;
+  }
+
+  void give_back_all_but(size_t count) { taken_ = count; }
 
   // A sparse tensor with no parts, for sparse_alias_on(), or else an undefined one. torch's
   // constructors make parts, which costs more than the rest of a call.
@@ -83,11 +73,6 @@ class SpareAliases {
   static constexpr size_t kMostShells = 4;
   static constexpr size_t kMost = 2048;  // An optimizer's foreach op brings a few lists of weights.
 
-  struct Lent {
-    c10::StorageImpl* owner;
-    c10::Storage alias;
-  };
-
   static void forget_history(c10::TensorImpl& impl) {
     if (impl.autograd_meta()) [[unlikely]]
       impl.set_autograd_meta(nullptr);
@@ -95,15 +80,7 @@ class SpareAliases {
     if (impl.version_counter().enabled()) impl.set_version_counter(c10::VariableVersion::DISABLED);
   }
 
-  [[gnu::cold, gnu::noinline]] static void make(at::Tensor& alias, c10::Storage& storage) {
-    storage = alias_storage({nullptr, c10::kCPU}, 0, false);
-    alias = at::detail::make_tensor<c10::TensorImpl>(c10::TensorImpl::VIEW, c10::Storage(storage),
-                                                     c10::DispatchKeySet(c10::DispatchKey::CPU),
-                                                     caffe2::TypeMeta::Make<float>());
-  }
-
-  const std::unique_ptr<at::Tensor[]> aliases_{new at::Tensor[kMost]};
-  const std::unique_ptr<Lent[]> lent_{new Lent[kMost]};
+  const std::unique_ptr<Spare[]> spares_{new Spare[kMost]};
   size_t taken_ = 0;
   c10::SmallVector<at::Tensor, kMostShells> shells_[2];  // Compressed, then COO.
 };

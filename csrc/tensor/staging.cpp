@@ -3,23 +3,19 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include <cstring>
+
 #include "base/audit.h"
 #include "engines/engine.h"
 #include "engines/locate.h"
 #include "engines/native_results.h"
 #include "engines/queue.h"
 #include "pool/allocators.h"
-#include "pool/pages.h"
+#include "pool/devices.h"
 #include "pool/pool.h"
-#include "storage/copy_on_write.h"
-#include "storage/shared_bytes.h"
-#include "storage/visibility.h"
-#include "tensor/alias.h"
 
 namespace unimem {
 namespace {
-
-constexpr std::string_view kRehomed = "re-homed once, since the engine cannot reach these bytes";
 
 // The `nbytes` of a storage that start at `offset`, as a tensor on the storage's device.
 at::Tensor as_bytes(const c10::Storage& storage, size_t offset, size_t nbytes) {
@@ -32,34 +28,25 @@ at::Tensor as_bytes(const c10::Storage& storage, size_t offset, size_t nbytes) {
   return bytes;
 }
 
-// Copies between unimem and native storage with the host's help, and waits for the copy.
-void copy_through_host(const c10::Storage& to, const c10::Storage& from, size_t nbytes) {
-  const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  const auto visible = [&](const c10::Storage& storage) {
-    if (storage.device_type() != kUnimem) return as_bytes(storage, 0, nbytes);
-    return as_bytes(share_storage(storage, c10::kCPU), 0, nbytes);
-  };
-  queue::fence();
-  visible(to).copy_(visible(from));
+c10::Storage borrowed_by_host(const void* data, size_t nbytes) {
+  return {c10::Storage::use_byte_size_t(), nbytes,
+          c10::DataPtr(const_cast<void*>(data), c10::kCPU)};
 }
 
-void rehome(const c10::Storage& storage) {
-  const size_t nbytes = storage.nbytes();
-  const audit::Span span("re-home");
-  audit::note_copy(kRehomed, nbytes);
-  const c10::Storage old = share_storage(storage, storage.device());  // Against a racing thread.
-  const c10::Storage home = eager_copy(old, storage.device());
-  replace_bytes(storage, std::move(home.mutable_data_ptr()), nbytes, /*expected=*/old.data());
-  storage.unsafeGetStorageImpl()->set_resizable(true);
-  forget_file_pages(old.data(), nbytes);  // The file stays mapped while any weight is in it.
+// Copies between host and native storage, and waits for the copy.
+void copy_through_host(const c10::Storage& to, const c10::Storage& from, size_t nbytes) {
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  queue::fence();
+  as_bytes(to, 0, nbytes).copy_(as_bytes(from, 0, nbytes));
 }
 
 c10::Storage copy_back(Engine& engine, const c10::Storage& native, c10::Device device) {
   const size_t nbytes = native.nbytes();
   const c10::Storage home(c10::Storage::use_byte_size_t(), nbytes, allocator_for(device), true);
   audit::note_unstoppable_copy("result born in the engine's own memory", nbytes);
-  const auto mapped = locate(engine, home);
-  if (!mapped) return copy_through_host(home, native, nbytes), home;
+  const auto mapped = locate(engine, *home.unsafeGetStorageImpl());
+  if (!mapped)
+    return copy_through_host(borrowed_by_host(home.data(), nbytes), native, nbytes), home;
   static const auto copy = c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", "");
   const c10::Storage target(c10::Storage::use_byte_size_t(), mapped->offset + nbytes,
                             c10::DataPtr(mapped->handle, engine.device()));
@@ -72,30 +59,17 @@ c10::Storage copy_back(Engine& engine, const c10::Storage& native, c10::Device d
 
 }  // namespace
 
-std::optional<NativeBytes> bring_within_reach(Engine& engine, const c10::Storage& storage,
-                                              size_t itemsize) {
-  take_over(storage);
-  if (const auto found = locate(engine, storage, itemsize)) return found;
-  if (is_cow(storage)) {
-    materialize(storage, kRehomed);
-  } else if (is_held_alone(storage) && !pool::heap_of(storage.data()) &&
-             engine.facts().maps_host_memory) {
-    rehome(storage);
-  }
-  return locate(engine, storage, itemsize);
-}
-
-Stage::Stage(Engine& engine, const c10::Storage& owner) : engine_(engine), owner_(owner) {
+Stage::Stage(Engine& engine, c10::StorageImpl& owner, bool written)
+    : engine_(engine), owner_(owner) {
   const size_t nbytes = owner.nbytes();
   const audit::Span span("stage");
   audit::note_copy("staged for the engine, which cannot map these bytes", nbytes);
   alias_ = c10::Storage(c10::Storage::use_byte_size_t(), nbytes, engine.allocator(), true);
   alias_.unsafeGetStorageImpl()->set_allocator(refusing_allocator());
-  copy_through_host(alias_, owner, nbytes);
-}
-
-void Stage::will_write() {
-  if (!before_) before_ = eager_copy(owner_, c10::kCPU);
+  copy_through_host(alias_, borrowed_by_host(owner.data(), nbytes), nbytes);
+  if (!written) return;
+  before_ = {c10::Storage::use_byte_size_t(), nbytes, allocate_on(c10::kCPU, nbytes)};
+  std::memcpy(before_.mutable_data(), owner.data(), nbytes);
 }
 
 // Only the bytes that changed: the others may be read-only, or another operand's to write.
@@ -109,7 +83,7 @@ void Stage::write_back() {
   copy_through_host(after, alias_, nbytes);
   const auto *was = static_cast<const char*>(before_.data()),
              *now = static_cast<const char*>(after.data());
-  auto* bytes = static_cast<char*>(owner_.mutable_data());
+  auto* bytes = static_cast<char*>(const_cast<void*>(owner_.data()));
   for (size_t i = 0; i < nbytes; ++i) {
     if (now[i] != was[i]) bytes[i] = now[i];
   }
@@ -124,8 +98,8 @@ c10::Allocator* refusing_allocator() {
   return allocator;
 }
 
-[[gnu::noinline]] c10::DataPtr take_back_bytes(Engine& engine, c10::DataPtr native, size_t nbytes,
-                                               c10::Device device) {
+c10::DataPtr take_back_bytes(Engine& engine, c10::DataPtr native, size_t nbytes,
+                             c10::Device device) {
   if (!native.get() || nbytes == 0) return {nullptr, device};
   if (void* block = pool_address(native)) {
     native.release_context();

@@ -4,33 +4,23 @@
 
 #include <c10/core/Storage.h>
 
-#include "engines/regions.h"
-
 namespace unimem {
 
 class Engine;
 
-// Where the engine finds the storage. If it cannot reach bytes that nobody else holds, such as a
-// checkpoint's at an odd address, they first move into the pool for good. Empty if they have to be
-// staged.
-std::optional<NativeBytes> bring_within_reach(Engine& engine, const c10::Storage& storage,
-                                              size_t itemsize);
-
-// A copy of a storage in the engine's own memory, for one loan.
+// A copy of a storage in the engine's own memory, for one loan, whose Access covers the storage.
 class Stage {
  public:
-  Stage(Engine& engine, const c10::Storage& owner);
+  Stage(Engine& engine, c10::StorageImpl& owner, bool written);
 
   const c10::Storage& alias() const { return alias_; }
-  void will_write();
-  // Does nothing unless will_write() was called.
   void write_back();
 
  private:
   Engine& engine_;
-  const c10::Storage owner_;
+  c10::StorageImpl& owner_;
   c10::Storage alias_;
-  c10::Storage before_;
+  c10::Storage before_;  // The values that it started with, if it is written.
 };
 
 // Thrown from inside a kernel that tries to grow an alias which has to stay where it is.

@@ -17,9 +17,9 @@ def test_flags_are_restored_when_the_block_raises():
     ("values", "error", "names"),
     [
         ({"strict_devices": True, "tranfser": "copy"}, TypeError, "transfer.*strict_devices"),
-        ({"strict_devices": True, "transfer": "move"}, ValueError, "'share', 'cow', 'copy'"),
+        ({"strict_devices": True, "transfer": "move"}, ValueError, "'cow', 'share', 'copy'"),
         ({"transfer": "copy", "strict_devices": "no"}, ValueError, "False, True"),
-        ({"transfer": ["copy"]}, ValueError, "'share', 'cow', 'copy'"),
+        ({"transfer": ["copy"]}, ValueError, "'cow', 'share', 'copy'"),
     ],
 )
 def test_a_bad_flag_names_the_choices_and_changes_nothing(values, error, names):
@@ -44,7 +44,7 @@ def test_flags_come_from_the_environment():
 
 def test_a_bad_environment_variable_is_named():
     done = run("-c", "import torch_unimem", env={"TORCH_UNIMEM_TRANSFER": "zero"})
-    assert "'zero' for TORCH_UNIMEM_TRANSFER. The choices are: 'share'" in done.stderr
+    assert "'zero' for TORCH_UNIMEM_TRANSFER. The choices are: 'cow'" in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -67,3 +67,13 @@ def test_a_bad_index_names_the_valid_devices(call):
     with pytest.raises(RuntimeError, match=r"Invalid device index 99: .* unimem:0"):
         call()
     assert torch.empty(1, device=U).device.index == torch.unimem.current_device() == 0
+
+
+def test_blocks_that_overlap_in_two_threads_may_end_in_any_order():
+    first, second = flags(transfer="share", random="cpu"), flags(transfer="copy")
+    before = get_flags()
+    first.__enter__(), second.__enter__()
+    first.__exit__(None, None, None)
+    assert get_flags() == before | {"transfer": "copy"}
+    second.__exit__(None, None, None)
+    assert get_flags() == before

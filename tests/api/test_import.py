@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, run
+from helpers import ROOT, run, run_script
 
 from torch_unimem import _C
 
@@ -79,3 +79,35 @@ def test_the_import_loads_nothing_slow():
     loaded = set(run("-c", script).stdout.split())
     assert "torch_unimem._C" in loaded
     assert not loaded & {"torch._dynamo", "rich", "psutil"}
+
+
+def test_a_module_that_another_finder_loads_is_seen(tmp_path):
+    (file := tmp_path / "elsewhere.py").touch()
+    seen = run_script(f"""
+        import importlib.util
+        from torch_unimem.after_import import after_import
+        class Finder:
+            def find_spec(self, name, path, target=None):
+                if name == "library":
+                    return importlib.util.spec_from_file_location(name, {str(file)!r})
+        sys.meta_path.append(Finder())
+        seen = []
+        after_import("library", lambda module: seen.append(module.__name__))
+        import library
+        print(json.dumps(seen))
+    """)
+    assert seen == ["library"]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "torch.ones(1).to('unimem')",
+        "torch.unimem.init()",
+        "torch.accelerator.synchronize('unimem')",
+    ],
+)
+def test_the_accelerator_is_as_without_the_import_until_the_first_use(use):
+    ask = "str(torch.accelerator.current_accelerator())"
+    stock = run_script(f"print(json.dumps({ask}))", backend=False)
+    assert run_script(f"a = {ask}; {use}; print(json.dumps([a, {ask}]))") == [stock, "unimem"]

@@ -12,8 +12,7 @@ from torch_unimem.cli import main
 SUMMARY = r"torch-unimem[^:]*: (.+) not copied, (.+) copied, (\d+) ops on the CPU"
 
 EVERYDAY = """
-    import io, warnings
-    warnings.simplefilter("error", torch_unimem.SharedWriteWarning)
+    import io
     torch_unimem.redirect()
     from torch.cuda import Event, is_available
     from torch import nn

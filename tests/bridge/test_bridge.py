@@ -72,6 +72,7 @@ def test_strict_devices_refuses_what_other_devices_refuse():
     ],
 )
 @pytest.mark.parametrize("shared_memory", [False, True])
+@pytest.mark.usefixtures("sharing")
 def test_overlapping_operands_are_refused_as_on_the_cpu(call, shared_memory):
     x = data(4, 4).share_memory_() if shared_memory else data(4, 4)
     with pytest.raises(RuntimeError, match="refer to a single memory location"):
@@ -151,6 +152,7 @@ def test_set_takes_over_another_tensors_storage():
     assert_same(u, data(6)[2::2])
 
 
+@pytest.mark.usefixtures("sharing")
 def test_a_cpu_op_sees_that_a_source_and_its_round_trip_overlap():
     x = data(4, 4)
     with pytest.raises(RuntimeError, match="refer to a single memory location"):

@@ -197,13 +197,15 @@ RESTRUCTURING = {
 
 
 @pytest.mark.parametrize(("name", "change"), RESTRUCTURING.values(), ids=RESTRUCTURING)
-def test_a_change_of_structure_leaves_the_source_whole(name, change):
+@pytest.mark.parametrize("transfer", ["cow", "share"])
+def test_a_change_of_structure_leaves_the_source_whole(name, change, transfer):
+    torch.unimem.set_flags(transfer=transfer)
     x, expected = LAYOUTS[name](), LAYOUTS[name]()
     u = x.to(U)
     with audit() as report:
         change(u)
     change(expected)
-    assert report.copies > 0
+    assert report.copies > 0 or transfer == "cow"
     assert_matches(u, expected)
     assert_matches(x, LAYOUTS[name](), device="cpu")
 
@@ -220,6 +222,7 @@ def test_exported_values_outlive_a_change_of_structure():
 
 @pytest.mark.parametrize("name", ["coo", "csr"])
 @pytest.mark.parametrize("change", [lambda t: t.mul_(2), torch.neg_, lambda t: t.values().sin_()])
+@pytest.mark.usefixtures("sharing")
 def test_a_change_of_values_alone_shows_as_it_does_after_detach(name, change):
     x, expected = SPARSE[name](), SPARSE[name]()
     with audit(forbid_copies=True):
@@ -255,8 +258,6 @@ def test_a_gradient_crosses_the_move_of_a_sparse_tensor():
         return x.grad
 
     assert_matches(gradient(U), gradient("cpu"), device="cpu")
-    with pytest.raises(RuntimeError, match="inplace"):
-        (SPARSE["coo"]().requires_grad_() * 2).to(U).mul_(2)
 
 
 @pytest.mark.parametrize("name", ["coo", "csr"])

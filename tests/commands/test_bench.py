@@ -36,8 +36,8 @@ def test_the_transfer_suite_tells_a_retag_from_a_copy(tmp_path):
     assert (
         verdicts(result).items()
         >= {
-            "unimem": "does not copy",
-            "unimem cow": "copies, at the first write",
+            "unimem": "does not copy, until a write",
+            "unimem share": "does not copy",
             "unimem copy": "copies",
             "host copy": "copies",
         }.items()
@@ -59,7 +59,6 @@ def test_the_other_suites_run_and_are_drawn(tmp_path):
     assert done.returncode == 0, done.stderr
     for row in (
         "| cat, 16 elements | cpu |",
-        "| unimem, boxed ops only | 1 |",
         "| unimem, normal_only |",
         "| tiny distilgpt2 training |",
     ):

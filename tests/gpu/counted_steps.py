@@ -5,11 +5,11 @@ import os
 import sys
 from pathlib import Path
 
-os.environ.update(USE_HUB_KERNELS="0", TORCH_UNIMEM_RANDOM="engine")
+os.environ.update(USE_HUB_KERNELS="0")
 sys.path += [str(Path(__file__).parents[1]), str(Path(__file__).parents[2] / "torch_unimem/bench")]
 
 import torch
-from gpu_helpers import asked_of_the_gpu
+from gpu_helpers import PRETRAINED, asked_of_the_gpu, can_load
 from probes.steps import STEPS
 
 
@@ -42,12 +42,38 @@ def hugging_face_training(device, tiny):
     return step
 
 
+def pretrained(device):
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(PRETRAINED).to(device)
+
+
+def pretrained_decode(device, tiny):
+    model = pretrained(device).requires_grad_(False)
+    tokens = torch.ones(1, 16, dtype=torch.long).to(device)
+    cache = model(tokens).past_key_values
+    return lambda: model(tokens[:, :1], past_key_values=cache).logits.argmax().item()
+
+
+def pretrained_fine_tuning(device, tiny):
+    model = pretrained(device).train()
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step():
+        tokens = torch.ones(2, 16, dtype=torch.long).to(device)
+        model(tokens, labels=tokens).loss.backward()
+        optimizer.step(), optimizer.zero_grad()
+
+    return step
+
+
 def cudnn_lstm(device, tiny):
     torch.backends.cudnn.enabled = True  # So it has to be last.
     return STEPS["lstm_training"](device, tiny)
 
 
-MORE = hugging_face_decode, hugging_face_training, cudnn_lstm
+REAL = (pretrained_decode, pretrained_fine_tuning) if can_load(PRETRAINED) else ()
+MORE = hugging_face_decode, hugging_face_training, *REAL, cudnn_lstm
 ALL = STEPS | {step.__name__: step for step in MORE}
 
 

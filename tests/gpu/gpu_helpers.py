@@ -12,6 +12,14 @@ from helpers import U, data
 HARDWARE = simulated_gpu.MODE is None and torch.cuda.is_available()
 HAS_WRITE_HOOK = torch.__version__ >= "2.13"
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="it asks torch.cuda")
+PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NOT_CACHED = "`make test-gpu` downloads nothing on hardware, and the model is not in the cache"
+
+
+def can_load(model):
+    from huggingface_hub import try_to_load_from_cache
+
+    return not HARDWARE or bool(try_to_load_from_cache(model, "model.safetensors"))
 
 
 def fall_behind():

@@ -52,7 +52,7 @@ def test_the_gpu_is_the_accelerator_until_unimem_is_used():
 
         before = ask()
         torch.ones(1).to("unimem")
-        torch.accelerator.synchronize("cuda:0")
+        torch.cuda.synchronize()
         print(json.dumps([before, ask()]))
     """
     assert run_script(body) == [["cuda"] * 2, [U] * 2]

@@ -95,14 +95,19 @@ def checkpoint(path, lead, **options):
     return torch.empty(0).set_(whole[lead:])
 
 
-def test_weights_in_a_private_mapping_cost_no_wait(tmp_path):
+def test_weights_in_a_private_mapping_cost_no_wait_and_at_most_one_copy(tmp_path):
     weight = checkpoint(tmp_path / "file", 64).to(U)
-    with audit() as report:
-        result = weight.mul_(2) + 1
-    assert costs(report) == (0, 0, {})
-    assert_same(result, data(300) * 2 + 1)
+    with audit() as first:
+        weight + 1
+    with audit() as later:
+        result = weight + 1
+    assert first.copied_bytes <= weight.nbytes
+    assert costs(later) == (0, 0, {})
+    assert_same(result, data(300) + 1)
+    assert_same(weight.mul_(2), data(300) * 2)
 
 
+@pytest.mark.usefixtures("sharing")
 def test_a_file_that_others_can_write_is_done_with_when_the_op_returns(tmp_path):
     weight = checkpoint(tmp_path / "file", 64, shared=True).to(U)
     fall_behind()
@@ -150,6 +155,7 @@ def test_misaligned_bytes_that_were_exported_stay_where_they_are(tmp_path):
 
 
 @needs_cuda
+@pytest.mark.usefixtures("sharing")
 def test_a_pinned_batch_that_is_moved_non_blocking_costs_no_wait():
     x = data(300).pin_memory()
     x.numpy()  # So that no hook could stand in for the promise.
@@ -159,6 +165,7 @@ def test_a_pinned_batch_that_is_moved_non_blocking_costs_no_wait():
     assert_same(result, data(300) * 2)
 
 
+@pytest.mark.usefixtures("sharing")
 def test_misaligned_bytes_that_the_host_holds_stay_shared(tmp_path):
     x = checkpoint(tmp_path / "file", 8)
     u = x.to(U)
@@ -181,7 +188,7 @@ def test_weights_that_the_host_still_holds_cost_no_wait(transfer):
     assert_same(results[-1], data(300) * 2)
 
 
-def test_under_cow_a_write_copies_only_while_the_host_holds_the_bytes(cow):
+def test_a_write_copies_only_while_the_host_holds_the_bytes():
     x, y = data(300), data(300)
     kept, alone = x.to(U), y.to(U)
     kept + alone

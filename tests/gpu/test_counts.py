@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import simulated_gpu
 import torch
+from gpu_helpers import NOT_CACHED, PRETRAINED, can_load
 from helpers import U, run, run_script
 from torch import nn
 
@@ -22,13 +23,23 @@ def counts(device):
 
 
 @pytest.mark.parametrize(
-    "name", [*STEPS, "hugging_face_decode", "hugging_face_training", "cudnn_lstm"]
+    "name",
+    [
+        *STEPS,
+        "hugging_face_decode",
+        "hugging_face_training",
+        "pretrained_decode",
+        "pretrained_fine_tuning",
+        "cudnn_lstm",
+    ],
 )
 def test_a_step_is_level_with_stock(name):
+    if name.startswith("pretrained") and not can_load(PRETRAINED):
+        pytest.skip(NOT_CACHED)
     stock, ours = counts("cuda")[name], counts("unimem")[name]
     print(f"{name}\n  stock:  {stock}\n  unimem: {ours}")
     assert 0 < 0.9 * stock["kernels"] <= ours["kernels"] <= 1.05 * stock["kernels"]
-    assert ours["waits"] <= stock["waits"] + 2
+    assert ours["waits"] <= stock["waits"]
     assert ours["copied bytes"] <= stock["copied bytes"]
     assert ours["on the CPU"] == []
 
@@ -41,7 +52,7 @@ def test_a_step_is_level_with_stock(name):
 def test_an_rnn_runs_on_cudnn_and_its_weights_are_packed_once(kind, mode):
     model, x = kind(6, 8, 2, dropout=0.5, bidirectional=True).to(U), torch.ones(5, 3, 6, device=U)
     copies = []
-    with torch.backends.cudnn.flags(enabled=True), torch.unimem.flags(random="engine"), mode():
+    with torch.backends.cudnn.flags(enabled=True), mode():
         casts = torch.is_autocast_enabled(U)
         for _ in range(2):
             with audit() as report:

@@ -24,6 +24,7 @@ library.impl("keep", kept.append, "CUDA")
 
 
 @pytest.mark.parametrize("unimplemented", [False, True])
+@pytest.mark.usefixtures("sharing")
 def test_a_kernel_that_wrote_and_threw_is_not_run_again(unimplemented):
     x = data(300)
     with pytest.raises(RuntimeError):

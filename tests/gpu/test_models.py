@@ -5,7 +5,7 @@ import json
 
 import pytest
 import torch
-from gpu_helpers import HARDWARE, assert_close
+from gpu_helpers import NOT_CACHED, assert_close, can_load
 from helpers import ROOT, U, run
 
 from torch_unimem import audit
@@ -13,7 +13,7 @@ from torch_unimem.bench.probes.steps import STEPS
 
 
 @pytest.mark.parametrize("name", STEPS)
-@pytest.mark.filterwarnings("ignore:.*random stream")
+@pytest.mark.usefixtures("cpu_stream")
 def test_two_steps(name):
     results = []
     for device in (U, "cpu"):
@@ -54,10 +54,8 @@ def test_a_hugging_face_checkpoint_moves_once_and_gives_the_cpus_tokens(tmp_path
 
 
 def test_the_example_generates_the_cpus_tokens():
-    from huggingface_hub import try_to_load_from_cache
-
-    if HARDWARE and not try_to_load_from_cache("distilbert/distilgpt2", "model.safetensors"):
-        pytest.skip("`make test-gpu` downloads nothing, and distilgpt2 is not in the cache")
+    if not can_load("distilbert/distilgpt2"):
+        pytest.skip(NOT_CACHED)
     done = run(ROOT / "examples" / "distilgpt2.py")
     assert done.returncode == 0, done.stdout + done.stderr
     assert "tokens equal the CPU's: True" in done.stdout

@@ -10,7 +10,7 @@ import torch
 from gpu_helpers import fall_behind, on_device, pending
 from helpers import U, assert_same, data, overwrite_freed_memory
 
-from torch_unimem import flags, lend, shares_memory
+from torch_unimem import flags, lend, share, shares_memory
 
 maps_memory = pytest.mark.skipif(
     os.environ.get("LATE_ENGINE") == "refusing", reason="staged ops finish at once"
@@ -51,7 +51,8 @@ READS = {
     "copy_": lambda u: torch.empty(300).copy_(u),
     "item": lambda u: torch.tensor([v.item() for v in u]),
     "tolist": lambda u: torch.tensor(u.tolist()),
-    "cow": flags(transfer="cow")(lambda u: u.cpu().clone()),
+    "share": lambda u: share(u, "cpu").clone(),
+    "numpy": lambda u: torch.tensor(u.numpy()),
     "cpu engine": flags(engine="cpu")(lambda u: (u * 1).cpu().clone()),
     "lazy clone": lambda u: u._lazy_clone().mul_(1).cpu().clone(),
     "resize_": lambda u: u.resize_(3000)[:300].cpu().clone(),
@@ -108,7 +109,7 @@ def moved(x):
 
 
 @pytest.mark.parametrize("source", SOURCES.values(), ids=SOURCES)
-@pytest.mark.filterwarnings("ignore::torch_unimem.SharedWriteWarning")
+@pytest.mark.usefixtures("sharing")
 def test_a_write_to_bytes_that_the_host_sees_is_done_when_the_op_returns(source):
     x = source()
     moved(x).mul_(2)
@@ -133,14 +134,16 @@ WRITES = {
 
 @pytest.mark.parametrize("source", SOURCES.values(), ids=SOURCES)
 @pytest.mark.parametrize("prepare", WRITES.values(), ids=WRITES)
-def test_a_host_write_does_not_reach_an_earlier_kernel(source, prepare):
+@pytest.mark.parametrize("transfer", ["cow", "share"])
+def test_a_host_write_does_not_reach_an_earlier_kernel(source, prepare, transfer):
+    torch.unimem.set_flags(transfer=transfer)
     x = source()
     u = moved(x)
     write = prepare(x)
     fall_behind()
     result = u * 2
     write()
-    assert x[-1] == 0
+    assert x[-1] == 0 or transfer == "cow"  # Some of the writes are to another move.
     assert_same(result, data(300) * 2)
 
 
@@ -161,7 +164,7 @@ def test_a_refilled_buffer_gives_each_kernel_its_own_values():
 
 @pytest.mark.parametrize("source", [SOURCES["torch"], SOURCES["cpu() result"]])
 @pytest.mark.parametrize("keep", [False, True])
-def test_under_cow_a_host_write_does_not_reach_a_kernel(source, keep, cow):
+def test_a_host_write_does_not_reach_a_kernel(source, keep):
     x = source()
     u = moved(x)
     result = u * 2
@@ -171,6 +174,7 @@ def test_under_cow_a_host_write_does_not_reach_a_kernel(source, keep, cow):
     assert_same(result, data(300) * 2)
 
 
+@pytest.mark.usefixtures("sharing")
 def test_a_move_under_cow_does_not_lift_the_guard_of_a_sharing_move():
     x = data(300)
     result = moved(x) * 2
@@ -181,6 +185,7 @@ def test_a_move_under_cow_does_not_lift_the_guard_of_a_sharing_move():
 
 
 @maps_memory
+@pytest.mark.usefixtures("sharing")
 def test_non_blocking_is_a_promise_to_synchronize():
     x = data(300)
     moved(x)
@@ -200,7 +205,7 @@ def test_as_on_cuda_pageable_memory_may_be_refilled_after_a_non_blocking_move(so
     assert_same(result, data(300) * 2)
 
 
-@pytest.mark.filterwarnings("ignore::torch_unimem.SharedWriteWarning")
+@pytest.mark.usefixtures("sharing")
 def test_a_promise_covers_only_the_result_of_its_own_move():
     u = on_device(300)
     host, _promised = u.cpu(), u.to("cpu", non_blocking=True)
@@ -214,6 +219,7 @@ def test_a_promise_covers_only_the_result_of_its_own_move():
     assert torch.equal(x, data(300) + 1)
 
 
+@pytest.mark.usefixtures("sharing")
 def test_an_alias_by_way_of_dlpack_sees_finished_writes():
     u = on_device(300)
     host = torch.from_dlpack(u).cpu()
@@ -233,24 +239,28 @@ def test_operands_outlive_their_kernel(transfer):
 
 
 def sevens_by_copy_on_write():
-    with flags(transfer="cow"):
-        x = torch.full((300,), 7.0)
-        u = x.to(U)
-    u.data_ptr()  # It counts as a write.
-    return u
+    x = torch.full((300,), 7.0)
+    return x.to(U).mul_(1)
+
+
+def test_the_first_write_copies_what_queued_kernels_wrote():
+    u, expected = pending()
+    early = u.to("cpu", non_blocking=True)
+    u.add_(1)
+    assert_same(u, expected + 1)
+    assert torch.equal(early, expected)
 
 
 REUSES = {
     "a kernel": lambda: torch.full((300,), 7.0, device=U),
     "a copy from the host": lambda: torch.full((300,), 7.0).to(U, copy=True),
-    "a CPU kernel": lambda: torch.empty(300, device=U).uniform_(7, 7),
+    "a CPU kernel": flags(random="cpu")(lambda: torch.empty(300, device=U).uniform_(7, 7)),
     "the first write under cow": sevens_by_copy_on_write,
     "a storage that grows": lambda: torch.UntypedStorage(0, device=U).resize_(1200).fill_(7),
 }
 
 
 @pytest.mark.parametrize("reuse", REUSES.values(), ids=REUSES)
-@pytest.mark.filterwarnings("ignore:.*random stream")
 def test_a_freed_block_is_reused_only_after_its_kernels(reuse):
     u = on_device(300)
     fall_behind()
@@ -282,6 +292,7 @@ def test_an_output_grows_in_order():
     assert_same(out.resize_(3000)[:300] * 1, expected + 1)
 
 
+@pytest.mark.usefixtures("sharing")
 def test_overlap_across_a_move_is_refused_as_on_the_cpu():
     x = data(8, 8)
     with pytest.raises(RuntimeError, match="single memory location"):
@@ -308,6 +319,7 @@ def test_a_lent_alias_cannot_grow():
     assert_same(u, data(300))
 
 
+@pytest.mark.usefixtures("sharing")
 def test_lend_writes_back_only_what_a_kernel_changed(tmp_path):
     np.ones(300, np.float32).tofile(tmp_path / "file")
     with pytest.warns(UserWarning, match="not writable"):

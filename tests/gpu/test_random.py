@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from gpu_helpers import assert_close, on_device
-from helpers import U, assert_same, data, run
+from helpers import U, assert_same, data
 from torch.utils.checkpoint import checkpoint
 
 from torch_unimem import audit, set_flags
@@ -21,33 +21,21 @@ DRAWS = {
 }
 
 
-@pytest.fixture
-def on_engine(restore_flags):
-    set_flags(random="engine")
-
-
 def draw(count=64, **options):
     return torch.rand(count, device=U, **options).tolist()
 
 
 @pytest.mark.parametrize("op", DRAWS.values(), ids=DRAWS)
-@pytest.mark.filterwarnings("ignore:.*random stream")
-def test_by_default_a_seed_gives_the_cpus_numbers(op):
+@pytest.mark.usefixtures("cpu_stream")
+def test_with_random_cpu_a_seed_gives_the_cpus_numbers(op):
     torch.manual_seed(1)
     result = op(on_device(2, 2, 8, 8))
     torch.manual_seed(1)
     assert_close(result, op(data(2, 2, 8, 8)))
 
 
-@pytest.mark.parametrize(("flag", "hints"), [("cpu", 1), ("engine", 0)])
-def test_the_default_gives_one_hint(flag, hints):
-    script = "import torch, torch_unimem; torch.rand(3, device='unimem').normal_()"
-    done = run("-W", "always", "-c", script, env={"TORCH_UNIMEM_RANDOM": flag})
-    assert (done.returncode, done.stderr.count('set_flags(random="engine")')) == (0, hints)
-
-
 @pytest.mark.parametrize("op", DRAWS.values(), ids=DRAWS)
-def test_on_the_engine_a_seed_gives_the_gpus_numbers(op, on_engine):
+def test_on_the_engine_a_seed_gives_the_gpus_numbers(op):
     u = on_device(2, 2, 8, 8)
     torch.manual_seed(1)
     with audit() as report:
@@ -57,7 +45,7 @@ def test_on_the_engine_a_seed_gives_the_gpus_numbers(op, on_engine):
     assert_close(result, op(data(2, 2, 8, 8).cuda()).cpu())
 
 
-def test_seeding_and_drawing_leave_the_cpus_stream_alone(on_engine):
+def test_seeding_and_drawing_leave_the_cpus_stream_alone():
     before = torch.get_rng_state()
     torch.unimem.manual_seed(5)
     first, second = draw(), draw()
@@ -67,7 +55,7 @@ def test_seeding_and_drawing_leave_the_cpus_stream_alone(on_engine):
     assert torch.equal(torch.get_rng_state(), before)
 
 
-def test_states_and_fork_rng(on_engine):
+def test_states_and_fork_rng():
     state = torch.unimem.get_rng_state()
     with torch.random.fork_rng(device_type=U):
         first = draw()
@@ -76,17 +64,17 @@ def test_states_and_fork_rng(on_engine):
     assert draw() == first
 
 
-def test_a_state_goes_back_to_the_stream_that_it_came_from():
-    of_cpu, first = torch.unimem.get_rng_state(), torch.rand(8)
-    set_flags(random="engine")
+def test_a_state_from_either_engine_can_be_restored_on_the_other():
     of_gpu = torch.unimem.get_rng_state()
-    torch.unimem.set_rng_state(of_cpu)
-    assert torch.equal(torch.rand(8), first)
-    with torch.unimem.flags(engine="cpu"), pytest.raises(RuntimeError, match="same GPU engine"):
+    with torch.unimem.flags(engine="cpu"):
         torch.unimem.set_rng_state(of_gpu)
+        of_cpu_engine, first = torch.unimem.get_rng_state(), draw()
+    torch.unimem.set_rng_state(of_cpu_engine)
+    with torch.unimem.flags(engine="cpu"):
+        assert draw() == first
 
 
-def test_a_generator_has_a_stream_of_its_own(on_engine):
+def test_a_generator_has_a_stream_of_its_own():
     generator, default = torch.Generator(U).manual_seed(3), torch.unimem.get_rng_state()
     with audit() as report:
         first = draw(generator=generator)
@@ -106,12 +94,12 @@ def test_a_generator_has_a_stream_of_its_own(on_engine):
     assert torch.equal(torch.unimem.get_rng_state(), default)
 
 
-def test_a_cpu_generator_still_gives_its_numbers(on_engine):
+def test_a_cpu_generator_still_gives_its_numbers():
     result = torch.randn(300, device=U, generator=torch.Generator().manual_seed(0))
     assert_same(result, data(300))
 
 
-def test_an_op_that_stays_on_the_cpu_follows_the_engines_state(on_engine):
+def test_an_op_that_stays_on_the_cpu_follows_the_engines_state():
     def sparse_draw():
         return torch.ones(2, 4).to_sparse_csr().to(U).normal_().to_dense().tolist()
 
@@ -123,7 +111,6 @@ def test_an_op_that_stays_on_the_cpu_follows_the_engines_state(on_engine):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("flag", ["cpu", "engine"])
-@pytest.mark.filterwarnings("ignore:.*random stream")
 def test_checkpointing_replays_the_draws(reentrant, flag):
     set_flags(random=flag)
     u = torch.ones(256, device=U, requires_grad=True)

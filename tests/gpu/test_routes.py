@@ -163,6 +163,7 @@ def test_rnns(kind, packed):
         assert_close(ours.grad, theirs.grad)
 
 
+@pytest.mark.usefixtures("sharing")
 def test_rnn_weights_that_the_host_holds_stay_shared():
     model = nn.LSTM(6, 8)
     held, twin = model.state_dict(), copy.deepcopy(model)

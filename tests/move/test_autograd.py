@@ -35,13 +35,15 @@ def test_gradcheck_through_a_round_trip(transfer):
         assert torch.autograd.gradgradcheck(function, x, check_fwd_over_rev=True)
 
 
-def test_a_source_that_needs_a_gradient_gives_a_view():
+@pytest.mark.parametrize("transfer", ["cow", "share"])
+def test_a_move_that_records_a_gradient_is_a_lazy_copy_in_any_mode(transfer):
     x = leaf(3)
-    u = x.to(U)
-    assert u._base is x
+    with flags(transfer=transfer):
+        u = x.to(U)
+    assert (u._base, u.grad_fn.name()) == (None, "ToCopyBackward0")
     assert shares_memory(u, x)
-    with pytest.raises(RuntimeError, match="view of a leaf"):
-        u.add_(1)
+    u.add_(1)
+    assert_same(x, data(3), device="cpu")
     with torch.no_grad():
         assert not x.to(U).requires_grad
 
@@ -59,18 +61,17 @@ def write_view_of_moved(host, moved):
 
 
 def write_moved_back(host, moved):
-    moved.cpu()[:, 1].exp_()
+    moved.to("cpu", copy=moved.is_cpu)[:, 1].exp_()
 
 
-@pytest.mark.filterwarnings("ignore::torch_unimem.SharedWriteWarning")
 @pytest.mark.parametrize(
     "write", [write_moved, write_source, write_view_of_moved, write_moved_back]
 )
-def test_in_place_ops_on_either_side_give_the_gradients_of_a_view(write):
+def test_in_place_ops_on_either_side_give_the_gradients_of_a_copy(write):
     def gradients(device):
         x = leaf(3, 4)
         host = x * 2
-        moved = host.to(device)
+        moved = host.to(device, copy=device == "cpu")
         write(host, moved)
         loss = (moved**3).sum().cpu() + (host**2).sum()
         (first,) = torch.autograd.grad(loss, x, create_graph=True)
@@ -80,15 +81,14 @@ def test_in_place_ops_on_either_side_give_the_gradients_of_a_view(write):
         torch.testing.assert_close(actual, expected)
 
 
-@pytest.mark.filterwarnings("ignore::torch_unimem.SharedWriteWarning")
 @pytest.mark.parametrize("part", [lambda t: t, lambda t: t[1:], lambda t: t.t()[2], torch.diagonal])
 @pytest.mark.parametrize("back", [False, True])
 def test_in_place_ops_give_the_right_gradients_where_the_base_has_an_offset(part, back):
     def gradients(device):
         x = leaf(3, 4)
         base = data(5, 4, seed=1)[2:].detach().mul_(x)
-        moved = base.to(device)
-        part(moved.cpu() if back else moved).sin_()
+        moved = base.to(device, copy=device == "cpu")
+        part(moved.to("cpu", copy=moved.is_cpu) if back else moved).sin_()
         loss = (moved**3).sum().cpu() + (base**2).sum()
         (first,) = torch.autograd.grad(loss, x, create_graph=True)
         return first, torch.autograd.grad(first.sum(), x)[0]
@@ -109,20 +109,6 @@ def test_in_place_ops_on_a_moved_complex_slice_give_the_right_gradients(part):
     torch.testing.assert_close(gradient(U), gradient("cpu"))
 
 
-def test_a_batched_gradient_is_refused_where_it_would_miss_the_offset():
-    def jacobian(device, copy):
-        def function(x):
-            moved = data(5, seed=1)[1:].detach().mul_(x).to(device, copy=copy)
-            moved[1:3].sin_()
-            return moved.cpu()
-
-        return torch.autograd.functional.jacobian(function, leaf(4), vectorize=True)
-
-    with pytest.raises(NotImplementedError, match="copy=True"):
-        jacobian(U, copy=False)
-    torch.testing.assert_close(jacobian(U, copy=True), jacobian("cpu", copy=True))
-
-
 def test_a_parameter_that_a_hook_moves_does_not_become_a_gradient():
     weight, u = leaf(3), data(3, seed=1).to(U).requires_grad_()
     u.register_hook(torch.enable_grad()(lambda _: weight.to(U)))
@@ -132,11 +118,11 @@ def test_a_parameter_that_a_hook_moves_does_not_become_a_gradient():
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.usefixtures("sharing")
 def test_a_checkpoints_second_forward_shares_as_its_first_did(reentrant):
     def gradient(device):
         def block(t):
             host, scale = t * 2, torch.ones(8)
-            host.to(device).mul_(3)
             scale.to(device).add_(1)
             return host.sin() * scale
 
@@ -172,6 +158,7 @@ def test_a_gradient_with_one_owner_crosses_without_a_copy():
     assert_same(x.grad, reference.grad, device="cpu")
 
 
+@pytest.mark.usefixtures("sharing")
 def test_a_host_write_to_a_saved_tensor_is_noticed():
     x, weight = data(3), leaf(3).detach().to(U).requires_grad_()
     loss = (x.to(U) * weight).sum()
@@ -180,11 +167,12 @@ def test_a_host_write_to_a_saved_tensor_is_noticed():
         loss.backward()
 
 
-def test_a_tangent_follows_writes_on_the_other_side():
+def test_a_tangent_moves_with_its_tensor():
     with forward_ad.dual_level():
         dual = forward_ad.make_dual(data(3), data(3, seed=1))
-        dual.to(U).mul_(3)
-        assert_same(forward_ad.unpack_dual(dual).tangent, data(3, seed=1) * 3, device="cpu")
+        moved = dual.to(U).mul_(3)
+        assert_same(forward_ad.unpack_dual(moved).tangent, data(3, seed=1) * 3)
+        assert_same(forward_ad.unpack_dual(dual).tangent, data(3, seed=1), device="cpu")
 
 
 def test_backward_runs_on_the_calling_thread():
@@ -198,14 +186,14 @@ def test_backward_runs_on_the_calling_thread():
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_replays_dropout(reentrant):
-    def gradient(device):
+    def gradient(run):
         torch.manual_seed(3)
-        x = data(64).to(device).requires_grad_()
-        block = lambda t: torch.dropout(t.sin(), 0.3, True).square()  # noqa: E731
-        checkpoint(block, x, use_reentrant=reentrant).sum().backward()
+        x = data(64).to(U).requires_grad_()
+        run(lambda t: torch.dropout(t.sin(), 0.3, True).square(), x).sum().backward()
         return x.grad
 
-    assert_same(gradient(U), gradient("cpu"))
+    replayed = gradient(lambda block, x: checkpoint(block, x, use_reentrant=reentrant))
+    assert_same(replayed, gradient(lambda block, x: block(x)).cpu())
 
 
 @pytest.mark.skipif(bool(stock_gpus()), reason="torch starts a thread for a GPU, and then refuses")

@@ -5,14 +5,13 @@ The model is plain CPU code in which a move is `clone()`.
 
 import contextlib
 import random
-import warnings
 
 import pytest
 import torch
 from helpers import U, data
 from torch import nn
 
-from torch_unimem import SharedWriteWarning, flags
+from torch_unimem import flags
 
 VIEWS = [
     lambda t: t.transpose(0, -1),
@@ -46,6 +45,7 @@ def play(seed, move, writes):
         elif action == "shape" and t.dim():
             rng.choice(SHAPES)(t)
         elif action == "hook" and t.requires_grad:
+            _ = t.grad_fn  # torch crashes on a hook for a stale view, on any device.
             t.register_hook(lambda grad, step=step: hooked.setdefault(step, grad.tolist()) and None)
         elif action == "compute":
             tensors.append(t * 2)
@@ -66,22 +66,11 @@ def across(t):
 
 
 @pytest.mark.parametrize("writes", [False, True])
-@pytest.mark.parametrize("transfer", [{}, {"transfer": "cow"}, {"transfer": "copy"}], ids=str)
-def test_a_program_gives_the_models_result_or_warns(transfer, writes):
-    wrong, warned = [], 0
-    for seed in range(1200):
-        with warnings.catch_warnings(record=True) as seen, flags(**transfer):
-            warnings.simplefilter("always")
-            found = play(seed, across, writes)
-        if any(warning.category is SharedWriteWarning for warning in seen):
-            warned += 1
-            continue
-        expected = play(seed, torch.clone, writes)
-        # Where autograd renews a view's node, torch drops the view's hooks, on any device.
-        if found[:2] != expected[:2] or (transfer and found[2] != expected[2]):
-            wrong.append(seed)
+@pytest.mark.parametrize("transfer", ["cow", "copy"])
+def test_a_program_gives_the_models_result(transfer, writes):
+    with flags(transfer=transfer):
+        wrong = [n for n in range(1200) if play(n, across, writes) != play(n, torch.clone, writes)]
     assert wrong == []
-    assert (warned > 0) == (writes and not transfer)
 
 
 @pytest.mark.parametrize("reshaped", [0, 1], ids=["source", "result"])
@@ -134,9 +123,8 @@ def test_a_hook_can_be_registered_after_the_source_is_written():
     moved = source.to(U)
     source.mul_(2)
     moved.register_hook(seen.append)
-    with pytest.warns(SharedWriteWarning):
-        moved.sum().backward()
-    assert (len(seen), leaf.grad.tolist()) == (1, [2, 2])
+    moved.sum().backward()
+    assert (len(seen), leaf.grad.tolist()) == (1, [1, 1])
 
 
 @pytest.mark.parametrize(

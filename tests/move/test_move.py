@@ -1,4 +1,4 @@
-"""Contract clauses 1 and 2: a move is a retag, and a copy is a copy."""
+"""A move is a retag, a sharing move is detach() across devices, and a copy is a copy."""
 
 import copy
 
@@ -9,7 +9,7 @@ from helpers import U, assert_same, data
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from torch_unimem import audit, flags, shares_memory
+from torch_unimem import audit, flags, share, shares_memory
 
 VIEWS = {
     "whole": lambda x: x,
@@ -31,7 +31,8 @@ MOVES = {
 
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
 @pytest.mark.parametrize("move", MOVES.values(), ids=MOVES)
-def test_a_move_keeps_pointer_strides_and_offset(view, move):
+@pytest.mark.usefixtures("sharing")
+def test_a_sharing_move_keeps_pointer_strides_and_offset(view, move):
     base = data(4, 6)
     x = view(base)
     u = move(x)
@@ -49,6 +50,7 @@ def test_a_move_keeps_pointer_strides_and_offset(view, move):
     [torch.bool, torch.uint8, torch.int64, torch.bfloat16, torch.float64, torch.complex64],
     ids=str,
 )
+@pytest.mark.usefixtures("sharing")
 def test_a_device_write_shows_on_the_host(dtype):
     x = torch.zeros(5, dtype=dtype)
     x.to(U)[1:3] = 1
@@ -72,7 +74,8 @@ SOURCES = {
 
 
 @pytest.mark.parametrize("source", SOURCES.values(), ids=SOURCES)
-def test_any_source_moves_without_a_copy(source, tmp_path):
+@pytest.mark.usefixtures("sharing")
+def test_any_source_is_shared_without_a_copy(source, tmp_path):
     x = source(tmp_path)
     u = x.to(U)
     u.add_(3)
@@ -81,6 +84,7 @@ def test_any_source_moves_without_a_copy(source, tmp_path):
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.usefixtures("sharing")
 def test_pending_conjugation_and_negation_move_with_the_tensor(mode):
     z = torch.complex(data(4), data(4, seed=1))
     with mode():
@@ -152,6 +156,7 @@ def test_a_mode_that_only_observes_still_sees_a_retag():
     assert counter.get_total_flops() == 128
 
 
+@pytest.mark.usefixtures("sharing")
 def test_inference_tensors_keep_their_kind_across_a_move():
     normal = data(3)
     with torch.inference_mode():
@@ -199,6 +204,7 @@ def test_an_existing_optimizer_goes_on_training_a_moved_model(make, steps_before
     assert_same(train(U), train("cpu"))
 
 
+@pytest.mark.usefixtures("sharing")
 def test_shares_memory_is_exact():
     x = data(4, 6)
     u = x.to(U)
@@ -212,7 +218,7 @@ def test_shares_memory_is_exact():
         shares_memory(u, x.numpy())
 
 
-def test_a_move_that_skips_the_parser_is_still_seen_by_modes_and_subclasses():
+def test_a_move_is_seen_by_modes_and_subclasses():
     seen = []
 
     class Watching(torch.overrides.TorchFunctionMode):
@@ -231,3 +237,38 @@ def test_a_move_that_skips_the_parser_is_still_seen_by_modes_and_subclasses():
     assert type(nn.Parameter(x).to(U)) is torch.Tensor
     with pytest.raises(RuntimeError, match="Invalid device index 99"):
         x.to(torch.device(U, 99))
+
+
+@pytest.mark.parametrize("view", [*VIEWS.values(), lambda x: x[1:3]], ids=[*VIEWS, "rows"])
+@pytest.mark.parametrize("move", MOVES.values(), ids=MOVES)
+def test_a_move_looks_like_a_copy_and_is_a_retag_where_the_elements_are_packed(view, move):
+    base = data(4, 6)
+    x, expected = view(base), view(data(4, 6)).clone()
+    with audit() as report:
+        u = move(x)
+    assert (u.stride(), u.storage_offset()) == (expected.stride(), 0)
+    assert u.untyped_storage().nbytes() == expected.nbytes
+    packed = x.is_contiguous() or x.t().is_contiguous()
+    assert (u.data_ptr() == x.data_ptr(), report.copies) == (packed, not packed)
+    base.mul_(2)
+    assert u._version == 0
+    assert_same(u, expected)
+
+
+@pytest.mark.parametrize("transfer", ["cow", "copy"])
+def test_share_shares_in_both_directions_and_leaves_the_flag_alone(transfer):
+    base = data(4, 6)
+    with flags(transfer=transfer), audit(forbid_copies=True):
+        u = share(base[1:, ::2])
+        back = share(u, "cpu")
+        u.mul_(2), back.add_(1)
+        assert torch.unimem.get_flags()["transfer"] == transfer
+    assert (u.stride(), u.storage_offset(), base._version) == ((6, 2), 6, 2)
+    assert_same(base[1:, ::2], data(4, 6)[1:, ::2] * 2 + 1, device="cpu")
+
+
+def test_share_names_what_it_cannot_take():
+    with pytest.raises(TypeError, match="from_numpy"):
+        share(np.ones(2))
+    with pytest.raises(ValueError, match="meta"):
+        share(data(2), "meta")

@@ -45,6 +45,7 @@ SOURCES = WRITABLE | {
 
 
 @pytest.mark.parametrize("make", SOURCES.values(), ids=SOURCES)
+@pytest.mark.usefixtures("sharing")
 def test_it_moves_without_a_copy_and_computes_as_on_the_cpu(make, tmp_path):
     source, reference = make(tmp_path / "a"), make(tmp_path / "b")
     with audit(forbid_copies=True):
@@ -65,12 +66,14 @@ def test_it_moves_without_a_copy_and_computes_as_on_the_cpu(make, tmp_path):
 
 
 @pytest.mark.parametrize("make", WRITABLE.values(), ids=WRITABLE)
+@pytest.mark.usefixtures("sharing")
 def test_a_write_reaches_it(make):
     source = make(None)
     source.to(U).mul_(2)
     assert_same(source, make(None) * 2, device="cpu")
 
 
+@pytest.mark.usefixtures("sharing")
 def test_a_write_to_an_expanded_source_is_refused_as_on_the_cpu():
     with pytest.raises(RuntimeError, match="single memory location"):
         data(4).expand(6, 4).to(U).mul_(2)
@@ -82,7 +85,7 @@ def test_beyond_two_to_the_32_elements():
         import numpy
         x = torch.from_numpy(numpy.zeros(2**32 + 9, numpy.uint8))
         with torch.unimem.audit(forbid_copies=True):
-            u = x.to("unimem")
+            u = torch.unimem.share(x)
             u[2**32 + 5 :].add_(3)
             most = u.max().item()
         born = torch.empty_like(u)

@@ -53,6 +53,7 @@ RECURRENT = {
 
 
 @pytest.mark.parametrize("make", RECURRENT.values(), ids=RECURRENT)
+@pytest.mark.usefixtures("cpu_stream")
 def test_recurrent_layers(make):
     def compute(device):
         layer = make().to(device)

@@ -13,7 +13,7 @@ from torch.nn.attention import flex_attention
 from torch.optim.swa_utils import AveragedModel
 from torch.package import PackageExporter, PackageImporter
 
-from torch_unimem import SharedWriteWarning, audit, flags, shares_memory
+from torch_unimem import audit, flags, shares_memory
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(deprecated|prototype|torch.compile)")
 
@@ -44,16 +44,16 @@ def test_a_host_only_call_works_unless_devices_are_strict(name, transfer):
         HOST_CALLS[name](data(2, 3).to(U))
 
 
-def test_an_array_follows_the_sharing_rules():
-    u = torch.zeros(2, device=U)
-    shared = u.numpy()
-    with pytest.warns(SharedWriteWarning):
-        u += 1
-    assert shared.tolist() == [1, 1]
-    with flags(transfer="cow"):
-        snapshot = u.numpy()
-    u.apply_(lambda value: 7)
-    assert (snapshot.tolist(), u.tolist()) == ([1, 1], [7, 7])
+def test_an_array_shows_the_tensors_own_bytes_and_no_earlier_moves():
+    source = torch.zeros(2)
+    u = source.to(U)
+    array, forced = u.numpy(), u.numpy(force=True)
+    u += 1
+    array += 1
+    snapshot = u.cpu()
+    u.apply_(lambda value: value + 5)
+    assert (array.tolist(), snapshot.tolist()) == ([7, 7], [2, 2])
+    assert source.tolist() == forced.tolist() == [0, 0]
 
 
 @pytest.mark.parametrize("name", ["numpy", "apply_"])
@@ -104,6 +104,7 @@ def test_a_trace_is_the_cpus_and_follows_its_input(name, trainable):
     assert kinds[0] == kinds[1]
 
 
+@pytest.mark.usefixtures("cpu_stream")
 def test_a_traced_factory_follows_its_input_and_draws_anew():
     def noisy(x):
         return torch.rand(x.size(0), device=x.device) + torch.ones(x.size(0), device=x.device)

@@ -14,7 +14,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor, parallel
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, parallel
 from torch.nn.parallel import DistributedDataParallel
 
 from torch_unimem import audit
@@ -102,7 +102,26 @@ def tensor_parallel(rank):
     assert_trained_as_on_the_cpu(train(model, data(8, 6).to(U)))
 
 
-@pytest.mark.parametrize("function", [fsdp, tensor_parallel])
+def random_shards(rank):
+    mesh = init_device_mesh(U, (2,))
+
+    def drawn(placement, generator=None):
+        whole = distribute_tensor(torch.zeros(8, 50), mesh, [placement])
+        local = whole.normal_(generator=generator).to_local()
+        both = [torch.empty_like(local) for _ in range(2)]
+        torch.distributed.all_gather(both, local)
+        return both
+
+    torch.manual_seed(0)
+    shards, replicas, later = drawn(Shard(0)), drawn(Replicate()), drawn(Shard(0))
+    assert torch.equal(*replicas)
+    assert torch.cat([*shards, *later]).unique().numel() > 790
+    assert not torch.equal(*drawn(Shard(0), torch.Generator(U).manual_seed(1)))
+    torch.manual_seed(0)
+    assert torch.equal(torch.cat(drawn(Shard(0))), torch.cat(shards))
+
+
+@pytest.mark.parametrize("function", [fsdp, tensor_parallel, random_shards])
 def test_sharded_training(function):
     assert exit_codes(function) == [0, 0]
 

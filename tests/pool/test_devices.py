@@ -22,7 +22,7 @@ def test_a_peer_move_is_a_retag_and_a_copy_lands_on_the_target():
         """,
         THREE,
     )
-    assert report == [[3, 3, True], ["unimem:1"] * 3, [7, 0, 5], [4096, 0, 4096]]
+    assert report == [[3, 3, True], ["unimem:1"] * 3, [0, 0, 5], [4096] * 3]
 
 
 def test_a_model_trains_across_devices():

@@ -11,20 +11,17 @@ MIB = 2**20
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
-def test_results_are_born_in_the_pool_and_adopted_bytes_are_not():
+def test_memory_counts_what_the_devices_tensors_hold():
     before = torch.unimem.memory_allocated()
     u = data(1024).to(U)
     cpu_result = data(1024) * 2
-    assert torch.unimem.memory_allocated() == before
+    assert torch.unimem.memory_allocated() == before + 4096
     result = u * 2
-    assert torch.unimem.memory_allocated() == before + 4096
+    assert torch.unimem.memory_allocated() == before + 8192
     assert result.data_ptr() % 256 == 0
-    assert_same(result, cpu_result)
-    host = result.cpu()
-    del result
-    assert torch.unimem.memory_allocated() == before + 4096
-    del host
+    result, u = result.cpu(), u.cpu()
     assert torch.unimem.memory_allocated() == before
+    assert_same(result, cpu_result, device="cpu")
 
 
 def test_a_steady_loop_maps_nothing_new():

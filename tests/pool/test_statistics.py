@@ -28,18 +28,19 @@ def test_peaks_and_resets_agree_with_torch_accelerator():
 
 
 @pytest.mark.parametrize("transfer", ["share", "cow"])
-def test_adopted_bytes_are_counted_apart_once_and_while_the_device_holds_them(transfer):
+def test_adopted_bytes_are_counted_once_and_while_the_device_holds_them(transfer):
     x, owned = data(1000), torch.empty(1000, device=U).cpu()
     before, allocated = memory_adopted(), torch.unimem.memory_allocated()
     with flags(transfer=transfer):
         moved = [x.to(U), x[10:].to(U), owned.to(U)]
     assert torch.unimem.memory_stats()["adopted_bytes.all.current"] == before + 4000
-    assert torch.unimem.memory_allocated() == allocated
+    assert torch.unimem.memory_allocated() == allocated + 4000 + 4096
     del moved[0]
     moved[0].resize_(5000)
     assert memory_adopted() == before
 
 
+@pytest.mark.usefixtures("sharing")
 def test_overlapping_foreign_buffers_count_once():
     array, before = np.zeros(100, np.uint8), memory_adopted()
     _moved = [torch.from_numpy(part).to(U) for part in (array[:60], array[40:], array[45:50])]

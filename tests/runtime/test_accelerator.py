@@ -110,6 +110,7 @@ def test_the_profiler_has_a_lane_for_the_device_if_asked(on_device, tmp_path):
     assert shown == (expected if on_device else set())
 
 
+@pytest.mark.usefixtures("cpu_stream")
 def test_the_default_device():
     def build():
         torch.manual_seed(0)

@@ -32,7 +32,8 @@ def test_nothing_autoloads_and_the_import_is_silent():
 
 
 @pytest.mark.parametrize("seed", [torch.manual_seed, torch.unimem.manual_seed])
-def test_the_default_generator_shares_the_cpus_stream(seed):
+@pytest.mark.usefixtures("cpu_stream")
+def test_with_random_cpu_the_default_generator_shares_the_cpus_stream(seed):
     torch.manual_seed(5)
     expected = [torch.randn(20), torch.rand(3), torch.randperm(9)]
     seed(5)
@@ -59,7 +60,7 @@ def test_a_generator_replays_copies_and_pickles():
 
 def test_fork_rng_restores_the_stream():
     torch.manual_seed(2)
-    expected = torch.rand(3)
+    expected = torch.rand(3, device=U).cpu()
     torch.manual_seed(2)
     with torch.random.fork_rng(device_type=U):
         torch.rand(100, device=U)
@@ -93,3 +94,49 @@ def test_a_storage_shrinks_to_nothing_and_grows_again():
 
 def test_printing_names_the_device():
     assert repr(torch.tensor([1.5, 2.0], device=U)) == "tensor([1.5000, 2.0000], device='unimem:0')"
+
+
+DRAWS = {
+    "factory": lambda: torch.randn(50, device=U),
+    "in place": lambda: torch.empty(50, device=U).uniform_(),
+    "randperm": lambda: torch.randperm(50, device=U),
+    "dropout": lambda: torch.dropout(torch.ones(50, device=U), 0.5, True),
+    "no generator argument": lambda: torch.native_dropout(torch.ones(50, device=U), 0.5, True)[0],
+    "feature dropout": lambda: torch.feature_dropout(torch.ones(5, 50, device=U), 0.5, True),
+    "RNN": lambda: torch.rnn_tanh(
+        torch.ones(9, 1, 4, device=U),
+        torch.ones(2, 1, 4, device=U),
+        [torch.eye(4, device=U)] * 4,
+        *(False, 2, 0.5, True, False, False),
+    )[0],
+}
+
+
+@pytest.mark.parametrize("draw", DRAWS.values(), ids=DRAWS)
+def test_the_device_has_a_stream_of_its_own(draw):
+    torch.manual_seed(5)
+    state = torch.get_rng_state()
+    first, second = draw(), draw()
+    assert not torch.equal(first, second)
+    torch.unimem.manual_seed(6)
+    assert not torch.equal(draw(), first)
+    assert torch.equal(torch.get_rng_state(), state)
+    torch.unimem.manual_seed(5)
+    torch.rand(7)
+    assert torch.unimem.initial_seed() == 5
+    assert_same(draw(), first.cpu())
+
+
+def test_one_seed_gives_the_host_and_the_device_different_numbers():
+    torch.manual_seed(0)
+    assert not torch.equal(torch.rand(9), torch.rand(9, device=U).cpu())
+
+
+def test_a_gpus_state_seeds_the_cpu_engine_and_a_broken_one_is_refused():
+    def drawn(offset):
+        torch.unimem.set_rng_state(torch.tensor([7, offset]).view(torch.uint8))
+        return torch.rand(4, device=U).tolist()
+
+    assert drawn(0) == drawn(0) != drawn(4)
+    with pytest.raises(RuntimeError, match="manual_seed"):
+        torch.unimem.set_rng_state(torch.zeros(5, dtype=torch.uint8))

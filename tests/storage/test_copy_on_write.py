@@ -7,12 +7,9 @@ from helpers import U, assert_same, data, overwrite_freed_memory, run_script
 
 from torch_unimem import audit, flags, shares_memory
 
-pytestmark = pytest.mark.usefixtures("cow")
-
 
 def test_running_out_of_memory_leaves_both_sides_their_values():
     report = run_script("""
-        torch.unimem.set_flags(transfer="cow")
         x = torch.ones(2**22)
         u = x.to("unimem")
         torch.unimem.set_per_process_memory_fraction(0.0)
@@ -33,7 +30,6 @@ def test_threads_write_their_own_rows_of_one_lazy_storage():
     wrong = run_script("""
         import threading
         torch.set_num_threads(1)
-        torch.unimem.set_flags(transfer="cow")
         bump = torch.jit.CompilationUnit("def bump(row):\\n    return row.add_(1)\\n").bump
         wrong, gate = 0, threading.Barrier(4)
         def thread(row):
@@ -55,7 +51,6 @@ def test_the_collector_may_free_another_holder_while_an_audit_records_the_copy()
     copies = run_script("""
         import gc, signal
         signal.alarm(120)
-        torch.unimem.set_flags(transfer="cow")
         x = torch.ones(9)
         with torch.unimem.audit() as report:
             for threshold in range(1, 40):

@@ -35,7 +35,6 @@ def test_either_side_outlives_the_other(origin, kept):
     assert_same(survivor, data(N), device=survivor.device.type)
 
 
-@pytest.mark.filterwarnings("ignore::torch_unimem.SharedWriteWarning")
 @pytest.mark.parametrize("origin", ["cpu", U])
 @pytest.mark.parametrize("changed", [0, 1])
 @pytest.mark.parametrize("reallocate", REALLOCATIONS.values(), ids=REALLOCATIONS)
@@ -69,6 +68,7 @@ def test_the_host_side_can_move_to_shared_memory(origin):
     assert_same(host, data(N), device="cpu")
 
 
+@pytest.mark.usefixtures("sharing")
 def test_foreign_memory_is_released_by_its_last_owner():
     array = np.ones(N, np.float32)
     alive = weakref.ref(array)
@@ -81,6 +81,7 @@ def test_foreign_memory_is_released_by_its_last_owner():
     assert alive() is None
 
 
+@pytest.mark.usefixtures("sharing")
 def test_foreign_memory_cannot_grow():
     u = torch.from_numpy(np.ones(4, np.float32)).to(U)
     with pytest.raises(RuntimeError, match="not resizable"):
@@ -108,6 +109,7 @@ GROWTHS = {
     ],
     ids=["NumPy's", "shared memory", "out of memory", "overflow"],
 )
+@pytest.mark.usefixtures("sharing")
 def test_a_tensor_that_cannot_grow_stays_as_it_was(grow, make, count, cause):
     u = make()
     with pytest.raises(RuntimeError, match=cause):
@@ -122,7 +124,7 @@ def test_shared_memory_stays_shared_after_a_move(strategy):
         import torch.multiprocessing as mp
         mp.set_sharing_strategy({strategy!r})
         x = torch.zeros(5000).share_memory_()
-        u = x.to("unimem")
+        u = torch.unimem.share(x)
 
         def child(queue):
             queue.get()[-1] = 5

@@ -1,5 +1,7 @@
 """Models that are moved out of a mapped file."""
 
+import os
+
 import pytest
 import safetensors.torch
 import torch
@@ -13,10 +15,9 @@ FORMATS = {
 }
 
 
-@pytest.mark.usefixtures("cow")
 @pytest.mark.parametrize("written", ["cpu", U])
 @pytest.mark.parametrize("kind", FORMATS)
-def test_under_cow_they_move_with_no_copy_and_writes_stay_apart(kind, written, tmp_path):
+def test_they_move_with_no_copy_and_writes_stay_apart(kind, written, tmp_path):
     save, load = FORMATS[kind]
     save({"w": data(64, 64)}, tmp_path / "file")
     sides = {"cpu": load(tmp_path / "file")["w"]}
@@ -28,8 +29,7 @@ def test_under_cow_they_move_with_no_copy_and_writes_stay_apart(kind, written, t
     assert_same(other, data(64, 64), device)
 
 
-@pytest.mark.usefixtures("cow")
-def test_under_cow_an_open_checkpoint_and_an_array_keep_their_values(tmp_path):
+def test_an_open_checkpoint_and_an_array_keep_their_values(tmp_path):
     safetensors.torch.save_file({"w": data(64), "v": data(64)}, tmp_path / "file")
     with safetensors.safe_open(tmp_path / "file", "pt") as file:
         file.get_tensor("w").to(U).zero_()
@@ -77,8 +77,7 @@ def test_saving_over_their_file_loses_nothing(tmp_path):
     assert run_script(body) == [[[9000, 18000] * 2] * 6, ["file", "link", "twin"]]
 
 
-@pytest.mark.usefixtures("cow")
-def test_under_cow_a_checkpoint_that_was_read_whole_moves_with_no_copy(tmp_path):
+def test_a_checkpoint_that_was_read_whole_moves_with_no_copy(tmp_path):
     torch.save([data(64), data(64)], tmp_path / "file")
     plain, with_an_array = torch.load(tmp_path / "file")
     array = with_an_array.numpy()
@@ -88,3 +87,46 @@ def test_under_cow_a_checkpoint_that_was_read_whole_moves_with_no_copy(tmp_path)
     assert (report.retags, report.copies) == (1, 2)
     assert_same(moved[0][0], data(64))
     assert_same(moved[1], data(64))
+
+
+CHANGES = {
+    "rewritten": "open(path, 'r+b').write(bytes(os.path.getsize(path)))",
+    "emptied": "open(path, 'wb')",
+    "truncated": "os.truncate(path, 10)",
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+@pytest.mark.parametrize("kind", FORMATS)
+def test_another_process_may_change_the_file(kind, change, tmp_path):
+    path = str(tmp_path / "file")
+    FORMATS[kind][0]({"w": torch.ones(300, 300)}, path)
+    other = f"import os; path = {path!r}; {change}"
+    sums = run_script(f"""
+        import subprocess, safetensors.torch as st
+        load = st.load_file if {kind == "safetensors"} else lambda p: torch.load(p, mmap=True)
+        moved = load({path!r})["w"].to("unimem")
+        sides = moved, load({path!r})["w"].to("unimem").cpu()
+        subprocess.run([sys.executable, "-c", {other!r}], check=True)
+        print(json.dumps([side.sum().item() for side in sides]))
+    """)
+    assert sums == [90000] * 2
+
+
+def test_an_open_that_fails_or_means_another_folder_leaves_the_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.save(data(9000), "file")
+    before, moved = (tmp_path / "file").read_bytes(), torch.load("file", mmap=True).to(U)
+    os.mkdir("out")
+    folder, emptying = os.open("out", os.O_RDONLY), os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+    os.close(os.open("file", emptying, dir_fd=folder))
+    os.close(folder)
+    with pytest.raises(FileExistsError):
+        os.open("file", emptying | os.O_EXCL)
+    assert (tmp_path / "file").read_bytes() == before
+    assert_same(moved, data(9000))
+
+
+def test_a_write_to_the_mapping_before_the_move_is_in_the_result(tmp_path):
+    torch.save(data(9000), tmp_path / "file")
+    assert_same(torch.load(tmp_path / "file", mmap=True).neg_().to(U), -data(9000))

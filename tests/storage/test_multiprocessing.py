@@ -20,6 +20,7 @@ def strategy(request):
 
 
 @pytest.mark.usefixtures("strategy")
+@pytest.mark.usefixtures("sharing")
 def test_share_memory_copies_once_and_carries_views_along():
     x = data(300)
     u = x.to(U)
@@ -52,6 +53,7 @@ def answer(inbox, outbox):
 
 @pytest.mark.usefixtures("strategy")
 @pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.usefixtures("sharing")
 def test_a_sent_tensor_shares_its_bytes(method):
     context = mp.get_context(method)
     inbox, outbox, u = context.Queue(), context.Queue(), data(300).to(U)
@@ -84,6 +86,7 @@ def test_a_storage_that_arrives_again_is_mapped_once():
         again[0][:-1].add_(again[1])
 
 
+@pytest.mark.usefixtures("sharing")
 def test_a_file_that_is_mapped_as_shared_stays_the_storage(tmp_path):
     u = torch.from_file(str(tmp_path / "file"), shared=True, size=300).to(U)
     assert u.is_shared()

@@ -1,6 +1,7 @@
-"""Copy-on-write moves, and the warning that sharing moves give."""
+"""Copy-on-write moves: what is copied, and when."""
 
-import warnings
+import functools
+import io
 
 import numpy as np
 import pytest
@@ -8,10 +9,9 @@ import torch
 from helpers import U, assert_same, data, overwrite_freed_memory
 from torch import nn
 
-from torch_unimem import SharedWriteWarning, audit, flags, shares_memory
+from torch_unimem import audit, flags, shares_memory
 
 
-@pytest.mark.usefixtures("cow")
 class TestCopyOnWrite:
     @pytest.mark.parametrize("origin", ["cpu", U])
     @pytest.mark.parametrize("written", [0, 1])
@@ -94,50 +94,6 @@ class TestCopyOnWrite:
         assert_same(x, data(4), device="cpu")
 
 
-class TestSharedWriteWarning:
-    @pytest.fixture(autouse=True)
-    def warnings_are_errors(self):
-        with warnings.catch_warnings():
-            warnings.simplefilter("error", SharedWriteWarning)
-            yield
-
-    def test_a_snapshot_that_follows_the_training_warns_once(self):
-        model = nn.Linear(3, 1, bias=False).to(U)
-        optimizer = torch.optim.SGD(model.parameters(), lr=1)
-        best = {k: v.cpu() for k, v in model.state_dict().items()}
-        model(data(2, 3).to(U)).sum().backward()
-        with pytest.warns(SharedWriteWarning, match='copy=True.*transfer="cow"') as seen:
-            optimizer.step()
-        assert [warning.filename for warning in seen] == [__file__]
-        optimizer.step()
-        assert shares_memory(best["weight"], model.weight)
-
-    @pytest.mark.parametrize("keep", [lambda host: host[1:], lambda host: host.numpy()])
-    def test_a_view_or_an_array_of_the_result_counts(self, keep):
-        u = torch.zeros(4, device=U)
-        _kept = keep(u.cpu())
-        with pytest.raises(SharedWriteWarning):
-            u.add_(1)
-        assert_same(u, torch.zeros(4))
-
-    def test_running_statistics_count_as_written(self):
-        norm = nn.BatchNorm1d(2).to(U)
-        _mean = norm.running_mean.cpu()
-        norm.eval()(data(3, 2).to(U))
-        with pytest.warns(SharedWriteWarning):
-            norm.train()(data(3, 2).to(U))
-
-    def test_nothing_else_warns_once_sharing_is_named(self):
-        torch.unimem.set_flags(transfer="share")
-        source = torch.zeros(2, 4)
-        u = source.to(U)
-        u.cpu().tolist()
-        repr(u)
-        _kept = [u[0].cpu(), u.to("cpu", copy=True), u.cpu().resize_(999)]
-        u[1].add_(1)
-        assert source.tolist() == [[0] * 4, [1] * 4]
-
-
 @pytest.mark.parametrize("grown", [0, 1])
 def test_either_side_of_a_cow_move_can_grow(grown):
     x = data(8)
@@ -146,3 +102,73 @@ def test_either_side_of_a_cow_move_can_grow(grown):
     sides[grown].resize_(800)[8:] = 1
     assert_same(sides[grown][:8], data(8), device=sides[grown].device.type)
     assert_same(sides[1 - grown], data(8), device=sides[1 - grown].device.type)
+
+
+OVERWRITES = {
+    "zero_": lambda t: t.zero_(),
+    "fill_": lambda t: t.fill_(2),
+    "copy_": lambda t: t.copy_(torch.ones(4, 3, device=t.device)),
+    "out=": lambda t: torch.add(torch.ones(4, 3, device=t.device), 1, out=t),
+    "foreach": lambda t: torch._foreach_zero_([t]),
+}
+
+
+@pytest.mark.parametrize("overwrite", OVERWRITES.values(), ids=OVERWRITES)
+def test_a_full_overwrite_copies_nothing(overwrite):
+    x, expected = data(4, 3), data(4, 3)
+    u = x.to(U)
+    with audit(forbid_copies=True):
+        overwrite(u)
+    overwrite(expected)
+    assert_same(u, expected)
+    assert_same(x, data(4, 3), device="cpu")
+
+
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
+def test_an_overwrite_that_fails_or_falls_short_keeps_the_other_values():
+    x = data(8)
+    u = x.to(U)
+    with pytest.raises(RuntimeError, match="must match"):
+        u.copy_(torch.ones(3, device=U))
+    assert_same(u, data(8))
+    u = x.to(U)
+    whole = u.view(8)
+    torch.neg(torch.ones(3, device=U), out=u)
+    assert_same(whole, torch.cat([-torch.ones(3), data(8)[3:]]))
+
+
+def test_a_written_row_copies_the_row_and_leaves_its_dataset():
+    dataset = data(100, 50)
+    address = dataset.data_ptr()
+    with audit() as report:
+        rows = [dataset[n : n + 10].to(U) for n in range(0, 100, 10)]
+        rows[3].div_(255)
+        dataset[95] = 0
+    assert dataset.data_ptr() == address
+    assert report.copied_bytes <= dataset.nbytes
+    assert_same(rows[3], data(100, 50)[30:40] / 255)
+    assert_same(rows[9], data(100, 50)[90:])
+
+
+def test_a_row_does_not_keep_its_dead_dataset_alive():
+    before = torch.unimem.memory_allocated()
+    dataset = torch.ones(1000, 1000, device=U).cpu()
+    row = dataset[7].to(U)
+    del dataset
+    assert torch.unimem.memory_allocated() - before == 4096
+    assert_same(row, torch.ones(1000))
+
+
+@pytest.mark.parametrize(
+    "save", [torch.save, functools.partial(torch.save, _use_new_zipfile_serialization=False)]
+)
+def test_two_moves_of_one_source_are_saved_apart_and_with_no_copy(save):
+    x, file = data(8), io.BytesIO()
+    moves = [x.to(U), x.view(torch.int32).to(U), x.to(U).cpu(), x]
+    with audit(forbid_copies=True):
+        save(moves, file)
+    file.seek(0)
+    loaded = torch.load(file, map_location="cpu")
+    assert len({tensor.data_ptr() for tensor in loaded}) == 4
+    assert_same(loaded[1].view(torch.float32), data(8), device="cpu")
+    assert moves[0].untyped_storage().data_ptr() != moves[1].untyped_storage().data_ptr()

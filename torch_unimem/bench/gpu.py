@@ -18,7 +18,7 @@ from torch_unimem.units import format_bytes, format_seconds
 
 def _compare(name: str, gpu: str, tiny: bool) -> dict[str, Any]:
     """Each step gets new processes, since a process has one peak of resident memory."""
-    flags = {"TORCH_UNIMEM_ENGINE": gpu, "TORCH_UNIMEM_RANDOM": "engine"}
+    flags = {"TORCH_UNIMEM_ENGINE": gpu}
     with measuring_process(False) as stock, measuring_process(True, flags) as ours:
         processes = {gpu: stock, UNIMEM: ours}
         firsts = [p.ask("start_stepping", name, path, gpu, tiny) for path, p in processes.items()]

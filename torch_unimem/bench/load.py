@@ -17,7 +17,7 @@ from torch_unimem.reports import progress_bar
 from torch_unimem.tables import Block, Table
 from torch_unimem.units import format_bytes, format_seconds
 
-MODES = {UNIMEM: "share", "unimem cow": "cow", "unimem copy": "copy"}
+MODES = {UNIMEM: "cow", "unimem share": "share", "unimem copy": "copy"}
 
 
 def _evict(checkpoint: str) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch_unimem.bench import contest
 from torch_unimem.bench.contest import UNIMEM, Path, Workload
-from torch_unimem.bench.probes.small_ops import BOXED, SAMPLE
+from torch_unimem.bench.probes.small_ops import SAMPLE
 from torch_unimem.tables import Block, Table
 from torch_unimem.units import format_bytes, format_seconds
 
@@ -44,10 +44,8 @@ def _overall(title: str, result: dict[str, Any], path: str, names: list[str]) ->
 
 def blocks(result: dict[str, Any]) -> Iterator[Block]:
     """Yield what to show."""
-    boxed = [name for name, op in SMALL_OPS.items() if op in BOXED]
     rows = [
         _overall(UNIMEM, result, UNIMEM, list(SMALL_OPS)),
-        _overall("unimem, boxed ops only", result, UNIMEM, boxed),
         _overall(IMPORTED, result, IMPORTED, list(SMALL_OPS)),
     ]
     title = "Ops on 16 elements, x the stock CPU's time"

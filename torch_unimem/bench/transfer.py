@@ -83,7 +83,7 @@ def verdicts(result: dict[str, Any]) -> dict[str, str]:
     for move in sorted(result["moves"], key=lambda move: move["bytes"]):
         alone, with_use = move["seconds"]["median"], move["with_use_seconds"]["median"]
         weightless = move["added_resident_bytes"] + move["added_device_bytes"] < move["bytes"] / 4
-        late = "copies, at the first write" if weightless and alone < with_use / 20 else "copies"
+        late = "does not copy, until a write" if weightless and alone < with_use / 20 else "copies"
         verdict = "does not copy" if move["shared"] else late
         found.setdefault(move["path"], {})[move["direction"]] = verdict
     return {

@@ -76,6 +76,13 @@ def _mutated_afterwards(inputs: Sequence[Any], is_backward: bool) -> set[int]:
     return {position for position, info in enumerate(found) if info.mutates_data}
 
 
+def _donated(is_backward: bool) -> set[int]:
+    """Return the inputs whose bytes Inductor may use again."""
+    context = tracing_context()
+    found = context.fw_metadata if is_backward and context else None
+    return set(found.bw_donated_idxs or ()) if found else set()
+
+
 def _viewed_by_outputs(graph: torch.fx.Graph, outputs: Sequence[Any]) -> set[int]:
     """Return the inputs that the graph may hand back, whole or as views."""
 
@@ -121,4 +128,5 @@ def compile_graph(
         compiled = stock(graph, native_inputs, **options)
     mutated = set(getattr(compiled, "mutated_input_idxs", ()))
     mutated |= _mutated_afterwards(inputs, options.get("is_backward", False))
-    return LentGraph(compiled, name, ours[0].device, inputs, outputs, mutated, returned)
+    donated = _donated(options.get("is_backward", False))
+    return LentGraph(compiled, name, ours[0].device, inputs, outputs, mutated, donated, returned)

@@ -26,8 +26,8 @@ def _refuse_shared_bytes(written: torch.Tensor, inputs: Sequence[Any]) -> None:
         ):
             raise RuntimeError(
                 "This compiled function writes an input that shares its bytes with another input "
-                "through a move, which the compiler cannot see. Pass views of one tensor, or move "
-                "one of them with copy=True."
+                "through a sharing move, which the compiler cannot see. Pass views of one tensor, "
+                "or move one of them with copy=True."
             )
 
 
@@ -44,6 +44,7 @@ class LentGraph(OutputCode):  # type: ignore[misc]
         inputs: Sequence[Any],
         outputs: Sequence[Any],
         mutated: set[int],
+        donated: set[int],
         returned: set[int],
     ) -> None:
         self._compiled, self._engine, self._device, self._mutated = (
@@ -55,6 +56,9 @@ class LentGraph(OutputCode):  # type: ignore[misc]
         self._lent = [position for position, value in enumerate(inputs) if _is_ours(value)]
         self._boxed_call = True  # On the instance, where functools.wraps finds it.
         self._returned = {n for n, position in enumerate(self._lent) if position in returned}
+        # A backward graph may put its results into the buffers that autograd has given up.
+        written = mutated | donated
+        self._written = {n for n, position in enumerate(self._lent) if position in written}
         self._outputs: dict[torch.device, list[int]] = {}
         for position, value in enumerate(outputs):
             if _is_ours(value):
@@ -63,10 +67,8 @@ class LentGraph(OutputCode):  # type: ignore[misc]
     def __call__(self, inputs: Any) -> list[Any]:
         """Run the graph. It empties `inputs`, so that each is freed after its last use."""
         for position in self._mutated:
-            if _C.has_other_owners(inputs[position]):
+            if _C.has_sharers(inputs[position]):
                 _refuse_shared_bytes(inputs[position], inputs)
-        for written, positions in ((False, self._lent), (True, self._mutated)):
-            _C.warn_of_shared_writes("A compiled graph", [inputs[n] for n in positions], written)
         loan = _C.Loan(choice.open_engine(self._engine))
         try:
             self._lend(loan, inputs)
@@ -80,7 +82,9 @@ class LentGraph(OutputCode):  # type: ignore[misc]
         return results
 
     def _lend(self, loan: _C.Loan, inputs: list[Any]) -> None:
-        aliases = loan.lend([inputs[position] for position in self._lent], self._returned)
+        aliases = loan.lend(
+            [inputs[position] for position in self._lent], self._written, self._returned
+        )
         for position, alias in zip(self._lent, aliases, strict=True):
             inputs[position] = alias
 

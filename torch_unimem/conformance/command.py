@@ -107,6 +107,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
 def blocks(report: dict[str, Any]) -> Iterator[Block]:
     """Yield the table of samples by check, then every skip and failure."""
     yield describe_machine(report)
+    yield 'A sample that is compared with the CPU runs with random="cpu", so that both draw alike.'
     yield Table(
         'The last four columns count samples. "same error": both sides refuse it alike.',
         ("check", *(column.replace("_", " ") for column in COLUMNS)),

@@ -15,7 +15,7 @@ import torch
 
 from torch_unimem.conformance.compare import aliasing, difference, leaves, tensors_in
 from torch_unimem.conformance.replica import Replica
-from torch_unimem.device import manual_seed
+from torch_unimem.device import init, manual_seed
 from torch_unimem.engines import choice
 from torch_unimem.settings import flags
 
@@ -65,7 +65,7 @@ def _is_our_bug(error: Exception) -> bool:
 def _attempt(trial: Trial, device: str) -> _Outcome:
     outcome = _Outcome(Replica(device))
     torch.default_generator.manual_seed(SEED)
-    manual_seed(SEED)  # Another stream only with random="engine".
+    manual_seed(SEED)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
@@ -152,7 +152,8 @@ def _gpu_disagrees_with_the_cpu(trial: Trial, actual: _Outcome, gpu: str) -> boo
 
 def judge(trial: Trial, device: str = "unimem") -> tuple[Verdict, str]:
     """Return the trial's verdict, with the reason for anything but a plain pass."""
-    with flags(random="engine" if trial.follows_the_engine else "cpu"):
+    init()  # torch's samples save the accelerator's random state, so it must not change under them.
+    with flags(random="engine" if trial.follows_the_engine and _stock_gpu() else "cpu"):
         return _judge(trial, device)
 
 

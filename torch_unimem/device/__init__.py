@@ -65,11 +65,10 @@ from torch_unimem.device.streams import (
 from torch_unimem.engines.lending import lend
 from torch_unimem.redirection import redirect
 from torch_unimem.settings import flags, get_flags, set_flags
-from torch_unimem.sharing import SharedWriteWarning, shares_memory
+from torch_unimem.sharing import share, shares_memory
 
 __all__ = [
     "Event",
-    "SharedWriteWarning",
     "Stream",
     "StreamContext",
     "amp",
@@ -124,6 +123,7 @@ __all__ = [
     "set_rng_state",
     "set_rng_state_all",
     "set_stream",
+    "share",
     "shares_memory",
     "stream",
     "synchronize",
@@ -131,8 +131,10 @@ __all__ = [
 
 # Activation checkpointing replays the device's random numbers only if it finds this.
 _initialized = True
-# Without this, torch 2.11 never takes the device for initialised, and its synchronize does nothing.
-_lazy_init = init
+
+
+def _lazy_init() -> None:
+    """Without this, torch 2.11 takes the device for uninitialised, and never synchronizes it."""
 
 
 def _is_in_bad_fork() -> bool:

@@ -1,9 +1,7 @@
 """Controls of the pool, and the names that `torch.cuda.memory` has."""
 
-import torch
-
 from torch_unimem import _C
-from torch_unimem.device.selection import DeviceLike, resolve
+from torch_unimem.device.selection import DeviceLike, accelerator, resolve
 from torch_unimem.device.snapshots import (
     _dump_snapshot,
     _record_memory_history,
@@ -54,7 +52,7 @@ _fractions: dict[int, float] = {}
 
 def empty_cache() -> None:
     """Give every unused page of the pool back to the system, reserved ones included."""
-    torch.accelerator.empty_cache()
+    accelerator().empty_cache()
 
 
 def reserve(size: int | str, device: DeviceLike = None, *, small: int | str | None = None) -> None:

@@ -1,4 +1,4 @@
-"""Random numbers. The default generators share the CPU's stream, or as `random` says a GPU's."""
+"""Random numbers. Each device has a stream of its own, unless random="cpu"."""
 
 from collections.abc import Iterable
 
@@ -18,23 +18,24 @@ def _generator(device: DeviceLike = None) -> torch.Generator:
 
 
 def manual_seed(seed: int) -> None:
-    """Seed the stream that is in use."""
-    _generator().manual_seed(int(seed))
+    """Seed the current device's stream."""
+    default_generators[resolve(None).index].manual_seed(int(seed))
 
 
 def manual_seed_all(seed: int) -> None:
-    """Seed every device. They share one stream, so this is `manual_seed`."""
-    manual_seed(seed)
+    """Seed every device's stream. torch.manual_seed calls this, so it starts no GPU."""
+    for generator in default_generators:
+        generator.manual_seed(int(seed))
 
 
 def seed() -> None:
-    """Seed the stream from the system's entropy."""
-    _generator().seed()
+    """Seed the current device's stream from the system's entropy."""
+    default_generators[resolve(None).index].seed()
 
 
 def seed_all() -> None:
-    """Seed every device from the system's entropy."""
-    seed()
+    """Seed every device's stream with one seed from the system's entropy."""
+    manual_seed_all(default_generators[0].seed())
 
 
 def initial_seed() -> int:

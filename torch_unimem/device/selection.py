@@ -1,5 +1,7 @@
 """Which devices there are, and which is current."""
 
+from typing import Any
+
 import torch
 
 from torch_unimem import _C
@@ -20,6 +22,12 @@ def resolve(device: DeviceLike) -> torch.device:
     return torch.device("unimem", _C.resolve_index(-1 if device is None else device))
 
 
+def accelerator() -> Any:
+    """Return `torch.accelerator`, which from here on means unimem."""
+    _C.note_use()
+    return torch.accelerator
+
+
 def is_available() -> bool:
     """Return True: the device needs only host memory."""
     return True
@@ -31,7 +39,8 @@ def is_initialized() -> bool:
 
 
 def init() -> None:
-    """Do nothing: the import initialises the device."""
+    """Make unimem the device that `torch.accelerator` means, as its first use would."""
+    _C.note_use()
 
 
 def device_count() -> int:
@@ -46,8 +55,7 @@ def current_device() -> int:
 
 def set_device(device: DeviceLike) -> None:
     """Make `device` current for the calling thread."""
-    _C.note_use()
-    torch.accelerator.set_device_index(resolve(device).index)
+    accelerator().set_device_index(resolve(device).index)
 
 
 class device:

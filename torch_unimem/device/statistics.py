@@ -2,10 +2,8 @@
 
 from typing import Any
 
-import torch
-
 from torch_unimem import _C
-from torch_unimem.device.selection import DeviceLike, resolve
+from torch_unimem.device.selection import DeviceLike, accelerator, resolve
 from torch_unimem.units import format_bytes
 
 _SUMMARY_ROWS = {
@@ -19,7 +17,7 @@ _SUMMARY_ROWS = {
 
 
 def _pool_stats(device: DeviceLike) -> dict[str, Any]:
-    return torch.accelerator.memory_stats(resolve(device))
+    return dict(accelerator().memory_stats(resolve(device)))
 
 
 def memory_stats(device: DeviceLike = None) -> dict[str, Any]:
@@ -50,9 +48,8 @@ def memory_summary(device: DeviceLike = None, abbreviated: bool = False) -> str:
             lines.append(
                 f"{label:<24}" + "".join(f"{show(stats[f'{key}.{pool}.{c}']):>12}" for c in columns)
             )
-    moved, pool = stats["adopted_bytes.all.current"], stats["allocated_bytes.all.current"]
-    for label, nbytes in (("Adopted memory (moved)", moved), ("Allocated and moved", pool + moved)):
-        lines.append(f"{label:<24}{format_bytes(nbytes):>12}")
+    moved = format_bytes(stats["adopted_bytes.all.current"])
+    lines.append(f"{'Adopted memory (moved)':<24}{moved:>12}")
     lines.append(f"Out of memory: {stats['num_ooms']}; retries: {stats['num_alloc_retries']}")
     return "\n".join(lines) + "\n"
 
@@ -60,16 +57,17 @@ def memory_summary(device: DeviceLike = None, abbreviated: bool = False) -> str:
 def mem_get_info(device: DeviceLike = None) -> tuple[int, int]:
     """Return the free and the total bytes that the process may use, and its GPU should."""
     _C.active_engine()  # Makes the choice that "auto" puts off.
-    return torch.accelerator.get_memory_info(resolve(device))
+    free, total = accelerator().get_memory_info(resolve(device))
+    return free, total
 
 
 def memory_adopted(device: DeviceLike = None) -> int:
-    """Return the bytes that moves put on the device and that the pool does not own."""
+    """Return the part of `memory_allocated` that moves brought, and the pool does not own."""
     return sum(size for _, size in _C.adopted_ranges(resolve(device)))
 
 
 def memory_allocated(device: DeviceLike = None) -> int:
-    """Return the bytes of the pool that tensors hold."""
+    """Return the bytes that the device's tensors hold, moved ones included."""
     return int(_pool_stats(device)["allocated_bytes.all.current"])
 
 
@@ -90,9 +88,9 @@ def max_memory_reserved(device: DeviceLike = None) -> int:
 
 def reset_peak_memory_stats(device: DeviceLike = None) -> None:
     """Start every peak again from its current value."""
-    torch.accelerator.reset_peak_memory_stats(resolve(device))
+    accelerator().reset_peak_memory_stats(resolve(device))
 
 
 def reset_accumulated_memory_stats(device: DeviceLike = None) -> None:
     """Set the running totals, such as `allocation.all.freed`, to zero."""
-    torch.accelerator.reset_accumulated_memory_stats(resolve(device))
+    accelerator().reset_accumulated_memory_stats(resolve(device))

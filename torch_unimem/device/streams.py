@@ -4,7 +4,13 @@ from typing import Any
 
 import torch
 
-from torch_unimem.device.selection import DeviceLike, current_device, resolve, set_device
+from torch_unimem.device.selection import (
+    DeviceLike,
+    accelerator,
+    current_device,
+    resolve,
+    set_device,
+)
 
 
 class Stream(torch.Stream):
@@ -54,7 +60,7 @@ def _with_id(stream: torch.Stream, stream_id: int) -> Stream:
 
 def current_stream(device: DeviceLike = None) -> Stream:
     """Return the calling thread's current stream on `device`."""
-    current = torch.accelerator.current_stream(resolve(device))
+    current = accelerator().current_stream(resolve(device))
     return _with_id(current, current.stream_id)
 
 
@@ -66,7 +72,7 @@ def default_stream(device: DeviceLike = None) -> Stream:
 def set_stream(stream: torch.Stream | None) -> None:
     """Make `stream`, and its device, current. None changes nothing."""
     if stream is not None:
-        torch.accelerator.set_stream(stream)
+        accelerator().set_stream(stream)
 
 
 class StreamContext:
@@ -95,7 +101,7 @@ def stream(stream: torch.Stream | None) -> StreamContext:
 
 def synchronize(device: DeviceLike = None) -> None:
     """Wait until all of the device's work is done."""
-    torch.accelerator.synchronize(resolve(device))
+    accelerator().synchronize(resolve(device))
 
 
 def is_current_stream_capturing() -> bool:

@@ -29,11 +29,10 @@ def lend(*tensors: torch.Tensor, engine: str | None = None) -> Iterator[tuple[to
     for tensor in tensors:
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"lend() takes tensors, not {type(tensor).__name__}: lend(a, b).")
-    _C.warn_of_shared_writes("lend", tensors, True)
     opened = choice.open_engine(choice.resolve(engine))
     loan = _C.Loan(opened)
     try:
         with made_current(opened):
-            yield tuple(loan.lend(tensors, set()))
+            yield tuple(loan.lend(tensors, set(range(len(tensors))), set()))
     finally:
         loan.finish()

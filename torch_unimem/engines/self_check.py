@@ -16,6 +16,7 @@ import torch
 from torch_unimem import _C
 from torch_unimem.auditing import audit
 from torch_unimem.engines.gpus import GPUS
+from torch_unimem.sharing import share
 
 ROWS = 256
 LEAD = 64  # Elements of a storage that come before an output.
@@ -98,7 +99,7 @@ def _moved() -> torch.Tensor:
     """The values in pages that are not torch's, and so cannot be re-homed."""
     pages = mmap.mmap(-1, _values().nbytes, flags=mmap.MAP_PRIVATE)
     own = torch.frombuffer(pages, dtype=torch.float32).view(ROWS, ROWS)
-    return own.copy_(_values()).to("unimem")
+    return share(own.copy_(_values()))
 
 
 PLACES = {"moved": _moved, "pool": lambda: _values().to("unimem", copy=True)}

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from torch_unimem import settings
+from torch_unimem import _C, settings
 from torch_unimem.device import device_count
 from torch_unimem.info import engines as engine_report
 from torch_unimem.info import host, links
@@ -53,6 +53,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     engines = engine_report.describe()
     found = {"devices": device_count(), "engines": engines, "switches": SWITCHES}
     found |= {"ok": not settings.refused, "refused_setting": settings.refused}
+    found |= {"calls_rebound": _C.is_slot_rebound()}
     return new_report("info") | found | describe_hardware(Path("/"), engines)
 
 
@@ -80,6 +81,11 @@ def blocks(report: dict[str, Any]) -> Iterator[Block]:
     yield describe_machine(report)
     if refused := report["refused_setting"]:
         yield f"The import fails with this environment's flags, so they are ignored here: {refused}"
+    if not report["calls_rebound"]:
+        yield (
+            "This build of torch makes calls to libc10 that cannot be rebound. So unimem holds the "
+            "accelerator slot from the import on, and `run` is refused. PyPI's builds work."
+        )
     yield f"Physically unified memory: {_unified(report)}"
     yield f"Pages: {_pages(report['pages'])}"
     yield f"unimem devices: {report['devices']}"

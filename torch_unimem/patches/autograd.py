@@ -1,12 +1,11 @@
-"""Backward passes and hooks."""
+"""Backward passes."""
 
-import functools
 from typing import Any
 
 import torch
 
 from torch_unimem import _C
-from torch_unimem.torch_internals import no_torch_function, replace
+from torch_unimem.torch_internals import replace
 
 
 class _Engine:
@@ -33,20 +32,6 @@ def _tensors_in(values: Any) -> list[torch.Tensor]:
     return [value for value in values if isinstance(value, torch.Tensor)]
 
 
-def _refresh_a_view_before_its_hook() -> None:
-    """Renewing a stale view's node drops its table of hooks, which torch would then still use."""
-    stock = torch.Tensor.register_hook
-
-    @functools.wraps(stock)
-    def register_hook(self: torch.Tensor, hook: Any) -> Any:
-        with no_torch_function():
-            _ = self.grad_fn
-        return stock(self, hook)
-
-    torch.Tensor.register_hook = register_hook  # type: ignore[method-assign]
-
-
 def apply() -> None:
     """Apply these."""
     replace("autograd_engine", _Engine)
-    _refresh_a_view_before_its_hook()

@@ -58,10 +58,9 @@ def _hear_of_new_kernels() -> None:
     @functools.wraps(stock)
     def impl(self: Any, op_name: Any, fn: Any, dispatch_key: Any = "", **options: Any) -> Any:
         result = stock(self, op_name, fn, dispatch_key, **options)
-        if str(dispatch_key or self.dispatch_key).endswith(("PrivateUse1", "unimem")):
-            _C.note_registration()
-            if getattr(sys.modules.get("torch_unimem.compiling"), "has_compiled", False):
-                torch.compiler.reset()
+        is_ours = str(dispatch_key or self.dispatch_key).endswith(("PrivateUse1", "unimem"))
+        if is_ours and getattr(sys.modules.get("torch_unimem.compiling"), "has_compiled", False):
+            torch.compiler.reset()
         return result
 
     torch.library.Library.impl = impl  # type: ignore[method-assign]

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from torch_unimem import _C
 from torch_unimem.engines.lending import lend
 from torch_unimem.settings import get_flags
+from torch_unimem.sharing import share
 from torch_unimem.torch_internals import no_torch_function
 
 
@@ -25,15 +25,14 @@ def _install(name: str, method: Any) -> None:
 
 
 def _give_numpy_the_bytes() -> None:
-    """`u.numpy()` is `u.cpu().numpy()`."""
+    """`u.numpy()` shows `u`'s own bytes. With `force=True` it is a move, as on other devices."""
     stock = torch.Tensor.numpy
 
     @functools.wraps(stock)
     def numpy(self: torch.Tensor, *, force: bool = False) -> Any:
-        host = self.cpu() if _is_welcome(self) else self
-        array = stock(host, force=force) if force else stock(host)
-        _C.note_array(host)
-        return array
+        if force:
+            return stock(self, force=True)
+        return stock(share(self, "cpu") if _is_welcome(self) else self)
 
     _install("numpy", numpy)
 

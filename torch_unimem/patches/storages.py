@@ -1,26 +1,19 @@
 """Storages, which torch moves, saves and sends past the dispatcher."""
 
 import functools
-import sys
+from contextvars import ContextVar
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
 
-from torch_unimem import _C, mapped_files, shared_memory
+from torch_unimem import _C, batches, shared_memory
 from torch_unimem.device.selection import resolve
 from torch_unimem.serialization import move_storage
-from torch_unimem.torch_internals import TYPED_STORAGE_ADDRESS, replace
+from torch_unimem.torch_internals import replace, storage_id
 
 _CPU = torch.device("cpu")
-_SAVERS = ("torch.serialization", "torch.package.package_exporter")
-
-
-def _is_being_saved() -> bool:
-    caller = sys._getframe(2)
-    if caller.f_code.co_name == TYPED_STORAGE_ADDRESS and caller.f_back:
-        caller = caller.f_back
-    return caller.f_globals.get("__name__") in _SAVERS
+_saving = ContextVar("saving", default=False)
 
 
 def _move_storages_as_tensors() -> None:
@@ -39,7 +32,7 @@ def _move_storages_as_tensors() -> None:
     def cpu(self: torch.UntypedStorage) -> Any:
         if self.device.type != "unimem":
             return stock_cpu(self)
-        return _C.storage_to_read(self) if _is_being_saved() else move_storage(self, _CPU)
+        return _C.storage_to_read(self) if _saving.get() else move_storage(self, _CPU)
 
     @functools.wraps(storage.unimem)
     def unimem(self: Any, device: Any = None, non_blocking: bool = False) -> Any:
@@ -55,17 +48,34 @@ def _save_and_load_in_place() -> None:
 
     @functools.wraps(stock_address)
     def data_ptr(self: torch.UntypedStorage) -> Any:
-        return (_is_being_saved() and _C.cow_address(self)) or stock_address(self)
+        if not _C.is_moved(self):
+            return stock_address(self)
+        # The savers only tell storages apart by it.
+        return storage_id(self) if _saving.get() else _C.distinct_address(self)
 
     storage.data_ptr = data_ptr
+    for saver in ("save_zip", "save_legacy", "save_package"):
+        replace(saver, _as_saving)
     replace("write_storage", _write_in_place)
     replace("read_storage", _read_in_place)
+
+
+def _as_saving(stock: Any) -> Any:
+    @functools.wraps(stock)
+    def save(*args: Any, **kwargs: Any) -> Any:
+        token = _saving.set(True)
+        try:
+            return stock(*args, **kwargs)
+        finally:
+            _saving.reset(token)
+
+    return save
 
 
 def _write_in_place(stock: Any) -> Any:
     @functools.wraps(stock)
     def write_file(self: torch.UntypedStorage, *args: Any) -> Any:
-        ours = self.device.type == "unimem" or _C.cow_address(self)
+        ours = self.device.type == "unimem" or _C.is_moved(self)
         return stock(_C.storage_to_read(self) if ours else self, *args)
 
     return write_file
@@ -80,26 +90,30 @@ def _read_in_place(stock: Any) -> Any:
     return set_from_file
 
 
-def _spare_mapped_checkpoints(stock: Any) -> Any:
-    """torch.save opens its file from C++, where mapped_files.py does not hear of it."""
+def _count_slices_as_exports() -> None:
+    """A slice is another storage over the same bytes, through which they can be written unseen."""
+    storage: Any = torch.UntypedStorage
+    stock = storage.__getitem__
 
     @functools.wraps(stock)
-    def init(self: Any, name: str) -> None:
-        mapped_files.spare(name)
-        stock(self, name)
+    def getitem(self: torch.UntypedStorage, index: Any) -> Any:
+        if not isinstance(index, slice) or self.device.type not in ("cpu", "unimem"):
+            return stock(self, index)
+        whole = _C.Export(self)
+        part = stock(self, index)
+        _C.export_slice(part, whole)
+        return part
 
-    return init
+    storage.__getitem__ = getitem
 
 
-def _wait_before_swapping_bytes() -> None:
+def _swap_bytes_on_the_host() -> None:
     """`byteswap` writes a storage from the host, whichever device it is on."""
     stock = torch.UntypedStorage.byteswap
 
     @functools.wraps(stock)
     def byteswap(self: torch.UntypedStorage, dtype: torch.dtype) -> None:
-        if self.device.type == "unimem":
-            torch.accelerator.synchronize(self.device)
-        stock(self, dtype)
+        stock(_C.share_storage(self, _CPU) if self.device.type == "unimem" else self, dtype)
 
     torch.UntypedStorage.byteswap = byteswap  # type: ignore[assignment]
 
@@ -118,7 +132,7 @@ def _share_storages_between_processes() -> None:
 
     storage.share_memory_ = for_ours(storage.share_memory_, shared_memory.share_memory_)
     storage.is_shared = for_ours(storage.is_shared, _C.in_shared_memory)
-    reduce = torch.multiprocessing.reductions.reduce_storage
+    reduce = functools.partial(batches.reduce, torch.multiprocessing.reductions.reduce_storage)
     ForkingPickler.register(storage, for_ours(reduce, shared_memory.reduce))
     replace("new_shared_storage", _allocate_shared_memory)
 
@@ -127,7 +141,9 @@ def _allocate_shared_memory(stock: Any) -> Any:
     def new_shared(cls: type, size: int, *, device: Any = "cpu") -> Any:
         if torch.device(device).type == "unimem":
             return _C.share_storage(stock.__func__(cls, size), torch.device(device))
-        return stock.__func__(cls, size, device=device)
+        storage = stock.__func__(cls, size, device=device)
+        batches.note_new(storage)
+        return storage
 
     return classmethod(new_shared)
 
@@ -136,6 +152,6 @@ def apply() -> None:
     """Apply these."""
     _move_storages_as_tensors()
     _save_and_load_in_place()
-    replace("open_zip_file", _spare_mapped_checkpoints)
-    _wait_before_swapping_bytes()
+    _count_slices_as_exports()
+    _swap_bytes_on_the_host()
     _share_storages_between_processes()

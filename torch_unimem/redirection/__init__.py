@@ -37,8 +37,7 @@ def _summarize(report: AuditReport, process: int) -> None:
 def redirect(discrete: bool = False) -> None:
     """From here on "cuda", "mps" and "xpu" mean unimem, in child processes too.
 
-    It sets transfer="cow" and random="engine" unless you have named them, so that results are a
-    discrete device's. With `discrete`, mixing devices is an error as it is on CUDA.
+    With `discrete`, mixing devices is an error as it is on CUDA.
     """
     if not isinstance(discrete, bool):
         raise TypeError(f"redirect() takes discrete=True or False, not {discrete!r}.")
@@ -52,7 +51,6 @@ def redirect(discrete: bool = False) -> None:
         is_a_rank = os.environ.get(REPORTER) == str(os.getppid()) and "RANK" in os.environ
         if is_a_rank or os.environ.get(REPORTER) == str(os.getpid()):
             atexit.register(_summarize, _auditing.enter_context(audit()), os.getpid())
-    settings.set_defaults(transfer="cow", random="engine")
     if discrete:
         settings.set_flags(strict_devices=True)
     for name in ("transfer", "random"):

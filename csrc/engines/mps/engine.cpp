@@ -44,9 +44,10 @@ class MpsEngine final : public TorchGpuEngine {
     return mapper_.driver().shared_contents(const_cast<void*>(storage.data()));
   }
 
-  void launch_unboxed(c10::function_ref<void()> call) override {
+  void launch(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+              torch::jit::Stack* stack) override {
     const std::lock_guard lock(mutex_);
-    TorchGpuEngine::launch_unboxed(call);
+    TorchGpuEngine::launch(op, keys, stack);
   }
   void fence() override {
     const std::lock_guard lock(mutex_);

@@ -37,6 +37,7 @@ def _first_move(route: Route, source: Any, nbytes: int) -> dict[str, Any]:
     added_resident = max(0, process.memory_info().rss - resident) // len(held)
     added_on_device = (route.device_bytes() - on_device) // len(held)
     del held
+    same_pointer = route.same_pointer(source, moved)
     start = time.perf_counter()
     route.use(moved)
     cold_use = cold + time.perf_counter() - start
@@ -52,7 +53,7 @@ def _first_move(route: Route, source: Any, nbytes: int) -> dict[str, Any]:
         "added_resident_bytes": added_resident,
         "added_device_bytes": added_on_device,
         "shared": shared,
-        "same_pointer": route.same_pointer(source, moved),
+        "same_pointer": same_pointer,
     }
 
 
@@ -87,7 +88,7 @@ def _measure(route: Route, nbytes: int) -> dict[str, Any]:
         seconds = [times[0] for times in rounds]
         if len(calls) > 1:
             found["detach_seconds"] = summarize([times[1] for times in rounds])
-    if route.mode == "share" and nbytes <= LARGEST_NEW_SOURCE:
+    if route.mode == "cow" and nbytes <= LARGEST_NEW_SOURCE:
         found |= _new_sources(route, nbytes)
     with_use = summarize([both for _, both in shots])
     return found | {"seconds": summarize(seconds), "with_use_seconds": with_use}

@@ -102,7 +102,7 @@ class MlxRoute(Route):
 def routes(unimem: bool, outward: bool) -> dict[str, Route]:
     """Return unimem's routes, or else the stock ones, by name."""
     if unimem:
-        names = {"share": "unimem", "cow": "unimem cow", "copy": "unimem copy"}
+        names = {"cow": "unimem", "share": "unimem share", "copy": "unimem copy"}
         return {name: Route("unimem", outward, mode) for mode, name in names.items()}
     found = {"host copy": Route("cpu", outward)} if outward else {}
     for gpu in stock_gpus():

@@ -8,8 +8,7 @@ import torch.nn.functional as F
 
 # `a` and `b` are 4 x 4, `v` has 4 elements, `i` has 4 indices, `m` is a mask, `o` may be written,
 # `p` is a 1 x 1 x 4 x 4 picture, and `s` is a 0-dim tensor on the CPU.
-# These stay within the kernels of csrc/bridge/unboxed.cpp.
-UNBOXED = {
+SAMPLE = {
     "add": "a + b",
     "relu": "a.relu()",
     "sum": "a.sum()",
@@ -80,14 +79,10 @@ UNBOXED = {
     "batch_norm": "F.batch_norm(a, v, v)",
     "conv2d": "F.conv2d(p, p)",
     "tril_indices": "torch.tril_indices(4, 4, device=device)",
-}
-# These go through the boxed bridge.
-BOXED = {
     "embedding_bag": "F.embedding_bag(i[None], a)",
     "cummax": "a.cummax(0)[0]",
     "slogdet": "torch.linalg.slogdet(a)[1]",
 }
-SAMPLE = UNBOXED | BOXED
 
 
 def small_op(device: str, op: str) -> Callable[[], torch.Tensor]:

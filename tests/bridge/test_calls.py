@@ -1,12 +1,10 @@
-"""The ops that skip the boxed bridge keep its rules. test_op_db.py has their values."""
+"""What a call does to its operands and results. test_op_db.py has their values."""
 
 import pytest
 import torch
 from helpers import U, assert_same, data, overwrite_freed_memory
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from torch_unimem import SharedWriteWarning, audit, shares_memory
-from torch_unimem.bench.probes.small_ops import BOXED, small_op
+from torch_unimem import audit, shares_memory
 
 WRITES = {
     "add_": lambda t, other: t.add_(other),
@@ -38,14 +36,7 @@ def test_operands_that_overlap_are_refused_as_on_the_cpu(write, two_moves):
 
 
 @each_write
-def test_a_write_that_the_source_sees_warns(write):
-    x = data(3)
-    with pytest.warns(SharedWriteWarning, match="its source"):
-        write(x.to(U), torch.ones(3, device=U))
-
-
-@each_write
-def test_a_write_parts_copy_on_write_bytes(write, cow):
+def test_a_write_parts_copy_on_write_bytes(write):
     x = data(3)
     write(x.to(U), torch.ones(3, device=U))
     assert_same(x, data(3), device="cpu")
@@ -53,7 +44,7 @@ def test_a_write_parts_copy_on_write_bytes(write, cow):
 
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("op", ["native_batch_norm", "_native_batch_norm_legit"])
-def test_batch_norm_parts_its_statistics_only_if_it_may_write_them(op, training, cow):
+def test_batch_norm_parts_its_statistics_only_if_it_may_write_them(op, training):
     def normalize(device, mean):
         x, variance = data(4, 3).to(device), torch.ones(3, device=device)
         return getattr(torch, op)(x, None, None, mean, variance, training, 0.5, 1e-5)[0]
@@ -61,7 +52,6 @@ def test_batch_norm_parts_its_statistics_only_if_it_may_write_them(op, training,
     source, expected = data(3), data(3)
     mean = source.to(U)
     torch.testing.assert_close(normalize(U, mean).cpu(), normalize("cpu", expected))
-    assert is_unboxed(f"aten::{op}")
     assert shares_memory(mean, source) == (op == "native_batch_norm" and not training)
     torch.testing.assert_close(mean.cpu(), expected)
     assert_same(source, data(3), device="cpu")
@@ -148,54 +138,8 @@ def test_a_view_of_an_operand_outlives_the_call_and_shares_its_storage():
     assert_same(view, data(6).view(2, 3))
 
 
-def is_unboxed(op):
-    lines = torch._C._dispatch_dump(op).splitlines()
-    return any(line.startswith("PrivateUse1:") and "with a signature" in line for line in lines)
-
-
-def test_most_ops_with_a_cpu_kernel_are_unboxed():
-    names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
-    ops = [name for name in names if torch._C._dispatch_has_kernel_for_dispatch_key(name, "CPU")]
-    assert sum(map(is_unboxed, ops)) > 0.85 * len(ops)
-    for name in ("copy_", "cat.out", "roll", "max.dim_max", "native_layer_norm_backward", "equal"):
-        assert is_unboxed(f"aten::{name}")
-    for name in ("convolution", "convolution_backward", "native_batch_norm_backward"):
-        assert is_unboxed(f"aten::{name}")
-    # A change of storage, and a list of another C++ type than cat's.
-    for name in ("set_.source_Tensor", "is_set_to", "_stack"):
-        assert not is_unboxed(f"aten::{name}")
-
-
-class Overloads(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.seen.append(op.name())
-        return op(*args, **kwargs or {})
-
-
-@pytest.mark.parametrize("name", BOXED)
-def test_the_benchmarks_boxed_ops_are_boxed(name):
-    call = small_op(U, name)
-    with Overloads() as overloads:
-        call()
-    assert not is_unboxed(overloads.seen[-1])
-    assert is_unboxed("aten::add.out")
-
-
-def test_a_tensor_that_is_written_twice_is_not_taken_for_one_that_the_host_wrote(recwarn):
-    x, expected = torch.zeros(4), torch.zeros(4)
-    u = x.to(U)
-    for both in (u, expected):
-        torch.ops.aten.log_sigmoid_forward.output(torch.ones_like(both), output=both, buffer=both)
-    recwarn.clear()
-    assert_same(u + 1, expected + 1)
-    assert not recwarn
-
-
 @pytest.mark.parametrize("device", [None, "cpu", U])
+@pytest.mark.usefixtures("cpu_stream")
 def test_a_random_op_draws_from_the_generator_that_it_is_given(device):
     torch.manual_seed(1 if device else 2)
     generator = device and torch.Generator(device).manual_seed(2)
@@ -213,12 +157,6 @@ def outcome(call, device):
     return (result.storage_offset(), result.untyped_storage().nbytes(), result.tolist()), x
 
 
-def call_boxed(op, *operands):
-    """Autograd's kernel would make the call unboxed."""
-    key = "CPU" if operands[0].is_cpu else "PrivateUse1"
-    return op._op_dk(getattr(torch._C.DispatchKey, key), *operands)
-
-
 ON_ONE_STORAGE = {
     "rows": lambda x: x[0].add_(x[1]),
     "columns": lambda x: x[:, 0].mul_(x[:, 1]),
@@ -230,8 +168,6 @@ ON_ONE_STORAGE = {
     "an out that is in the list": lambda x: torch.cat((x, x), out=x),
     "two outs": lambda x: torch.aminmax(x[:2], dim=0, out=(x[2], x[3]))[1],
     "a dropped alias": lambda x: x[0].masked_scatter_(x[1] > 0, x[2]),
-    "boxed": lambda x: call_boxed(torch.ops.aten.add_.Tensor, x[0], x[1]),
-    "boxed and overlapping": lambda x: call_boxed(torch.ops.aten.add_.Tensor, x[1:], x[:-1]),
 }
 
 

@@ -1,0 +1,170 @@
+#include "bridge/call.h"
+
+#include "base/audit.h"
+#include "bridge/arguments.h"
+#include "bridge/bridge.h"
+#include "bridge/placement.h"
+#include "engines/generator.h"
+#include "engines/native_results.h"
+#include "engines/queue.h"
+#include "pool/allocators.h"
+
+namespace unimem {
+namespace {
+
+using torch::jit::Stack;
+
+// Spares each op the allocation of its kernel's stack.
+class ReusedStack : public Stack {
+ public:
+  ReusedStack() : home_(of_this_thread()) { swap(home_); }
+  ~ReusedStack() {
+    clear();
+    swap(home_);
+  }
+
+ private:
+  static Stack& of_this_thread() {
+    thread_local Stack empty;
+    return empty;
+  }
+
+  Stack& home_;
+};
+
+// A GPU reads a CPU operand in place like any other. If that can be a lazy copy, the host may go
+// on.
+at::Tensor as_unimem(const at::Tensor& operand, c10::Device device) {
+  at::Tensor alias = alias_on(operand, device, [&](const c10::Storage& bytes) {
+    const c10::Storage lazy = lazy_copy(bytes, /*offset=*/0, bytes.nbytes(), device).storage;
+    return lazy ? lazy : alias_storage(bytes, device, Tie::AsItIs);
+  });
+  mirror_requires_grad(operand, alias);
+  return alias;
+}
+
+void declare_operands(const Call& call, Arguments arguments, Loan& loan) {
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const c10::IValue& argument = arguments[i];
+    if (may_hold_tensors(argument)) {
+      const Loan::Role role = call.plan.role(arguments, i);
+      visit_tensors(argument, [&](const at::Tensor& operand) {
+        if (on_unimem(operand)) [[likely]] {
+          if (role != Loan::Role::Reads && !is_dense(operand)) [[unlikely]]
+            prepare_change_of_structure(call.op, arguments, operand);
+          loan.declare(operand, role);
+        } else if (role > Loan::Role::Reshapes && operand.is_cpu() && has_plain_bytes(operand)) {
+          // The kernel's own write would do this too late for an alias of the same bytes.
+          for_each_part(operand, [](const at::Tensor& part) {
+            if (part.has_storage()) prepare_write(*part.storage().unsafeGetStorageImpl());
+          });
+        }
+      });
+    } else if (argument.isStorage() && argument.toStorage().device_type() == kUnimem) {
+      loan.declare(argument.toStorage());
+    }
+  }
+}
+
+void push_native(const Call& call, const c10::IValue& argument, Loan& loan, Stack& native) {
+  const auto lent = [&](const at::Tensor& operand) -> const at::Tensor& {
+    return on_unimem(operand) ? loan.alias_of(operand) : operand;
+  };
+  if (argument.isTensor()) [[likely]] {
+    native.emplace_back(lent(argument.toTensor()));
+    return;
+  }
+  c10::IValue& value = native.emplace_back(argument);
+  Engine* engine = loan.engine();
+  if (value.isList()) {
+    change_tensors(value, [&](const at::Tensor& operand) { return lent(operand); });
+  } else if (value.isDevice() && value.toDevice().type() == kUnimem) {
+    value = engine ? engine->device() : c10::Device(c10::kCPU);
+  } else if (value.isStorage() && value.toStorage().device_type() == kUnimem) {
+    value = loan.alias_of(value.toStorage());
+  } else if (value.isGenerator() || native.size() - 1 == call.plan.generator) {
+    at::Generator generator = value.isGenerator() ? value.toGenerator() : at::Generator();
+    if (!generator.defined() && call.device.type() == kUnimem) {
+      generator = default_generator(call.device.index());
+    }
+    if (!generator.defined() || generator.device().type() != kUnimem) return;
+    value = engine ? native_generator(*engine, generator) : host_generator(generator);
+  }
+}
+
+void run_kernel(Engine* engine, const Call& call, Stack& native) {
+  std::optional<DrawingScope> drawing;
+  if (call.plan.may_draw && !call.plan.generator && call.device.type() == kUnimem &&
+      (!engine || engine->device().is_cpu())) [[unlikely]] {
+    drawing.emplace(call.device);
+  }
+  if (engine) {
+    const queue::Launch queueing(*engine);
+    const NativeResults results(engine, call.device);
+    engine->launch(call.op, keys_on(call.keys, engine->device().type()), &native);
+  } else {
+    const ResultScope results(call.device);
+    const HostAutocast autocast;
+    call.op.redispatchBoxed(keys_on(call.keys, c10::kCPU), &native);
+  }
+}
+
+// For a GPU: `arguments`, with the CPU tensors that it does not take as they are put on the device.
+bool move_cpu_operands(const Call& call, Arguments arguments, Stack& moved) {
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const c10::Argument& parameter = call.op.schema().arguments()[i];
+    const auto stays = [&](const at::Tensor& operand) {
+      return on_unimem(operand) || is_passed_as_it_is(parameter, operand);
+    };
+    bool all_stay = true;
+    visit_tensors(arguments[i], [&](const at::Tensor& operand) { all_stay &= stays(operand); });
+    if (all_stay) continue;
+    if (moved.empty()) moved = arguments.vec();
+    change_tensors(moved[i], [&](const at::Tensor& operand) {
+      return stays(operand) ? operand : as_unimem(operand, call.device);
+    });
+  }
+  return !moved.empty();
+}
+
+}  // namespace
+
+std::exception_ptr run_on(Engine* engine, const Call& call) {
+  const c10::FunctionSchema& schema = call.op.schema();
+  Arguments arguments = torch::jit::last(call.stack, schema.arguments().size());
+  Stack moved;
+  if (engine && move_cpu_operands(call, arguments, moved)) arguments = moved;
+  ReusedStack native;
+  {  // The loan ends before the stack lets go of the operands.
+    Loan loan(engine, call.plan.term);
+    declare_operands(call, arguments, loan);
+    const bool leaves_bytes_alone =
+        !call.plan.touches_bytes &&
+        (!arguments[0].isTensor() || on_unimem(arguments[0].toTensor())) &&
+        call.keys.highestPriorityTypeId() == c10::DispatchKey::PrivateUse1;
+    loan.open(leaves_bytes_alone);
+    if (!engine) audit::note_cpu_op();
+    for (const c10::IValue& argument : arguments) push_native(call, argument, loan, native);
+    try {
+      run_kernel(engine, call, native);
+    } catch (...) {
+      native.clear();  // The loan would take the aliases in it for kept ones.
+      loan.finish(Loan::Outcome::Threw);
+      if (engine) return std::current_exception();
+      refuse_kernel_of_another_engine(call.op);
+      throw;
+    }
+    loan.finish(Loan::Outcome::Returned);
+    for (size_t i = 0; i < native.size(); ++i) {
+      const c10::Device target = is_operand(schema.returns()[i]) ? c10::kCPU : call.device;
+      change_tensors(native[i],
+                     [&](at::Tensor result) { return loan.take_back(std::move(result), target); });
+    }
+  }
+  if (engine) audit::note_launch();
+  for (size_t left = arguments.size(); left > 0; --left) call.stack.pop_back();
+  for (c10::IValue& value : native) call.stack.push_back(std::move(value));
+  return nullptr;
+}
+
+}  // namespace unimem

@@ -1,0 +1,44 @@
+// What the bridge needs to know of an op, worked out once from its schema.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "tensor/loan.h"
+
+namespace unimem {
+
+using Arguments = c10::ArrayRef<c10::IValue>;
+
+class Plan {
+ public:
+  // torch's own ops stay for good, so their plans are kept. Any other's is made in `place`.
+  static const Plan& of(const c10::OperatorHandle& op, std::optional<Plan>& place);
+
+  explicit Plan(const c10::OperatorHandle& op);
+
+  // What this call does with its argument number `position`.
+  Loan::Role role(Arguments arguments, size_t position) const {
+    const Parameter& parameter = parameters_[position];
+    return parameter.only_in_training && !arguments[training_].toBool() ? Loan::Role::Reads
+                                                                        : parameter.role;
+  }
+  bool writes(Arguments arguments, size_t position) const {
+    return role(arguments, position) != Loan::Role::Reads;
+  }
+
+  Loan::Term term;
+  bool touches_bytes;  // False for the few ops that only look at or rearrange a tensor's metadata.
+  bool may_draw;       // It may draw random numbers.
+  std::optional<size_t> generator;  // The position of that argument.
+
+ private:
+  struct Parameter {
+    Loan::Role role;
+    bool only_in_training;
+  };
+
+  c10::SmallVector<Parameter, 8> parameters_;
+  size_t training_ = 0;
+};
+
+}  // namespace unimem

@@ -1,0 +1,91 @@
+#include "engines/reach.h"
+
+#include "base/audit.h"
+#include "base/pending.h"
+#include "engines/engine.h"
+#include "engines/locate.h"
+#include "pool/pool.h"
+#include "storage/mapped_file.h"
+#include "storage/origins.h"
+#include "storage/write_hook.h"
+
+namespace unimem {
+namespace {
+
+constexpr std::string_view kRehomed = "re-homed once, since the engine cannot reach these bytes";
+
+bool locate_all(Engine& engine, const Access& access, std::span<Location> locations) {
+  bool all = true;
+  for (size_t i = 0; i < locations.size(); ++i) {
+    locations[i].bytes = locate(engine, *access.uses[i].storage, locations[i].itemsize);
+    all &= locations[i].bytes.has_value();
+  }
+  return all;
+}
+
+void bring_within_reach(c10::StorageImpl& storage) {
+  Ownership lock;
+  const void* data = storage.data();
+  const Holder* holder = holder_of(lock, storage);
+  const std::shared_ptr<MappedFile> file = holder ? holder->buffer->file : nullptr;
+  const bool is_slice = holder && holder->range.begin != holder->buffer->range.begin;
+  const bool may_move = can_relocate(lock, storage);
+  lock.unlock();
+  if (!may_move) return file ? file->leave_file(kRehomed) : void();
+  if (pool::heap_of(data) && !is_slice) return;  // Another block would be out of reach too.
+  const audit::Span span("re-home");
+  audit::note_copy(kRehomed, storage.nbytes());
+  relocate(storage, data);
+}
+
+// False if only waiting now would keep the host from racing the kernel.
+bool guard_from_host(const Ownership& lock, const Access::Use& use) {
+  Holder* holder = holder_of(lock, *use.storage);
+  if (!holder) return !is_exported(lock, *use.storage);
+  Buffer& buffer = *holder->buffer;
+  buffer.last_use = pending::queued;
+  bool may_read = buffer.origin == Origin::Foreign || is_exported(lock, *use.storage);
+  bool may_write = may_read;
+  for (Holder& other : buffer.holders) {
+    if (!holder->shares) break;
+    if (!other.storage || other.only_reads || other.promise != Promise::None ||
+        !other.range.overlaps(holder->range)) {
+      continue;
+    }
+    c10::StorageImpl& sharer = *internals::target_of(*other.storage);
+    const bool exported = is_exported(lock, sharer);
+    if (!exported && !other.on_host()) continue;
+    const bool waits = !exported && internals::kHasMaterializers &&
+                       can_watch_writes(lock, &other, &sharer, other.range.begin);
+    if (waits) watch_writes(lock, other, sharer);
+    may_read = true;
+    may_write |= !waits;
+  }
+  return use.intent == Intent::Read ? !may_write || holder->promise == Promise::NoReadsOrWrites
+                                    : !may_read || holder->promise != Promise::None;
+}
+
+}  // namespace
+
+void for_engine(Engine& engine, Access& access, std::span<Location> locations) {
+  access.begin();
+  if (locate_all(engine, access, locations) || !engine.facts().maps_host_memory) return;
+  access.end();
+  for (size_t i = 0; i < locations.size(); ++i) {
+    if (!locations[i].bytes) bring_within_reach(*access.uses[i].storage);
+  }
+  access.begin();
+  locate_all(engine, access, locations);
+}
+
+void after_launch(const Access& access, std::span<const Location> locations) {
+  bool guarded = true;
+  Ownership lock;
+  for (size_t i = 0; i < locations.size(); ++i) {
+    if (locations[i].bytes) guarded &= guard_from_host(lock, access.uses[i]);
+  }
+  lock.unlock();
+  if (!guarded) pending::wait();
+}
+
+}  // namespace unimem

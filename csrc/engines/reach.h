@@ -1,0 +1,33 @@
+// The door for a GPU. See Note [Two doors].
+//
+// Note [Wait when the host touches]
+// The host reaches a unimem tensor through ops and moves, which wait first, and a lazy CPU holder
+// waits in its write hook. A CPU tensor that shares the bytes does not, so a kernel that writes
+// them finishes before its op returns. One that only reads them need not, if every such tensor can
+// be made to wait at its next write. NumPy, DLPack and other processes write unseen.
+#pragma once
+
+#include <span>
+
+#include "engines/regions.h"
+#include "storage/access.h"
+
+namespace unimem {
+
+class Engine;
+
+// Where an engine finds one storage of an Access.
+struct Location {
+  size_t itemsize = 1;                    // Of the widest element that is read from it.
+  std::optional<NativeBytes> bytes = {};  // Empty if it has to be staged.
+};
+
+// Fills in a location for each of the access's uses. Bytes that the engine cannot reach, such as a
+// checkpoint's at an odd address, first move into the pool for good, if they may.
+void for_engine(Engine& engine, Access& access, std::span<Location> locations);
+
+// For a kernel that has just been queued, before its access ends. It waits for the GPU if nothing
+// else would keep the host from racing that kernel.
+void after_launch(const Access& access, std::span<const Location> locations);
+
+}  // namespace unimem

@@ -1,0 +1,106 @@
+// The way to a storage's bytes: it makes the copies that lazy moves have put off.
+//
+// Note [Two doors]
+// Whoever touches a unimem tensor's bytes declares them in an Access, and passes it through
+// for_host(), here, or for_engine(), in engines/reach.h. Only those two copy, wait for a GPU or map
+// memory for one. A place for bytes other than the host's memory belongs behind them too.
+//
+// Note [The device side gets the copy]
+// torch has no hook for a read, so a CPU tensor may be in use on any thread, or by its address, and
+// has to stay where it is. Every use on the device is inside an Access, for whose end a copy can
+// wait. So whichever side is written, it is the device's storage that gets new bytes. Of two lazy
+// CPU storages, the later does.
+#pragma once
+
+#include <c10/util/SmallVector.h>
+
+#include "storage/buffer.h"
+
+namespace unimem {
+
+enum class Intent : uint8_t {
+  Read,
+  Write,
+  Overwrite,  // Every byte is written, and none read.
+};
+
+// Between a door and its end, no other thread gives these storages other bytes. The caller keeps
+// them alive until it has passed the door.
+class Access : public c10::IntrusiveListHook {
+ public:
+  struct Use {
+    c10::StorageImpl* storage;
+    Intent intent;
+    // A CPU storage that points at the bytes. It follows if this thread gives them a new place.
+    c10::StorageImpl* alias = nullptr;
+  };
+
+  Access() = default;
+  Access(const c10::Storage& storage, Intent intent) {
+    uses.push_back({storage.unsafeGetStorageImpl(), intent});
+  }
+  ~Access() { end(); }
+
+  // What both doors start with: each storage that is written overlaps no lazy holder afterwards.
+  void begin();
+  void end();
+
+  // For a storage that was to be overwritten, of which the first `written` bytes were.
+  void restore_unwritten(c10::StorageImpl& storage, size_t written);
+  bool has_skipped_copies() const { return !old_bytes_.empty(); }
+
+  c10::SmallVector<Use, 6> uses;
+
+ private:
+  friend struct Relocation;
+
+  bool active_ = false, exclusive_ = false;
+  std::thread::id thread_;
+  // What storages held before they were given new bytes inside this access, or for an overwrite.
+  struct OldBytes {
+    c10::StorageImpl* of;
+    c10::Storage bytes;
+  };
+  std::vector<OldBytes> old_bytes_;
+  std::vector<c10::DataPtr> left_behind_;
+};
+
+// The door for the host. Afterwards it may touch the bytes, and any that it allocates.
+void for_host(Access& access);
+
+// Whether a write through the holder, which may be null, has to be kept from others.
+bool must_separate(const Ownership&, Holder* holder);
+
+// Afterwards a write to the storage shows in no lazy holder. For `overwriter`, see Intent.
+void separate(c10::StorageImpl& storage, Access* overwriter = nullptr);
+
+// The door for a write that no Access will cover: one by torch's CPU code, or through an export.
+void prepare_write(c10::StorageImpl& storage);
+
+// Whether an Access is writing the storage, or giving it new bytes.
+bool is_being_written(const Ownership&, const c10::StorageImpl& storage);
+
+// Whether relocate() may be called: no export and no sharing holder would stay behind.
+bool can_relocate(const Ownership&, c10::StorageImpl& storage);
+
+// Gives the storage bytes of its own, with the same values. False if it has been given others than
+// `expected` meanwhile, or may no longer be.
+bool relocate(c10::StorageImpl& storage, const void* expected);
+
+// Gives a storage other bytes. If its old ones are no longer at `expected`, another thread was
+// first, and it is `bytes` that go.
+void replace_bytes(const c10::Storage& storage, c10::DataPtr bytes, size_t nbytes,
+                   const void* expected);
+
+// Gives a unimem storage new bytes, which start with its old values.
+void resize_storage(const c10::Storage& storage, size_t nbytes);
+
+// Slices that are all that is left of a large Buffer get bytes of their own, so that it can go.
+void compact_later(const Ownership&, Buffer& buffer);
+void forget_compaction(const Ownership&, Buffer& buffer);
+// It waits for no thread and calls no Python, so a deleter may call it.
+void compact_buffers();
+
+void register_accesses();
+
+}  // namespace unimem

@@ -1,0 +1,137 @@
+// The one record of who owns moved bytes.
+//
+// Note [Storages hold a range of a Buffer]
+// resize_() and share_memory_() swap a storage's data pointer and free the old one, so a move that
+// merely held the source's storage would dangle. The first move therefore puts the source's deleter
+// into a Buffer. From then on the source, and each storage that a move makes, is a Holder of a
+// range of it, and the last to go frees the bytes.
+//
+// Holders that overlap are either all lazy or all sharing. A lazy holder stands for a copy that has
+// not been made, and storage/access.h makes it before any of them is written. Sharing holders see
+// each other's writes.
+#pragma once
+
+#include <c10/core/Storage.h>
+#include <c10/util/IntrusiveList.h>
+
+#include <thread>
+#include <vector>
+
+#include "base/byte_range.h"
+#include "base/locks.h"
+#include "base/torch_internals.h"
+#include "pool/mapping_slots.h"
+
+namespace unimem {
+
+struct Buffer;
+class MappedFile;
+
+using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
+
+// Guards every Buffer and Holder. A function that takes one needs it locked. No strong reference to
+// a storage may be taken or dropped meanwhile, since that can take the GIL.
+struct Ownership : std::unique_lock<std::mutex> {
+  Ownership() : unique_lock(mutex_for(Lock::Ownership)) {}
+};
+
+enum class Origin : uint8_t {
+  Private,  // Nothing but its holders, and their counted exports, reaches the bytes.
+  Foreign,  // An array, a library or another process may.
+  File,     // They are our own mapping of a file, and have not been written.
+  Forked,   // They are shared memory, which a forked process reads as its own lazy copy.
+};
+
+// What a sharing move with non_blocking=True says of its result: until the host has synchronized,
+// it will not read the bytes or, if they are pinned, write them. Those are CUDA's rules.
+enum class Promise : uint8_t { None, NoReads, NoReadsOrWrites };
+
+// The context of a storage's data pointer.
+struct Holder : c10::IntrusiveListHook {
+  Holder(ByteRange range, c10::Device device) : range(range), device(device) {}
+
+  bool on_host() const { return device.is_cpu(); }
+
+  Buffer* buffer = nullptr;
+  const ByteRange range;
+  const c10::Device device;
+  std::optional<WeakStorage> storage;  // Empty for a GPU's alias, which cannot be given new bytes.
+  bool shares = false;
+  bool alone = false;       // It is known to overlap no other holder.
+  bool is_copy = false;     // A lazy move made it, so it is no part of any shared memory.
+  bool only_reads = false;  // It is ours, never written, and so not watched.
+  Promise promise = Promise::None;
+  // The threads that its write hook has run on. See Note [torch clears the hook afterwards].
+  std::thread::id writer;
+  bool has_many_writers = false;
+};
+
+struct Buffer : c10::IntrusiveListHook {
+  struct OnDevice {
+    c10::DeviceIndex index;
+    size_t held = 0;     // The sum of its holders' sizes.
+    size_t counted = 0;  // In its statistics.
+  };
+
+  Buffer(ByteRange range, Origin origin) : range(range), size(range.size()), origin(origin) {}
+
+  // These die from the bottom up. See Note [Mappings die before their bytes].
+  internals::DeleterContext original{nullptr, nullptr};
+  std::shared_ptr<MappedFile> file;  // Keeps the bytes from a change to the file that they are in.
+  std::shared_ptr<void> batch;       // Set if they are a loader's batch, in shared memory.
+  MappingSlots mappings;
+
+  const ByteRange range;
+  size_t size;  // Of the memory that it keeps alive, which for an array's slice is more.
+  Origin origin;
+  c10::IntrusiveList<Holder> holders;  // The earliest first.
+  size_t holder_count = 0, held_on_host = 0;
+  c10::SmallVector<OnDevice, 1> on_devices;
+  std::optional<c10::DeviceIndex> heap;  // If it is a block of the pool.
+  bool mapped = false;                   // A GPU has been given bytes that we must keep for it.
+  uint64_t last_use = 0;                 // The queue's position after the last kernel on it.
+};
+
+// The deleter of a data pointer whose context is a Holder.
+void release_holder(void* holder);
+
+// Null unless the storage's bytes have a Buffer.
+Holder* holder_of(const Ownership&, c10::StorageImpl& storage);
+// False only if holder_of() would be null. The caller must not hold the lock.
+bool may_have_holder(c10::StorageImpl& storage);
+
+// The storage's holder, of a new Buffer if it had none. `origin` is for that. The storage must have
+// bytes, and not be one of torch's own lazy clones. recount() has to follow.
+Holder& ensure_holder(const Ownership&, const c10::Storage& storage, Origin origin);
+
+// A new holder of some of the bytes. recount() has to follow.
+Holder& add_holder(const Ownership&, Buffer& buffer, ByteRange range, c10::Device device);
+// A data pointer that owns `holder`. It must not die before the lock is released.
+c10::DataPtr pointer_to(Holder& holder);
+
+// Brings the devices' statistics in line with the holders.
+void recount(const Ownership&, Buffer& buffer);
+
+// Or writing each row of a buffer would take n squared.
+constexpr size_t kMostHoldersCompared = 4096;
+
+// Whether the holder overlaps no other. It may say no of one among thousands.
+bool is_alone(const Ownership&, Holder& holder);
+
+// Call it on both sides of a fork.
+void mark_batches_as_forked();
+
+// The data pointer that the Buffer took over, without its ownership.
+struct Original {
+  explicit Original(const Buffer& buffer)
+      : pointer(const_cast<char*>(buffer.range.begin), buffer.original.get(),
+                buffer.original.get_deleter(), c10::kCPU) {}
+  ~Original() { pointer.release_context(); }
+
+  c10::DataPtr pointer;
+};
+
+// The bytes outside the pool that a device's tensors hold, in order. Those that overlap are joined.
+std::vector<ByteRange> adopted_ranges(c10::Device device);
+
+}  // namespace unimem

@@ -1,0 +1,246 @@
+#include "storage/holders.h"
+
+#include <cstring>
+
+#include "pool/allocators.h"
+#include "pool/devices.h"
+#include "pool/pool.h"
+#include "storage/access.h"
+#include "storage/mapped_file.h"
+#include "storage/origins.h"
+#include "storage/shared_memory.h"
+#include "storage/write_hook.h"
+
+namespace unimem {
+namespace {
+
+constexpr const char* kHeldOutside = "an array, a library or another process can write the source";
+
+// Each batch that stays in shared memory keeps a file open.
+constexpr long kMostBatches = 128;
+const auto& batches = *new std::shared_ptr<void>(std::make_shared<bool>());
+
+c10::Storage empty_storage(c10::Device device, size_t nbytes, bool resizable) {
+  return {c10::Storage::use_byte_size_t(), nbytes, c10::DataPtr(nullptr, device),
+          allocator_for(device), resizable};
+}
+
+// Makes `storage` a holder of `range`.
+Holder& hold(const Ownership& lock, const c10::Storage& storage, Buffer& buffer, ByteRange range) {
+  Holder& holder = add_holder(lock, buffer, range, storage.device());
+  internals::pointer_of(*storage.unsafeGetStorageImpl()) = pointer_to(holder);
+  holder.storage = storage.getWeakStorageImpl();
+  return holder;
+}
+
+const char* reason_not_to_hold_lazily(const Ownership& lock, c10::StorageImpl& source,
+                                      Holder* holder) {
+  if (is_exported(lock, source)) return kHeldOutside;
+  if (is_being_written(lock, source)) return "another thread is writing the source";
+  if (!source.data_ptr().get_context()) return kHeldOutside;  // It is borrowed.
+  if (!holder) return is_torchs_lazy_clone(lock, source) ? "the source is a lazy clone" : nullptr;
+  const Buffer& buffer = *holder->buffer;
+  if (buffer.origin == Origin::Foreign || (buffer.file && !buffer.file->is_ours)) {
+    return kHeldOutside;
+  }
+  return holder->shares && !is_alone(lock, *holder) ? "the source shares its bytes" : nullptr;
+}
+
+// A CPU tensor keeps its address, so it could never let go of the rest.
+const char* reason_not_to_return(const Ownership& lock, const Holder* holder, size_t whole,
+                                 ByteRange range) {
+  if (2 * range.size() < (holder ? holder->buffer->size : whole)) {
+    return "small part of a larger buffer";
+  }
+  if (holder && holder->buffer->heap == pool::kPinned) return "the source is in pinned memory";
+  return can_watch_writes(lock, nullptr, nullptr, range.begin) ? nullptr
+                                                               : "a CPU tensor has these bytes";
+}
+
+LazyCopy map_file_again(c10::StorageImpl& file, ByteRange range, c10::Storage result) {
+  std::shared_ptr<MappedFile> mapping = MappedFile::map_again(file, range);
+  if (!mapping) return {{}, "mapped file could change unseen, or has been written"};
+  drop_file_pages(range);  // Or they would count twice in the resident set.
+  auto* buffer = new Buffer(mapping->bytes, Origin::File);
+  buffer->file = std::move(mapping);
+  const Ownership lock;
+  Holder& holder = hold(lock, result, *buffer, buffer->range);
+  holder.is_copy = true;
+  watch_writes(lock, holder, *result.unsafeGetStorageImpl());
+  recount(lock, *buffer);
+  return {std::move(result)};
+}
+
+// Whether the two are holders that overlap, and whose copies are still to be made.
+bool are_lazy_twins(const Holder& a, const Holder& b) {
+  return &a != &b && a.buffer == b.buffer && a.device == b.device && !a.shares && !a.only_reads &&
+         !b.only_reads && a.range.overlaps(b.range);
+}
+
+// torch asks this to refuse operands that overlap, just before a kernel takes their addresses.
+bool are_aliases(const c10::Storage& a, const c10::Storage& b) {
+  if (!ByteRange::at(a.data(), a.nbytes()).overlaps(ByteRange::at(b.data(), b.nbytes()))) {
+    return false;
+  }
+  Ownership lock;
+  const Holder *first = holder_of(lock, *a.unsafeGetStorageImpl()),
+               *second = holder_of(lock, *b.unsafeGetStorageImpl());
+  if (first && second && first->on_host() && are_lazy_twins(*first, *second)) {
+    lock.unlock();
+    separate(*a.unsafeGetStorageImpl());
+    return false;
+  }
+  const auto shows_writes = [](const c10::Storage& storage, const Holder* holder) {
+    const bool is_lent = !storage.data_ptr().get_context() && storage.allocator();
+    return holder ? holder->shares : is_lent;
+  };
+  return a.data() == b.data() && a.nbytes() == b.nbytes() && shows_writes(a, first) &&
+         shows_writes(b, second);
+}
+
+}  // namespace
+
+LazyCopy lazy_copy(const c10::Storage& source, size_t offset, size_t nbytes, c10::Device device) {
+  c10::StorageImpl& impl = *source.unsafeGetStorageImpl();
+  if (offset + nbytes > impl.nbytes()) return {{}, "the source's storage has been shrunk"};
+  c10::Storage result = empty_storage(device, nbytes, /*resizable=*/true);
+  if (nbytes == 0) return {std::move(result)};
+  const auto range = [&] {
+    return ByteRange::at(static_cast<const char*>(impl.data()) + offset, nbytes);
+  };
+  size_t adopted = 0;
+  bool is_batch = false;
+  Ownership lock;
+  if (!impl.resizable() || is_mapped_memory(impl.data_ptr())) [[unlikely]] {
+    lock.unlock();
+    if (c10::StorageImpl* file = private_file_behind(impl)) {
+      return map_file_again(*file, range(), std::move(result));
+    }
+    if (!may_have_holder(impl) && !is_torchs_own(impl)) {
+      is_batch = is_shared_memory(impl.data_ptr());
+      if (is_batch && batches.use_count() > kMostBatches) return {{}, "many batches are held"};
+      if ((adopted = size_if_unheld(source)) == 0) return {{}, kHeldOutside};
+    }
+    lock.lock();
+  }
+
+  Holder* const known = holder_of(lock, impl);
+  const char* refusal = reason_not_to_hold_lazily(lock, impl, known);
+  if (!refusal && device.is_cpu())
+    refusal = reason_not_to_return(lock, known, impl.nbytes(), range());
+  if (!refusal && impl.device_type() == c10::kCPU && !(known && known->only_reads) &&
+      !can_watch_writes(lock, known, &impl, impl.data())) {
+    refusal = "writes to the source cannot be watched";
+  }
+  if (refusal) return {{}, refusal};
+  Holder& holder = ensure_holder(lock, source, Origin::Private);
+  Buffer& buffer = *holder.buffer;
+  buffer.size = std::max(buffer.size, adopted);
+  if (is_batch) buffer.batch = batches;
+  holder.alone = holder.shares = false;
+  if (!holder.only_reads) watch_writes(lock, holder, impl);
+  Holder& copy = hold(lock, result, buffer, range());
+  copy.is_copy = true;
+  watch_writes(lock, copy, *result.unsafeGetStorageImpl());
+  recount(lock, buffer);
+  return {std::move(result)};
+}
+
+c10::Storage eager_copy(const c10::Storage& source, c10::Device device) {
+  c10::Storage copy = empty_storage(device, source.nbytes(), /*resizable=*/true);
+  copy.set_data_ptr_noswap(allocate_on(device, source.nbytes()));
+  Access reading(source, Intent::Read);
+  for_host(reading);
+  if (source.nbytes() > 0) std::memcpy(copy.mutable_data(), source.data(), source.nbytes());
+  return copy;
+}
+
+c10::Storage alias_storage(const c10::Storage& source, c10::Device device, Tie tie) {
+  c10::Storage alias = empty_storage(device, source.nbytes(), source.resizable());
+  make_holder(alias, source, tie);
+  return alias;
+}
+
+void make_holder(const c10::Storage& alias, const c10::Storage& source, Tie tie) {
+  c10::StorageImpl &impl = *source.unsafeGetStorageImpl(), &made = *alias.unsafeGetStorageImpl();
+  if (!impl.data()) return;
+  std::shared_ptr<MappedFile> file;
+  if (c10::StorageImpl* whole = may_have_holder(impl) ? nullptr : private_file_behind(impl)) {
+    file = MappedFile::guard(*whole, ByteRange::at(impl.data(), impl.nbytes()));
+  }
+  Ownership lock;
+  Holder* known = holder_of(lock, impl);
+  while (is_torchs_lazy_clone(lock, impl) ||
+         (tie == Tie::Shares && must_separate(lock, known) && !known->only_reads)) {
+    lock.unlock();
+    known ? separate(impl) : static_cast<void>(impl.mutable_data());
+    lock.lock();
+    known = holder_of(lock, impl);
+  }
+  const bool is_private = known || file || is_torchs_own(impl);
+  Holder& holder = ensure_holder(lock, source, is_private ? Origin::Private : Origin::Foreign);
+  Buffer& buffer = *holder.buffer;
+  if (!known) buffer.file = file;
+  const bool may_be_lazy =
+      tie == Tie::Reads && !holder.on_host() && !reason_not_to_hold_lazily(lock, impl, &holder);
+  const bool shares = !may_be_lazy && !must_separate(lock, &holder);
+  holder.shares = shares;
+  holder.alone = false;
+  Holder* added = nullptr;
+  const bool is_native = !alias.device().is_cpu() && alias.device_type() != kUnimem;
+  if (!is_native && (!made.data() || made.data() == impl.data())) {
+    added = &hold(lock, alias, buffer, holder.range);
+  } else {
+    added = &add_holder(lock, buffer, holder.range, holder.device);
+    internals::replace_context(made, added, &release_holder);
+  }
+  added->shares = shares;
+  added->is_copy = holder.is_copy;
+  added->only_reads = tie == Tie::Reads;
+  if (!shares && !holder.on_host()) watch_writes(lock, holder, impl);
+  if (!shares && !added->only_reads && added->storage &&
+      (!added->on_host() || can_watch_writes(lock, nullptr, nullptr, made.data()))) {
+    watch_writes(lock, *added, made);
+  }
+  recount(lock, buffer);
+}
+
+void set_promise(const c10::Storage& storage, Promise promise) {
+  static std::atomic<bool> any_made{false};  // Spares most programs a lock for each move.
+  if (promise != Promise::None) any_made = true;
+  if (!any_made) return;
+  const Ownership lock;
+  Holder* holder = holder_of(lock, *storage.unsafeGetStorageImpl());
+  if (!holder) return;
+  holder->promise = promise;
+  for (Holder& other : holder->buffer->holders) {
+    if (promise == Promise::None) other.promise = promise;
+  }
+}
+
+bool has_sharers(const c10::Storage& storage) {
+  if (!may_have_holder(*storage.unsafeGetStorageImpl())) return false;
+  const Ownership lock;
+  Holder* holder = holder_of(lock, *storage.unsafeGetStorageImpl());
+  return holder && holder->shares && !is_alone(lock, *holder);
+}
+
+const void* distinct_address(const c10::Storage& storage) {
+  c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
+  bool has_earlier_twin = false;
+  if (const Ownership lock; const Holder* holder = holder_of(lock, impl)) {
+    size_t compared = 0;
+    for (const Holder& earlier : holder->buffer->holders) {
+      if (&earlier == holder || ++compared > kMostHoldersCompared) break;
+      has_earlier_twin |= are_lazy_twins(earlier, *holder);
+    }
+  }
+  if (has_earlier_twin) separate(impl);
+  return impl.data();
+}
+
+void register_storage_aliasing() {
+  internals::rebind_storage_aliasing(&are_aliases);
+}
+
+}  // namespace unimem

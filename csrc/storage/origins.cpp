@@ -1,0 +1,92 @@
+#include "storage/origins.h"
+
+#include <ATen/MapAllocator.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/util/flat_hash_map.h>
+
+#include "pool/allocators.h"
+#include "storage/access.h"
+#include "storage/shared_memory.h"
+
+namespace unimem {
+namespace {
+
+auto& export_counts = *new ska::flat_hash_map<const c10::StorageImpl*, size_t>();
+c10::DeleterFnPtr slice_deleter = nullptr;
+
+struct ExportedSlice {
+  internals::DeleterContext original;
+  std::shared_ptr<Export> whole;
+};
+
+}  // namespace
+
+Export::Export(const c10::Storage& storage) : storage_(storage.getWeakStorageImpl()) {
+  c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
+  Ownership lock;
+  ++export_counts[&impl];
+  // Tensor.numpy() is about to clear the flag. See is_torchs_own().
+  if (impl.resizable() && impl.allocator() == c10::GetDefaultCPUAllocator()) {
+    impl.set_allocator(host_allocator());
+  }
+  lock.unlock();
+  try {
+    prepare_write(impl);
+  } catch (...) {
+    lock.lock();
+    if (--export_counts[&impl] == 0) export_counts.erase(&impl);
+    throw;
+  }
+}
+
+Export::~Export() {
+  const Ownership lock;
+  const c10::StorageImpl* impl = internals::target_of(storage_);
+  if (--export_counts[impl] == 0) export_counts.erase(impl);
+}
+
+bool is_exported(const Ownership&, const c10::StorageImpl& storage) {
+  return !export_counts.empty() && export_counts.count(&storage) > 0;
+}
+
+void export_slice(const c10::Storage& slice, std::shared_ptr<Export> whole) {
+  c10::StorageImpl& impl = *slice.unsafeGetStorageImpl();
+  if (private_file_behind(impl)) return;  // A move maps the file anew.
+  const c10::DataPtr& bytes = slice.data_ptr();
+  internals::replace_context(
+      impl, new ExportedSlice{{bytes.get_context(), bytes.get_deleter()}, std::move(whole)},
+      [](void* context) { delete static_cast<ExportedSlice*>(context); });
+}
+
+void learn_storage_slices(const c10::Storage& example) {
+  slice_deleter = example.data_ptr().get_deleter();
+}
+
+c10::StorageImpl* private_file_behind(c10::StorageImpl& storage) {
+  const c10::DataPtr& bytes = internals::pointer_of(storage);
+  if (bytes.get_deleter() == slice_deleter) {
+    return private_file_behind(*static_cast<c10::StorageImpl*>(bytes.get_context()));
+  }
+  return at::MapAllocator::fromDataPtr(bytes) && !is_shared_memory(bytes) ? &storage : nullptr;
+}
+
+// But for shared memory, foreign memory is never resizable. Neither is a storage that has had an
+// array. One with the stock allocator may have got its array before the import. torch.load leaves
+// the allocator out.
+bool is_torchs_own(c10::StorageImpl& storage) {
+  const c10::DataPtr& bytes = internals::pointer_of(storage);
+  if (storage.resizable()) return !is_mapped_memory(bytes);
+  c10::Allocator* const stock = c10::GetDefaultCPUAllocator();
+  if (bytes.get_context() != bytes.get() || storage.allocator() == stock) return false;
+  return storage.allocator() || bytes.get_deleter() == stock->raw_deleter();
+}
+
+void note_other_process(const c10::Storage& storage) {
+  c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
+  const Export meanwhile(storage);
+  const Ownership lock;
+  Holder* holder = holder_of(lock, impl);
+  if (holder && holder->buffer->batch) holder->buffer->origin = Origin::Foreign;
+}
+
+}  // namespace unimem
