@@ -50,6 +50,9 @@ class MemoryEvent:
     microseconds: int
     available: int
 
+class Reading:
+    def __init__(self, storage: torch.UntypedStorage, /) -> None: ...
+
 class Export:
     def __init__(self, storage: torch.UntypedStorage, /) -> None: ...
 

@@ -83,6 +83,13 @@ def reduce(stock: Callable[[Any], Any], storage: torch.UntypedStorage) -> Any:
     return _arrive, reduced
 
 
+def share(stock: Callable[[Any], Any], storage: torch.UntypedStorage) -> Any:
+    """Call torch's `share_memory_`, after which a batch is meant for other processes too."""
+    if vars(storage).pop(_ARRIVED, None) is not None:
+        _C.note_other_process(storage)
+    return stock(storage)
+
+
 def _has_room() -> bool:
     """Batches that are kept on the device must not use up the workers' shared memory."""
     if sys.platform != "linux":

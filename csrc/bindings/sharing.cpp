@@ -1,12 +1,26 @@
 #include "base/scoped.h"
 #include "bindings/bindings.h"
 #include "move/move.h"
+#include "storage/access.h"
 #include "storage/holders.h"
 #include "storage/origins.h"
 #include "storage/shared_memory.h"
 #include "tensor/parts.h"
 
 namespace unimem {
+namespace {
+
+// While one lives, no other thread gives the storage other bytes.
+struct Reading {
+  explicit Reading(const c10::Storage& bytes) : storage(bytes), access(bytes, Intent::Read) {
+    access.begin();
+  }
+
+  const c10::Storage storage;
+  Access access;
+};
+
+}  // namespace
 
 void bind_sharing(py::module_& module) {
   py::class_<ByteLayout>(module, "ByteLayout")
@@ -14,6 +28,7 @@ void bind_sharing(py::module_& module) {
       .def_readonly("itemsize", &ByteLayout::itemsize)
       .def_readonly("sizes", &ByteLayout::sizes)
       .def_readonly("strides", &ByteLayout::strides);
+  py::class_<Reading>(module, "Reading").def(py::init<const c10::Storage&>());
   module.def("byte_layouts", checked(byte_layouts));
   module.def("call_sharing", [](const py::object& move, const py::object& device) {
     const Scoped sharing(forced_transfer, Transfer::Share);

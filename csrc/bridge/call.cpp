@@ -43,15 +43,25 @@ at::Tensor as_unimem(const at::Tensor& operand, c10::Device device) {
   return alias;
 }
 
+// It comes before any operand is declared, since it can give one other storages.
+void prepare_structured_writes(const Call& call, Arguments arguments) {
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (!call.plan.writes(arguments, i)) continue;
+    visit_tensors(arguments[i], [&](const at::Tensor& operand) {
+      if (on_unimem(operand)) prepare_change_of_structure(call.op, arguments, operand);
+    });
+  }
+}
+
 void declare_operands(const Call& call, Arguments arguments, Loan& loan) {
+  if (call.keys.highestPriorityTypeId() != c10::DispatchKey::PrivateUse1) [[unlikely]]
+    prepare_structured_writes(call, arguments);
   for (size_t i = 0; i < arguments.size(); ++i) {
     const c10::IValue& argument = arguments[i];
     if (may_hold_tensors(argument)) {
       const Loan::Role role = call.plan.role(arguments, i);
       visit_tensors(argument, [&](const at::Tensor& operand) {
         if (on_unimem(operand)) [[likely]] {
-          if (role != Loan::Role::Reads && !is_dense(operand)) [[unlikely]]
-            prepare_change_of_structure(call.op, arguments, operand);
           loan.declare(operand, role);
         } else if (role > Loan::Role::Reshapes && operand.is_cpu() && has_plain_bytes(operand)) {
           // The kernel's own write would do this too late for an alias of the same bytes.

@@ -50,19 +50,11 @@ at::Tensor twin_of(const at::Tensor& tensor, c10::Device device) {
 void run_on_cpu_views(const c10::OperatorHandle& op, torch::jit::Stack* stack, c10::Device device) {
   const size_t base = stack->size() - op.schema().arguments().size();
   audit::note_kernels(/*on_a_gpu=*/false);
-  std::vector<c10::Storage> viewed;
-  Access reading;
   for (size_t i = base; i < stack->size(); ++i) {
     change_tensors((*stack)[i], [&](at::Tensor operand) {
-      if (!operand.is_privateuseone()) return operand;
-      at::Tensor view = twin_of(operand, c10::kCPU);
-      if (view.has_storage()) viewed.push_back(view.storage());
-      return view;
+      return operand.is_privateuseone() ? twin_of(operand, c10::kCPU) : operand;
     });
   }
-  for (const auto& bytes : viewed)
-    reading.uses.push_back({bytes.unsafeGetStorageImpl(), Intent::Read});
-  for_host(reading);
   {
     const ResultScope results(device);
     const HostAutocast autocast;

@@ -11,6 +11,10 @@ namespace {
 at::Tensor lazy_clone(const at::Tensor& self) {
   const c10::Storage& bytes = self.storage();
   if (self.is_cpu() && !may_have_holder(*bytes.unsafeGetStorageImpl())) {
+    c10::StorageImpl& impl = *bytes.unsafeGetStorageImpl();
+    // resize_ leaves our hook on a storage that it has given other bytes.
+    if (internals::deleter_of(impl) != &internals::cow_deleter)
+      internals::set_materializer(impl, nullptr);
     return at::native::_lazy_clone(self);
   }
   const LazyCopy lazy = lazy_copy(bytes, /*offset=*/0, bytes.nbytes(), self.device());

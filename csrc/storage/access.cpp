@@ -54,7 +54,8 @@ std::vector<WeakStorage> others_that_overlap(const Holder& holder) {
 bool must_separate(const Ownership& lock, Holder* holder) {
   if (!holder || holder->shares) return false;
   const Origin origin = holder->buffer->origin;
-  return origin == Origin::File || origin == Origin::Forked || !is_alone(lock, *holder);
+  const bool is_in_file = origin == Origin::File && !holder->buffer->file->has_left();
+  return is_in_file || origin == Origin::Forked || !is_alone(lock, *holder);
 }
 
 // Gives one storage new bytes. It is an exclusive Access, so that later ones wait for it.
@@ -81,6 +82,7 @@ struct Relocation {
   static bool run(c10::StorageImpl& storage, IsNeeded is_needed, Patience patience,
                   Access* overwriter = nullptr) {
     c10::DataPtr bytes;  // These die after the lock.
+    std::shared_ptr<c10::DataPtr> left_behind;
     c10::Storage old;
     Access claim;
     Ownership lock;
@@ -90,23 +92,30 @@ struct Relocation {
     lock.unlock();
     bytes = allocate_on(device, nbytes);
     if (overwriter) old = {c10::Storage::use_byte_size_t(), nbytes, c10::DataPtr(nullptr, device)};
-    const auto wait = [&] { lock.unlock(), let_other_threads_run(), lock.lock(); };
-    const auto is_anyones = [](const Access&) { return true; };
     // The kernel that writes an alias may have threads of its own.
-    const auto is_in_the_way = [&](const Access& access) {
-      return !is_ours(access) && &access != writing_through_alias;
+    const auto is_callers = [](const Access& access) {
+      return is_ours(access) || &access == writing_through_alias;
     };
+    const auto wait = [&] {
+      const auto park = [&](bool parked) {
+        for (Access& access : accesses) {
+          if (is_callers(access)) access.parked_ = parked;
+        }
+      };
+      park(true), lock.unlock(), let_other_threads_run(), lock.lock(), park(false);
+    };
+    const auto is_anyones = [](const Access&) { return true; };
 
     lock.lock();
     if (patience == Patience::None && is_used(&storage, is_anyones)) return false;
-    while (blocks(&storage)) wait();
+    while (is_used(&storage, is_exclusive)) wait();
     if (!is_needed(lock) || storage.nbytes() != nbytes) return false;
     claim.uses.push_back({&storage, Intent::Write});
     claim.exclusive_ = true;
     ++relocations;
     enter(claim);
     const auto is_running = [&](const Access& access) {
-      return is_in_the_way(access) && !access.exclusive_;
+      return !is_callers(access) && !access.parked_ && !access.exclusive_;
     };
     while (is_used(&storage, is_running)) wait();
     if (!is_needed(lock)) return false;
@@ -135,9 +144,12 @@ struct Relocation {
     }
     for (Access& access : accesses) {
       for (const Access::Use& use : access.uses) {
-        if (use.storage != &storage || !use.alias || use.alias->data() != source) continue;
-        internals::replace_address(*use.alias, const_cast<void*>(storage.data()));
-        if (bytes) access.left_behind_.push_back(std::exchange(bytes, {}));  // It may be reading.
+        if (use.storage != &storage || access.exclusive_) continue;
+        if (use.alias && use.alias->data() == source) {
+          internals::replace_address(*use.alias, const_cast<void*>(storage.data()));
+        }
+        if (bytes) left_behind = std::make_shared<c10::DataPtr>(std::exchange(bytes, {}));
+        access.left_behind_.push_back(left_behind);  // It may be reading them.
       }
     }
     return true;
@@ -327,6 +339,17 @@ void forget_compaction(const Ownership&, Buffer& buffer) {
   if (any_wasteful.load(std::memory_order_relaxed)) wasteful.erase(&buffer);
 }
 
+void leave_larger_buffer(c10::StorageImpl& storage) {
+  const auto is_needed = [&](const Ownership& lock) {
+    const Holder* holder = holder_of(lock, storage);
+    return holder && !holder->on_host() && !holder->buffer->file &&
+           2 * holder->range.size() < holder->buffer->size && can_relocate(lock, storage);
+  };
+  if (Relocation::run(storage, is_needed, Relocation::Patience::None)) {
+    audit::note_copy_later("slice is shared, and would keep its whole buffer", storage.nbytes());
+  }
+}
+
 void compact_buffers() {
   thread_local bool compacting = false;  // Each slice that leaves makes its Buffer more wasteful.
   if (compacting || !any_wasteful.load(std::memory_order_relaxed)) return;
@@ -340,13 +363,15 @@ void compact_buffers() {
   bool done = true;
   for (const auto& [slice, buffer] : slices) {
     const auto storage = slice.lock();
+    size_t nbytes = 0;
     const auto is_needed = [&, buffer = buffer](const Ownership& lock) {
       const Holder* holder = holder_of(lock, *storage);
+      nbytes = storage->nbytes();
       return holder && holder->buffer == buffer && can_relocate(lock, *storage);
     };
     try {
       if (storage && Relocation::run(*storage, is_needed, Relocation::Patience::None)) {
-        audit::note_copy_later(kOutlived, storage->nbytes());
+        audit::note_copy_later(kOutlived, nbytes);
       } else if (storage) {
         done &= !is_needed(Ownership());
       }

@@ -55,6 +55,7 @@ class Access : public c10::IntrusiveListHook {
   friend struct Relocation;
 
   bool active_ = false, exclusive_ = false;
+  bool parked_ = false;  // Its thread is waiting for a relocation, which must not wait for it.
   std::thread::id thread_;
   // What storages held before they were given new bytes inside this access, or for an overwrite.
   struct OldBytes {
@@ -62,7 +63,7 @@ class Access : public c10::IntrusiveListHook {
     c10::Storage bytes;
   };
   std::vector<OldBytes> old_bytes_;
-  std::vector<c10::DataPtr> left_behind_;
+  std::vector<std::shared_ptr<c10::DataPtr>> left_behind_;
 };
 
 // The door for the host. Afterwards it may touch the bytes, and any that it allocates.
@@ -98,6 +99,8 @@ void resize_storage(const c10::Storage& storage, size_t nbytes);
 // Slices that are all that is left of a large Buffer get bytes of their own, so that it can go.
 void compact_later(const Ownership&, Buffer& buffer);
 void forget_compaction(const Ownership&, Buffer& buffer);
+// For a storage that is about to be shared or exported, after which it could not leave.
+void leave_larger_buffer(c10::StorageImpl& storage);
 // It waits for no thread and calls no Python, so a deleter may call it.
 void compact_buffers();
 

@@ -4,6 +4,7 @@
 #include "pool/devices.h"
 #include "pool/pool.h"
 #include "storage/access.h"
+#include "storage/host_reads.h"
 #include "storage/shared_memory.h"
 #include "storage/write_hook.h"
 
@@ -13,7 +14,6 @@ namespace {
 auto& buffers = *new c10::IntrusiveList<Buffer>();
 
 size_t& held_on(Buffer& buffer, c10::Device device) {
-  if (device.is_cpu()) return buffer.held_on_host;
   for (Buffer::OnDevice& entry : buffer.on_devices) {
     if (entry.index == device.index()) return entry.held;
   }
@@ -21,7 +21,11 @@ size_t& held_on(Buffer& buffer, c10::Device device) {
 }
 
 void link(Holder& holder, Buffer& buffer) {
-  held_on(buffer, holder.device) += holder.range.size();
+  if (holder.on_host()) {
+    ++buffer.holders_on_host;
+  } else {
+    held_on(buffer, holder.device) += holder.range.size();
+  }
   holder.buffer = &buffer;
   buffer.holders.insert(buffer.holders.end(), holder);
   ++buffer.holder_count;
@@ -31,7 +35,7 @@ void link(Holder& holder, Buffer& buffer) {
 bool is_wasteful(const Buffer& buffer) {
   size_t held = 0;
   for (const Buffer::OnDevice& entry : buffer.on_devices) held += entry.held;
-  return buffer.held_on_host == 0 && 2 * held < buffer.size && !buffer.file;
+  return buffer.holders_on_host == 0 && 2 * held < buffer.size && !buffer.file;
 }
 
 }  // namespace
@@ -41,9 +45,13 @@ void release_holder(void* context) {
   Buffer& buffer = *holder->buffer;
   Ownership lock;
   holder->unlink();
-  held_on(buffer, holder->device) -= holder->range.size();
   const bool last = --buffer.holder_count == 0;
-  if (!holder->on_host()) recount(lock, buffer);
+  if (!holder->on_host()) {
+    held_on(buffer, holder->device) -= holder->range.size();
+    recount(lock, buffer);
+  } else if (--buffer.holders_on_host < 2) {
+    observe_host_reads(lock, buffer, false);
+  }
   if (!last) {
     if (!is_wasteful(buffer)) return;
     // Slices that die one after another are mostly a model or a list that is being freed whole.
@@ -144,7 +152,10 @@ bool is_alone(const Ownership&, Holder& holder) {
 
 void mark_batches_as_forked() {
   for (Buffer& buffer : buffers) {
-    if (buffer.batch && buffer.origin == Origin::Private) buffer.origin = Origin::Forked;
+    if (!buffer.batch || buffer.origin != Origin::Private) continue;
+    bool has_copy = false;
+    for (const Holder& holder : buffer.holders) has_copy |= holder.is_copy;
+    buffer.origin = has_copy ? Origin::Forked : Origin::Foreign;
   }
 }
 

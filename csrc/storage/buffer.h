@@ -85,11 +85,13 @@ struct Buffer : c10::IntrusiveListHook {
   size_t size;  // Of the memory that it keeps alive, which for an array's slice is more.
   Origin origin;
   c10::IntrusiveList<Holder> holders;  // The earliest first.
-  size_t holder_count = 0, held_on_host = 0;
+  size_t holder_count = 0, holders_on_host = 0;
   c10::SmallVector<OnDevice, 1> on_devices;
   std::optional<c10::DeviceIndex> heap;  // If it is a block of the pool.
-  bool mapped = false;                   // A GPU has been given bytes that we must keep for it.
-  uint64_t last_use = 0;                 // The queue's position after the last kernel on it.
+  bool is_observed = false;              // See Note [Two lazy CPU tensors are observed].
+  bool has_promises = false;
+  bool mapped = false;    // A GPU has been given bytes that we must keep for it.
+  uint64_t last_use = 0;  // The queue's position after the last kernel on it.
 };
 
 // The deleter of a data pointer whose context is a Holder.

@@ -6,6 +6,7 @@
 #include "pool/devices.h"
 #include "pool/pool.h"
 #include "storage/access.h"
+#include "storage/host_reads.h"
 #include "storage/mapped_file.h"
 #include "storage/origins.h"
 #include "storage/shared_memory.h"
@@ -79,23 +80,16 @@ bool are_lazy_twins(const Holder& a, const Holder& b) {
 
 // torch asks this to refuse operands that overlap, just before a kernel takes their addresses.
 bool are_aliases(const c10::Storage& a, const c10::Storage& b) {
-  if (!ByteRange::at(a.data(), a.nbytes()).overlaps(ByteRange::at(b.data(), b.nbytes()))) {
-    return false;
-  }
-  Ownership lock;
-  const Holder *first = holder_of(lock, *a.unsafeGetStorageImpl()),
-               *second = holder_of(lock, *b.unsafeGetStorageImpl());
-  if (first && second && first->on_host() && are_lazy_twins(*first, *second)) {
-    lock.unlock();
-    separate(*a.unsafeGetStorageImpl());
-    return false;
-  }
+  c10::StorageImpl &one = *a.unsafeGetStorageImpl(), &other = *b.unsafeGetStorageImpl();
+  const void* data = internals::pointer_of(one).get();  // A tracer's storages have none.
+  if (!data || data != internals::pointer_of(other).get()) return false;
+  const Ownership lock;
+  const Holder *first = holder_of(lock, one), *second = holder_of(lock, other);
   const auto shows_writes = [](const c10::Storage& storage, const Holder* holder) {
     const bool is_lent = !storage.data_ptr().get_context() && storage.allocator();
     return holder ? holder->shares : is_lent;
   };
-  return a.data() == b.data() && a.nbytes() == b.nbytes() && shows_writes(a, first) &&
-         shows_writes(b, second);
+  return a.nbytes() == b.nbytes() && shows_writes(a, first) && shows_writes(b, second);
 }
 
 }  // namespace
@@ -141,6 +135,7 @@ LazyCopy lazy_copy(const c10::Storage& source, size_t offset, size_t nbytes, c10
   if (!holder.only_reads) watch_writes(lock, holder, impl);
   Holder& copy = hold(lock, result, buffer, range());
   copy.is_copy = true;
+  if (copy.on_host() && buffer.holders_on_host > 1) observe_host_reads(lock, buffer, true);
   watch_writes(lock, copy, *result.unsafeGetStorageImpl());
   recount(lock, buffer);
   return {std::move(result)};
@@ -163,12 +158,16 @@ c10::Storage alias_storage(const c10::Storage& source, c10::Device device, Tie t
 
 void make_holder(const c10::Storage& alias, const c10::Storage& source, Tie tie) {
   c10::StorageImpl &impl = *source.unsafeGetStorageImpl(), &made = *alias.unsafeGetStorageImpl();
-  if (!impl.data()) return;
+  if (tie == Tie::Shares) leave_larger_buffer(impl);
   std::shared_ptr<MappedFile> file;
-  if (c10::StorageImpl* whole = may_have_holder(impl) ? nullptr : private_file_behind(impl)) {
-    file = MappedFile::guard(*whole, ByteRange::at(impl.data(), impl.nbytes()));
-  }
   Ownership lock;
+  if (!impl.data()) return;
+  if (c10::StorageImpl* whole = holder_of(lock, impl) ? nullptr : private_file_behind(impl)) {
+    const ByteRange bytes = ByteRange::at(impl.data(), impl.nbytes());
+    lock.unlock();
+    file = MappedFile::guard(*whole, bytes);
+    lock.lock();
+  }
   Holder* known = holder_of(lock, impl);
   while (is_torchs_lazy_clone(lock, impl) ||
          (tie == Tie::Shares && must_separate(lock, known) && !known->only_reads)) {
@@ -197,6 +196,8 @@ void make_holder(const c10::Storage& alias, const c10::Storage& source, Tie tie)
   added->shares = shares;
   added->is_copy = holder.is_copy;
   added->only_reads = tie == Tie::Reads;
+  if (!shares && added->on_host() && buffer.holders_on_host > 1)
+    observe_host_reads(lock, buffer, true);
   if (!shares && !holder.on_host()) watch_writes(lock, holder, impl);
   if (!shares && !added->only_reads && added->storage &&
       (!added->on_host() || can_watch_writes(lock, nullptr, nullptr, made.data()))) {
@@ -212,10 +213,11 @@ void set_promise(const c10::Storage& storage, Promise promise) {
   const Ownership lock;
   Holder* holder = holder_of(lock, *storage.unsafeGetStorageImpl());
   if (!holder) return;
-  holder->promise = promise;
-  for (Holder& other : holder->buffer->holders) {
-    if (promise == Promise::None) other.promise = promise;
+  Buffer& buffer = *holder->buffer;
+  if (std::exchange(buffer.has_promises, promise != Promise::None) && !buffer.has_promises) {
+    for (Holder& other : buffer.holders) other.promise = Promise::None;
   }
+  holder->promise = promise;
 }
 
 bool has_sharers(const c10::Storage& storage) {

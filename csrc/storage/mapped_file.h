@@ -35,6 +35,8 @@ class MappedFile : public c10::IntrusiveListHook {
   // Puts the bytes into anonymous pages, unless they are there. The audit hears of it later.
   void leave_file(std::string_view reason);
 
+  bool has_left() const { return has_left_; }
+
   // Makes the pages fit for a driver to pin, which copies those that are writable. False if they
   // would have to leave the file for that.
   bool prepare_for_driver();

@@ -23,6 +23,7 @@ struct ExportedSlice {
 
 Export::Export(const c10::Storage& storage) : storage_(storage.getWeakStorageImpl()) {
   c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
+  leave_larger_buffer(impl);
   Ownership lock;
   ++export_counts[&impl];
   // Tensor.numpy() is about to clear the flag. See is_torchs_own().

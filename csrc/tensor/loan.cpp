@@ -43,6 +43,13 @@ void Loan::own_if_kept(const LentStorage& lent, const c10::Storage& alias) {
   if (!impl.data_ptr().get_context()) {
     if (alias.use_count() == 1 && alias.getWeakStorageImpl().weak_use_count() <= 2) return;
     internals::set_materializer(impl, nullptr);
+    if (term_ == Term::OtherKernel && !engine_) {
+      try {
+        separate(*lent.owner);  // Its kernel expects to see later writes. The alias follows.
+      } catch (const c10::OutOfMemoryError&) {
+        // It then keeps the values that it has.
+      }
+    }
     return make_holder(alias, lent.owning(), Tie::AsItIs);
   }
   // The kernel may have shared the borrowed bytes, which gave them a Buffer that owns nothing.
@@ -159,8 +166,11 @@ void Loan::make_aliases_holders() {
     const LentStorage& lent = storages_[i];
     if (lent.made.data_ptr().get_context()) continue;  // It is staged.
     const bool reads = access_.uses[i].intent == Intent::Read;
-    make_holder(lent.made, lent.owning(), reads ? Tie::Reads : Tie::Shares);
-    if (reads) readers.uses.push_back({lent.made.unsafeGetStorageImpl(), Intent::Read});
+    Ownership lock;
+    const bool stays_lazy = reads && must_separate(lock, holder_of(lock, *lent.owner));
+    lock.unlock();
+    make_holder(lent.made, lent.owning(), stays_lazy ? Tie::Reads : Tie::AsItIs);
+    if (stays_lazy) readers.uses.push_back({lent.made.unsafeGetStorageImpl(), Intent::Read});
   }
   readers.begin();
 }

@@ -90,6 +90,7 @@ def test_moves_inside_the_graph_keep_values_devices_and_gradients():
 
 
 @pytest.mark.parametrize("training", [False, True])
+@pytest.mark.usefixtures("sharing")
 def test_a_written_input_that_shares_its_bytes_is_refused(training):
     @torch.compile(fullgraph=True)
     def write_then_read(a, b, weight):

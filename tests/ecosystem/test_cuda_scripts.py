@@ -17,6 +17,7 @@ def test_a_script_matches_the_cpu(script, tmp_path, monkeypatch):
         return json.loads(done.stdout.splitlines()[-1])
 
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TORCH_UNIMEM_RANDOM", "cpu")  # So that both draw the same numbers.
     Path("on_cpu.py").write_text(script.read_text().replace("cuda", "cpu"))
     *expected, _ = printed("on_cpu.py")
     assert printed("-m", "torch_unimem", "run", "--discrete", script) == [*expected, U]

@@ -14,6 +14,7 @@ def tokens(name, text):
 
 
 @pytest.mark.parametrize("options", [{"do_sample": True, "top_k": 20}, {"num_beams": 3}])
+@pytest.mark.usefixtures("cpu_stream")
 def test_generate_from_a_device_map(options):
     def generate(device):
         model = AutoModelForCausalLM.from_pretrained(GPT, device_map=device)
@@ -87,6 +88,7 @@ def test_whisper():
     assert_same(transcribe(U), transcribe("cpu"))
 
 
+@pytest.mark.usefixtures("cpu_stream")
 def test_lora_with_autocast_and_checkpointing():
     import peft
 
@@ -130,7 +132,8 @@ def test_trainer_matches_the_cpu_and_resumes_exactly(tmp_path):
     def script(on_cpu):
         return TRAINER.format(name=GPT, folder=str(tmp_path / str(on_cpu)), on_cpu=on_cpu)
 
-    whole, resumed = run_script(script(False), {"ACCELERATE_TORCH_DEVICE": U})
+    variables = {"ACCELERATE_TORCH_DEVICE": U, "TORCH_UNIMEM_RANDOM": "cpu"}
+    whole, resumed = run_script(script(False), variables)
     assert whole == resumed == [U, run_script(script(True), backend=False)[0][1]]
 
 

@@ -20,7 +20,7 @@ def test_the_load_suite_finds_one_copy_of_a_checkpoint_and_two_under_copy(tmp_pa
     loads = json.loads(done.stdout)["suites"]["load"]["loads"]
     peaks = {load["path"]: load["peak_host_bytes"] / load["checkpoint_bytes"] for load in loads}
     assert {load["token"] for load in loads} == {sorted(map(str, range(32))).index("31")}
-    assert max(peaks["unimem"], peaks["unimem cow"]) <= 1.1 < 1.9 < peaks["unimem copy"]
+    assert max(peaks["unimem"], peaks["unimem share"]) <= 1.1 < 1.9 < peaks["unimem copy"]
 
 
 @pytest.mark.skipif(torch.backends.mps.is_built(), reason="macOS does not enforce RLIMIT_AS")

@@ -112,3 +112,75 @@ def test_a_lazy_clone_is_an_inference_tensor_only_in_inference_mode(device):
         inside = x._lazy_clone()
     assert inside.is_inference()
     assert_same(inside._lazy_clone().add_(1), data(8) + 1, device=device)
+
+
+@pytest.mark.parametrize("op", [torch.tril, lambda y, out: torch.cross(y, y.flip(0), 1, out=out)])
+def test_a_cpu_kernel_that_reads_a_round_trip_while_it_writes_the_source(op):
+    x = data(3, 3)
+    address, back = x.data_ptr(), x.to(U).cpu()
+    op(back, out=x)
+    assert x.data_ptr() == address
+    assert_same(x, op(data(3, 3), out=torch.empty(3, 3)), device="cpu")
+    assert_same(back, data(3, 3), device="cpu")
+
+
+READERS = {
+    "a round trip": ("x.to('unimem').cpu()", "moved.cumsum(0)[-1].item()"),
+    "a save": ("x.to('unimem')", "saved(moved).sum().item()"),
+}
+
+
+@pytest.mark.parametrize(("move", "read"), READERS.values(), ids=READERS)
+def test_a_thread_reads_a_move_while_another_writes_its_source(move, read):
+    sums = run_script(f"""
+        import io, threading
+        def saved(tensor):
+            torch.save(tensor, file := io.BytesIO())
+            return torch.load(io.BytesIO(file.getvalue()))
+        def reader():
+            started.set()
+            sums.append({read})
+        sums = []
+        for _ in range(10):
+            x, started = torch.ones(2**22, dtype=torch.int64), threading.Event()
+            moved = {move}
+            (thread := threading.Thread(target=reader)).start()
+            started.wait()
+            x[-2**21:] = 2
+            del x
+            thread.join()
+        print(json.dumps(sums))
+    """)
+    assert sums == [2**22] * 10
+
+
+def test_two_threads_export_one_lazy_operand_inside_their_kernels():
+    totals = run_script("""
+        import signal, threading
+        signal.alarm(120)
+        gate, totals = threading.Barrier(2), []
+        @torch.library.custom_op("lazy::total", mutates_args=())
+        def total(weight: torch.Tensor) -> torch.Tensor:
+            gate.wait()
+            return torch.tensor(weight.numpy().sum())
+        x = torch.ones(300)
+        u = x.to("unimem")
+        threads = [threading.Thread(target=lambda: totals.append(total(u).item())) for _ in "ab"]
+        [t.start() for t in threads]
+        [t.join() for t in threads]
+        print(json.dumps(totals))
+    """)
+    assert totals == [300] * 2
+
+
+def test_a_source_that_grew_can_be_cloned_lazily():
+    x = data(8)
+    _moved = x.to(U)
+    assert_same(x.resize_(800)._lazy_clone()[:8], data(8), device="cpu")
+
+
+def test_one_rows_array_does_not_keep_a_dead_dataset():
+    rows = [row.to(U) for row in torch.ones(100, 1000, device=U).cpu()]
+    array, start = rows[0].numpy(), rows[0].data_ptr()
+    assert rows[1].data_ptr() != start + 4000
+    assert array.sum() == 1000

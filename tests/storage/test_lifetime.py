@@ -145,7 +145,7 @@ def test_shared_memory_stays_shared_after_a_move(strategy):
 def test_loader_batches_from_workers_move_and_stay_shared():
     moved = []
     for (batch,) in DataLoader(TensorDataset(data(8, 3)), batch_size=2, num_workers=1):
-        moved.append(batch.to(U))
+        moved.append(torch.unimem.share(batch))
         assert batch.is_shared()
         assert shares_memory(batch, moved[-1])
     assert_same(torch.cat(moved), data(8, 3))

@@ -41,6 +41,17 @@ def should_choose_unimem() -> bool:
     return chosen
 
 
+def choosing_first(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a function that asks `torch.accelerator`, so that it hears of unimem if it should."""
+
+    @functools.wraps(stock)
+    def ask(*args: Any, **kwargs: Any) -> Any:
+        should_choose_unimem()
+        return stock(*args, **kwargs)
+
+    return ask
+
+
 def rebind(stock: Any, replacement: Any) -> None:
     """Replace a function or a class in every module of these libraries that has imported it."""
     attribute = stock.__name__

@@ -4,8 +4,13 @@ import functools
 import os
 from typing import Any
 
-from torch_unimem.adapters import rebind, should_choose_unimem
+from torch_unimem.adapters import choosing_first, rebind, should_choose_unimem
 from torch_unimem.device.selection import device_count, resolve, set_device
+
+
+def _choose(module: Any) -> None:
+    stock = module.get_torch_accelerator_backend
+    rebind(stock, choosing_first(stock))
 
 
 def _count_the_memory_once(module: Any) -> None:
@@ -13,8 +18,9 @@ def _count_the_memory_once(module: Any) -> None:
 
     @functools.wraps(stock)
     def get_max_memory(max_memory: Any = None) -> Any:
+        is_ours = max_memory is None and should_choose_unimem()
         found = stock(max_memory)
-        return {0: found[0]} if max_memory is None and should_choose_unimem() else found
+        return {0: found[0]} if is_ours else found
 
     rebind(stock, get_max_memory)
 
@@ -45,6 +51,7 @@ def _join_ranks_by_gloo(module: Any) -> None:
 
 
 CHANGES = {
+    "accelerate.utils.imports": _choose,
     "accelerate.utils.modeling": _count_the_memory_once,
     "accelerate.state": _join_ranks_by_gloo,
 }

@@ -13,7 +13,8 @@ from torch_unimem.serialization import move_storage
 from torch_unimem.torch_internals import replace, storage_id
 
 _CPU = torch.device("cpu")
-_saving = ContextVar("saving", default=False)
+# Inside a saver, the moved storages that it has met. Another thread's write waits for the save.
+_saving: ContextVar[dict[int, _C.Reading] | None] = ContextVar("saving", default=None)
 
 
 def _move_storages_as_tensors() -> None:
@@ -32,7 +33,7 @@ def _move_storages_as_tensors() -> None:
     def cpu(self: torch.UntypedStorage) -> Any:
         if self.device.type != "unimem":
             return stock_cpu(self)
-        return _C.storage_to_read(self) if _saving.get() else move_storage(self, _CPU)
+        return move_storage(self, _CPU) if _saving.get() is None else _C.storage_to_read(self)
 
     @functools.wraps(storage.unimem)
     def unimem(self: Any, device: Any = None, non_blocking: bool = False) -> Any:
@@ -50,8 +51,11 @@ def _save_and_load_in_place() -> None:
     def data_ptr(self: torch.UntypedStorage) -> Any:
         if not _C.is_moved(self):
             return stock_address(self)
-        # The savers only tell storages apart by it.
-        return storage_id(self) if _saving.get() else _C.distinct_address(self)
+        if (reading := _saving.get()) is None:
+            return _C.distinct_address(self)
+        if storage_id(self) not in reading:
+            reading[storage_id(self)] = _C.Reading(self)
+        return storage_id(self)  # The savers only tell storages apart by it.
 
     storage.data_ptr = data_ptr
     for saver in ("save_zip", "save_legacy", "save_package"):
@@ -63,7 +67,7 @@ def _save_and_load_in_place() -> None:
 def _as_saving(stock: Any) -> Any:
     @functools.wraps(stock)
     def save(*args: Any, **kwargs: Any) -> Any:
-        token = _saving.set(True)
+        token = _saving.set({})
         try:
             return stock(*args, **kwargs)
         finally:
@@ -130,7 +134,9 @@ def _share_storages_between_processes() -> None:
 
         return either
 
-    storage.share_memory_ = for_ours(storage.share_memory_, shared_memory.share_memory_)
+    storage.share_memory_ = for_ours(
+        functools.partial(batches.share, storage.share_memory_), shared_memory.share_memory_
+    )
     storage.is_shared = for_ours(storage.is_shared, _C.in_shared_memory)
     reduce = functools.partial(batches.reduce, torch.multiprocessing.reductions.reduce_storage)
     ForkingPickler.register(storage, for_ours(reduce, shared_memory.reduce))
