@@ -27,7 +27,11 @@ DTYPES = ["--dtype", "float32,int64,bfloat16", "--most-samples", "4", "--jobs", 
 CONTRACT = [TESTS / "storage" / "test_lifetime.py", TESTS / "move" / "test_autograd.py"]
 COUNTS = TESTS / "gpu" / "test_counts.py"
 ORDERING = TESTS / "gpu" / "test_ordering.py"
+TRAFFIC = TESTS / "gpu" / "test_traffic.py"
+RESIDENCY = TESTS / "gpu" / "test_residency.py"
+DIFFERENTIAL = TESTS / "move" / "test_differential.py"
 PRETRAINED = TESTS / "gpu" / "test_pretrained.py"
+CROWDED_MEBIBYTES = 26  # cuBLAS's workspace takes a segment of 20.
 Report = dict[str, Any]
 
 
@@ -67,11 +71,13 @@ Step = Callable[[Turn], Report]
 class Machine:
     """Runs Python on the real GPU, or on one kind of simulated GPU."""
 
-    def __init__(self, *simulated: str, engine: str = "cuda") -> None:
+    def __init__(self, *simulated: str, engine: str = "cuda", mebibytes: int = 0) -> None:
         self.name = " ".join(("simulated", *simulated)) if simulated else "hardware"
         self._python = [sys.executable, *(("-m", "simulated_gpu", *simulated) if simulated else ())]
         path = [str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])]
         self._variables = {"TORCH_UNIMEM_ENGINE": engine, "PYTHONPATH": os.pathsep.join(path)}
+        if mebibytes:
+            self._variables["SIMULATED_GPU_MEMORY_MIB"] = str(mebibytes)
 
     def _run(self, turn: Turn, output: Path, *arguments: Any) -> int:
         command = [*self._python, "-m", *map(str, arguments)]
@@ -105,8 +111,20 @@ class Machine:
 
     def contract(self, turn: Turn) -> Report:
         """Run all other tests that need kernels to compute."""
-        others = [f"--ignore={path}" for path in (COUNTS, ORDERING, PRETRAINED)]
+        others = [f"--ignore={path}" for path in (COUNTS, ORDERING, PRETRAINED, TRAFFIC)]
         return self.tests(turn, TESTS / "gpu", *CONTRACT, *others, "-n", JOBS)
+
+    def traffic(self, turn: Turn) -> Report:
+        """Count what crosses the link for models that fit, and for large ones that do not."""
+        return self.tests(turn, COUNTS, TRAFFIC, "-k", "level_with_stock or test_traffic")
+
+    def residency(self, turn: Turn) -> Report:
+        """Run the tests of a GPU with memory of its own."""
+        return self.tests(turn, RESIDENCY, ORDERING, "-n", JOBS)
+
+    def values(self, turn: Turn) -> Report:
+        """Run the tests that hold on any engine, however little of its memory is ours."""
+        return self.tests(turn, *CONTRACT, DIFFERENTIAL, "-k", "not higher_peak", "-n", JOBS)
 
     def conformance(self, turn: Turn, sample: int = 1500) -> Report:
         """Run a sample, which must have reached the GPU."""
@@ -121,7 +139,7 @@ class Machine:
         return report | {"ok": bool(suite and suite["steps"] and not suite["notes"])}
 
 
-def on_hardware(engine: str) -> dict[str, Step]:
+def on_hardware(engine: str, has_own_memory: bool = True) -> dict[str, Step]:
     """Return the steps for a real GPU. Only CUDA has the tests of its routes and counts."""
     gpu = Machine(engine=engine)
     steps: dict[str, Step] = {
@@ -130,8 +148,11 @@ def on_hardware(engine: str) -> dict[str, Step]:
         "contract": gpu.contract,
         "pretrained": gpu.pretrained,
         "bench": lambda turn: gpu.command(turn, "bench", "transfer", "gpu", "--quick"),
+        "offload": lambda turn: gpu.command(turn, "bench", "offload"),
         "conformance": gpu.conformance,
     }
+    if not has_own_memory or engine == "mps":
+        del steps["offload"]
     if engine != "cuda":
         del steps["counts"], steps["pretrained"]
         steps["contract"] = lambda turn: gpu.tests(turn, *CONTRACT)
@@ -142,15 +163,27 @@ def simulated(quick: bool) -> dict[str, Step]:
     """Return the steps for the simulated GPU."""
     coherent, registered = Machine("computing", "coherent"), Machine("computing", "registered")
     counting = Machine("counting", "registered")
+    discrete = Machine("computing", "discrete")
+    crowded = Machine("computing", "discrete", mebibytes=CROWDED_MEBIBYTES)
     steps: dict[str, Step] = {
         "counts": counting.counts,
         "ordering": registered.ordering,
         "contract": registered.contract,
         "ordering-coherent": coherent.ordering,
         "conformance": lambda turn: registered.conformance(turn, 300 if quick else 1500),
+        "traffic": Machine("counting", "discrete").traffic,
+        "residency": discrete.residency,
+        "residency-coherent": Machine("computing", "coherent_discrete").residency,
+        "conformance-discrete": lambda turn: discrete.conformance(turn, 300 if quick else 1500),
     }
     more: dict[str, Step] = {
         "pretrained": registered.pretrained,
+        "pretrained-discrete": discrete.pretrained,
+        "contract-discrete": discrete.contract,
+        "values-discrete": discrete.values,
+        "values-crowded": crowded.values,
+        "conformance-crowded": lambda turn: crowded.conformance(turn, 600),
+        "offload": lambda turn: discrete.command(turn, "bench", "offload", "--quick"),
         "contract-coherent": coherent.contract,
         "counts-coherent": Machine("counting", "coherent").counts,
         "conformance-coherent": coherent.conformance,
@@ -235,7 +268,8 @@ def main() -> int:
     usable = [name for name, facts in engines.items() if name != "cpu" and facts["usable"]]
     if usable:
         quick = options.quick and not only
-        steps = simulated(quick) if options.simulated else on_hardware(usable[0])
+        has_own_memory = not engines[usable[0]]["self_check"]["integrated"]
+        steps = simulated(quick) if options.simulated else on_hardware(usable[0], has_own_memory)
         run.take_all({name: step for name, step in steps.items() if not only or name in only})
     else:
         reasons = [f"{name}: {facts['why']}" for name, facts in engines.items()]

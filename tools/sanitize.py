@@ -17,6 +17,7 @@ CORE = (
     "move lifetime autograd bridge layouts transfer_modes copy_on_write serialization sources "
     "stress statistics calls exports mapped_checkpoints"
 )
+ENGINE_FILES = "queue regions locate reach native_results link eviction streaming residency"
 USE_AFTER_FREE = """
 import ctypes, torch, torch_unimem
 ctypes.memmove(ctypes.create_string_buffer(64), torch.ones(64, device="unimem").data_ptr(), 64)
@@ -29,11 +30,12 @@ def build_races() -> Path:
     folders = [ROOT / "csrc" / name for name in ("base", "pool", "storage")]
     sources = [
         *(path for f in folders for path in sorted(f.glob("*.cpp"))),
-        *(ROOT / f"csrc/engines/{name}.cpp" for name in ("queue", "regions", "locate", "reach")),
+        *(ROOT / f"csrc/engines/{name}.cpp" for name in ENGINE_FILES.split()),
         ROOT / "tests/races.cpp",
     ]
     (WORK / "races.cpp").write_text("".join(f'#include "{source}"\n' for source in sources))
     flags = ["-std=c++20", "-O1", "-g1", "-fsanitize=thread", "-Wno-tsan", f"-I{ROOT / 'csrc'}"]
+    flags += ["-DAT_PER_OPERATOR_HEADERS"]
     flags += [f"-isystem{home / 'include'}", f"-isystem{home / 'include/torch/csrc/api/include'}"]
     flags += [f"-L{home / 'lib'}", f"-Wl,-rpath,{home / 'lib'}", "-lc10", "-ltorch_cpu", "-lshm"]
     subprocess.run([COMPILER, "races.cpp", *flags, "-o", "races"], cwd=WORK, check=True)

@@ -34,6 +34,8 @@ class AuditReport:
         self._fallbacks: Counter[tuple[str, str]] = Counter()
         self._at_start = _C.audit_counts()
         self._at_end: _C.Counts | None = None
+        self._crossed_at_start = _C.audit_crossings()
+        self._crossed_at_end: dict[str, int] | None = None
 
     def _count(self, name: str) -> int:
         return int(getattr(self._at_end or _C.audit_counts(), name) - getattr(self._at_start, name))
@@ -62,6 +64,22 @@ class AuditReport:
     def waits(self) -> int:
         """The number of times that the backend had the host wait for a GPU engine."""
         return self._count("waits")
+
+    @property
+    def uploaded_bytes(self) -> int:
+        """The bytes that went to a GPU's own memory."""
+        return self._count("uploaded_bytes")
+
+    @property
+    def downloaded_bytes(self) -> int:
+        """The bytes that came back from there."""
+        return self._count("downloaded_bytes")
+
+    @property
+    def traffic(self) -> dict[str, int]:
+        """The bytes that crossed the link to such a GPU, by reason, most first."""
+        crossed = Counter(self._crossed_at_end or _C.audit_crossings())
+        return dict((crossed - Counter(self._crossed_at_start)).most_common())
 
     @property
     def fallbacks(self) -> dict[tuple[str, str], int]:
@@ -109,6 +127,10 @@ class AuditReport:
             ops = f"{self.launches} ops on the GPU engine, {on_cpu} on the cpu engine"
             lines.append(f"{ops}, {self.waits} waits")
             lines += [f"{count:>8}  {op}: {reason}" for (op, reason), count in fallbacks.items()]
+        if traffic := self.traffic:
+            up, down = format_bytes(self.uploaded_bytes), format_bytes(self.downloaded_bytes)
+            lines.append(f"{up} uploaded, {down} downloaded")
+            lines += [f"{format_bytes(nbytes):>10}  {why}" for why, nbytes in traffic.items()]
         if traced := self.ops:
             lines.append(traced.table(_MOST_OPS_SHOWN))
         return "\n".join(lines)
@@ -184,6 +206,6 @@ def audit(forbid_copies: bool = False, trace: bool = False) -> Iterator[AuditRep
             _C.flush_audit()
             _open_reports.remove(report)
             _listen()
-            report._at_end = _C.audit_counts()
+            report._at_end, report._crossed_at_end = _C.audit_counts(), _C.audit_crossings()
     if forbid_copies and (records := report.records):
         raise _forbidden(records[0].reason, records[0].copied_bytes, records[0].call_site)

@@ -22,6 +22,8 @@ class OpRecord:
     seconds: float = 0.0
     copied_bytes: int = 0
     waits: int = 0
+    uploaded_bytes: int = 0
+    downloaded_bytes: int = 0
 
     def add(self, activity: _C.Activity) -> None:
         """Count one more call."""
@@ -29,6 +31,8 @@ class OpRecord:
         self.seconds += activity.seconds
         self.copied_bytes += activity.copied_bytes
         self.waits += activity.counts.waits
+        self.uploaded_bytes += activity.counts.uploaded_bytes
+        self.downloaded_bytes += activity.counts.downloaded_bytes
 
 
 def placement_of(activity: _C.Activity) -> tuple[str, str] | None:
@@ -55,14 +59,19 @@ class OpTable(list[OpRecord]):
 
     def table(self, most: int | None = None) -> str:
         """Return a line for each record, or for the `most` costliest."""
-        rows = [("time", "calls", "waits", "copied", "op", "on", "call site", "why")]
+        sizes = {"copied": "copied_bytes"}
+        if any(record.uploaded_bytes or record.downloaded_bytes for record in self):
+            sizes |= {"up": "uploaded_bytes", "down": "downloaded_bytes"}
+        rows = [["time", "calls", "waits", *sizes, "op", "on", "call site", "why"]]
         for r in self[:most]:
-            figures = format_seconds(r.seconds), r.calls, r.waits, format_bytes(r.copied_bytes)
+            figures = [format_seconds(r.seconds), str(r.calls), str(r.waits)]
+            figures += [format_bytes(getattr(r, field)) for field in sizes.values()]
             words = r.op, r.engine or "-", _short(r.call_site), r.reason
-            rows.append((*map(str, figures), *map(printable, words)))  # type: ignore[arg-type]
+            rows.append([*figures, *map(printable, words)])
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        sides = ">" * (3 + len(sizes)) + "<" * 4
         lines = [
-            "  ".join(f"{c:{a}{w}}" for c, a, w in zip(row, ">>>><<<<", widths, strict=True))
+            "  ".join(f"{c:{a}{w}}" for c, a, w in zip(row, sides, widths, strict=True))
             for row in rows
         ]
         if left_out := len(self) - len(self[:most]):

@@ -26,9 +26,10 @@ def _enum_flag(kind: Any, apply: Callable[[Any], None]) -> _Flag:
     return _Flag(tuple(kind.__members__), lambda name: apply(kind.__members__[name]))
 
 
-# Only the engine can fail to apply, so it comes before all but the flag that it depends on.
+# Only the engine can fail to apply, so it comes before all but the flags that it depends on.
 _FLAGS = {
     "self_check": _Flag((True, False), choice.set_self_check),
+    "placement": _Flag(tuple(_C.Placement.__members__), choice.set_placement),
     "engine": _Flag(choice.NAMES, choice.select),
     "transfer": _enum_flag(_C.Transfer, _C.set_transfer),
     "pages": _enum_flag(_C.PagePolicy, _C.set_pages),
@@ -68,7 +69,8 @@ def set_flags(**values: Any) -> None:
                 if name in values:
                     flag.apply(values[name])
         except BaseException:
-            choice.set_self_check(_values["self_check"])
+            for name in ("self_check", "placement"):
+                _FLAGS[name].apply(_values[name])
             raise
         _values.update(values)
 

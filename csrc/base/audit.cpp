@@ -21,6 +21,8 @@ namespace {
 std::atomic<const Listener*> listener{nullptr};
 std::atomic<void (*)(const Activity&)> profiler{nullptr};
 std::atomic<uint64_t> retags{0}, retagged_bytes{0}, launches{0}, waits{0}, cpu_ops{0};
+std::atomic<uint64_t> uploaded_bytes{0}, downloaded_bytes{0};
+std::atomic<uint64_t> crossed[static_cast<size_t>(Crossing::Count)];
 thread_local Span::State* innermost = nullptr;
 using Copies = std::vector<std::pair<std::string_view, size_t>>;
 auto& unflushed = *new Copies();  // Guarded by Lock::Audit.
@@ -85,7 +87,34 @@ bool is_observed() {
 }
 
 Counts counts() {
-  return {retags, retagged_bytes, launches, waits, cpu_ops};
+  return {retags, retagged_bytes, launches, waits, cpu_ops, uploaded_bytes, downloaded_bytes};
+}
+
+void note_crossing(Crossing why, size_t nbytes) {
+  if (!is_observed()) return;
+  crossed[static_cast<size_t>(why)] += nbytes;
+  if (why <= Crossing::CopyToGpu) {
+    count(uploaded_bytes, &Counts::uploaded_bytes, nbytes);
+  } else if (why <= Crossing::Eviction) {
+    count(downloaded_bytes, &Counts::downloaded_bytes, nbytes);
+  }
+}
+
+std::map<std::string, uint64_t> crossings() {
+  constexpr const char* words[] = {
+      "uploaded for a kernel",
+      "uploaded again, after making room",
+      "uploaded at every op, since the host can write them unseen",
+      "uploaded by a copy",
+      "downloaded by a move, a copy or a save",
+      "downloaded for good, since the host touches them",
+      "downloaded to make room",
+      "used in the host's memory, since the GPU has no room",
+  };
+  static_assert(std::size(words) == std::size(crossed));
+  std::map<std::string, uint64_t> found;
+  for (size_t i = 0; i < std::size(words); ++i) found[words[i]] = crossed[i];
+  return found;
 }
 
 void note_retag(c10::function_ref<size_t()> nbytes) {

@@ -7,13 +7,27 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <string>
 #include <string_view>
 
 namespace unimem::audit {
 
 struct Counts {
-  uint64_t retags, retagged_bytes, launches, waits, cpu_ops;
+  uint64_t retags, retagged_bytes, launches, waits, cpu_ops, uploaded_bytes, downloaded_bytes;
+};
+
+// Why bytes cross the link to a GPU that has memory of its own.
+enum class Crossing {
+  FirstUpload,
+  UploadAgain,
+  UploadOfShared,
+  CopyToGpu,
+  CopyToHost,
+  HostTouches,
+  Eviction,
+  NoRoom,  // Kernels use them in the host's memory. It is neither an upload nor a download.
+  Count,
 };
 
 // What happened while one Span lived.
@@ -77,6 +91,9 @@ bool is_observed();
 Counts counts();
 
 void note_retag(c10::function_ref<size_t()> nbytes);
+void note_crossing(Crossing why, size_t nbytes);
+// The bytes so far, by reason in words.
+std::map<std::string, uint64_t> crossings();
 void note_cpu_op();
 void note_launch();
 void note_wait();

@@ -7,6 +7,7 @@ namespace unimem {
 
 enum class Transfer { Cow, Share, Copy };
 enum class Random { Engine, Cpu };
+enum class Placement { Auto, Host };
 enum class PagePolicy { HugeFirst, NormalOnly, HugeOnly, Huge1GOnly };
 
 namespace flags {
@@ -14,6 +15,7 @@ namespace flags {
 inline std::atomic<Transfer> transfer{Transfer::Cow};
 inline std::atomic<PagePolicy> pages{PagePolicy::HugeFirst};
 inline std::atomic<Random> random{Random::Engine};
+inline std::atomic<Placement> placement{Placement::Auto};
 inline std::atomic<bool> strict_devices{false};
 inline std::atomic<bool> in_use{false};  // The program has used the device.
 

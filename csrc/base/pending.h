@@ -21,6 +21,7 @@ struct Hooks {
   void (*wait)();
   void (*keep)(std::shared_ptr<void> bytes, size_t nbytes);
   WorkingSet (*working_set)();
+  void (*empty_cache)();
 };
 
 inline std::atomic<const Hooks*> hooks{nullptr};  // Null until a GPU engine has been active.
@@ -41,6 +42,11 @@ inline void wait_for(uint64_t position) {
 // Drops `bytes` once the work that is queued now is done, and does not wait for that.
 inline void keep(std::shared_ptr<void> bytes, size_t nbytes) {
   if (const Hooks* current = hooks) current->keep(std::move(bytes), nbytes);
+}
+
+// Has a GPU with memory of its own give back what its allocator has cached.
+inline void empty_gpu_cache() {
+  if (const Hooks* current = hooks) current->empty_cache();
 }
 
 // How much memory the GPU should be given at once, and how much it has been.

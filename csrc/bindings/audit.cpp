@@ -20,7 +20,10 @@ void bind_audit(py::module_& module) {
       .def_readonly("retagged_bytes", &audit::Counts::retagged_bytes)
       .def_readonly("launches", &audit::Counts::launches)
       .def_readonly("waits", &audit::Counts::waits)
-      .def_readonly("cpu_ops", &audit::Counts::cpu_ops);
+      .def_readonly("cpu_ops", &audit::Counts::cpu_ops)
+      .def_readonly("uploaded_bytes", &audit::Counts::uploaded_bytes)
+      .def_readonly("downloaded_bytes", &audit::Counts::downloaded_bytes);
+  module.def("audit_crossings", &audit::crossings);
   py::class_<Activity>(module, "Activity")
       .def_readonly("name", &Activity::name)
       .def_readonly("counts", &Activity::counts)

@@ -5,6 +5,7 @@
 #include "engines/native_results.h"
 #include "engines/queue.h"
 #include "engines/registry.h"
+#include "engines/residency.h"
 #include "ops/gpu_routes.h"
 #include "ops/overrides.h"
 #include "pool/allocators.h"
@@ -29,6 +30,7 @@ void bind_engines(py::module_& module) {
       .def_property_readonly("device", &Engine::device)
       .def_property_readonly("facts", &Engine::facts)
       .def_property_readonly("has_own_routes", &Engine::has_own_routes)
+      .def_property_readonly("holds_results", &residency::is_on)
       .def_property_readonly("lost", &queue::is_lost)
       .def("supports", &Engine::supports);
   module.def("gpu_kinds", [] {

@@ -1,6 +1,7 @@
 #include <torch/csrc/profiler/combined_traceback.h>
 
 #include "bindings/bindings.h"
+#include "engines/eviction.h"
 #include "pool/history.h"
 #include "pool/pool.h"
 #include "storage/buffer.h"
@@ -85,6 +86,14 @@ void bind_memory(py::module_& module) {
     }
     return found;
   });
+  module.def("set_gpu_cap", &eviction::set_cap);
+  module.def("gpu_bytes", [] {
+    const Ownership lock;
+    return std::tuple(gpu_blocks.bytes.load(), gpu_blocks.peak_bytes.load(),
+                      gpu_blocks.replica_bytes);
+  });
+  module.def("reset_gpu_peak", [] { gpu_blocks.peak_bytes = gpu_blocks.bytes.load(); });
+  module.def("is_on_gpu", [](const c10::Storage& storage) { return is_on_gpu(storage); });
   bind_history(module);
 }
 

@@ -26,6 +26,10 @@ void bind_flags(py::module_& module) {
       .value("normal_only", PagePolicy::NormalOnly)
       .value("huge_only", PagePolicy::HugeOnly)
       .value("huge1g_only", PagePolicy::Huge1GOnly);
+  py::enum_<Placement>(module, "Placement")
+      .value("auto", Placement::Auto)
+      .value("host", Placement::Host);
+  module.def("set_placement", [](Placement value) { flags::placement = value; });
   module.def("set_pages", [](PagePolicy value) { flags::pages = value; });
   module.def("set_transfer", [](Transfer value) { flags::transfer = value; });
   module.def("set_random", [](Random value) { flags::random = value; });

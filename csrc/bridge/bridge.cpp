@@ -1,6 +1,8 @@
 #include "bridge/bridge.h"
 
+#include <ATen/Context.h>
 #include <ATen/TracerMode.h>
+#include <ATen/ops/_local_scalar_dense_native.h>
 
 #include "base/audit.h"
 #include "base/flags.h"
@@ -15,13 +17,13 @@ namespace {
 
 using torch::jit::Stack;
 
-struct Placement {
+struct Devices {
   // Where results go: the `device` argument, else the first unimem operand's device.
   c10::Device device = c10::kCPU;
   bool mixed = false;  // Some operand is elsewhere.
 };
 
-Placement place(Arguments arguments) {
+Devices place(Arguments arguments) {
   std::optional<c10::Device> requested, first;
   bool mixed = false;
   for (const c10::IValue& argument : arguments) {
@@ -63,7 +65,50 @@ void run(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack, 
       audit::note_fallback(op.schema().name(), reason);
     }
   }
-  run_on(/*engine=*/nullptr, call);
+  try {
+    run_on(/*engine=*/nullptr, call);
+  } catch (const CannotGrow&) {
+    if (call.plan.touches_bytes) throw;
+    Plan growing = call.plan;  // set_ has to grow a storage that is on the GPU.
+    growing.touches_bytes = true;
+    run_on(/*engine=*/nullptr, {op, growing, keys, *stack, device});
+  }
+}
+
+// For a call whose unimem operand is in the GPU's own memory, and whose others are on the CPU: the
+// stock device's kernel takes them as they are. False if the cpu engine has to run it.
+bool try_across_the_link(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack,
+                         const at::Tensor& ours, audit::Crossing why, bool waits) {
+  Engine* engine = queue::chosen_engine();
+  if (!engine || keys.highestPriorityTypeId() != c10::DispatchKey::PrivateUse1 ||
+      !is_on_gpu(storage_of(ours)) || !engine->supports(ours.scalar_type())) {
+    return false;
+  }
+  std::optional<Plan> place;
+  const Call call{op,     Plan::of(op, place), keys,
+                  *stack, ours.device(),       /*passes_cpu_operands=*/true};
+  const size_t nbytes = payload_bytes(ours);
+  const uint64_t before = queue::position();
+  if (const std::exception_ptr refusal = run_on(engine, call)) {
+    audit::note_fallback(op.schema().name(),
+                         reason_after_refusal(op, call.plan, arguments_of(op, *stack), refusal));
+    return false;
+  }
+  audit::note_crossing(why, nbytes);
+  if (waits && nbytes > 0) queue::note_drained(before);
+  return true;
+}
+
+// Only into pinned memory does the stock device copy late. Pages that we registered would be too.
+bool try_download(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  const Arguments arguments = arguments_of(op, *stack);
+  const at::Tensor &target = arguments[0].toTensor(), &source = arguments[1].toTensor();
+  if (!is_dense(target) || !is_dense(source) || !is_on_gpu(storage_of(source))) return false;
+  const bool late =
+      arguments[2].toBool() &&
+      storage_of(target).allocator() == at::globalContext().getPinnedMemoryAllocator(kUnimem);
+  stack->back() = late;
+  return try_across_the_link(op, keys, stack, source, audit::Crossing::CopyToHost, !late);
 }
 
 }  // namespace
@@ -78,13 +123,13 @@ void bridge(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stac
     return op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd, *stack);
   }
   const audit::Span span(schema.name());
-  const Placement placement = place(arguments);
+  const Devices devices = place(arguments);
   if (flags::strict_devices)
-    refuse_other_generators_and_storages(schema, arguments, placement.device);
-  if (!placement.mixed) return run(op, keys, stack, placement.device);
+    refuse_other_generators_and_storages(schema, arguments, devices.device);
+  if (!devices.mixed) return run(op, keys, stack, devices.device);
 
-  const auto needs_gradient = check_mixed_devices(schema, arguments, placement.device);
-  run(op, keys, stack, placement.device);
+  const auto needs_gradient = check_mixed_devices(schema, arguments, devices.device);
+  run(op, keys, stack, devices.device);
   if (!needs_gradient) return;
   for (const c10::IValue& value : torch::jit::last(*stack, schema.returns().size())) {
     visit_tensors(value, [&](const at::Tensor& result) {
@@ -109,6 +154,7 @@ void bridge_copy(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack*
       audit::note_copy(reason.empty() ? "_to_copy between devices" : reason, payload_bytes(self));
     }
   } else if (const at::Tensor& source = arguments[1].toTensor(); self.device() != source.device()) {
+    if (self.is_cpu() && try_download(op, keys, stack)) return;
     const size_t nbytes = payload_bytes(is_dense(self) ? self : source);
     if (!reason.empty()) {
       audit::note_copy(reason, nbytes);
@@ -119,10 +165,27 @@ void bridge_copy(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack*
     const bool queued =
         source.is_cpu() ? arguments[2].toBool() || source.dim() == 0 : on_unimem(source);
     if (queued && on_unimem(self)) return run(op, keys, stack, device);
+    if (source.is_cpu() && is_dense(source) &&
+        try_across_the_link(op, keys, stack, self, audit::Crossing::CopyToGpu, /*waits=*/true)) {
+      return;
+    }
   } else {
     return run(op, keys, stack, device);
   }
   run(op, keys, stack, device, Engines::Cpu);
+}
+
+void bridge_read_scalar(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  const audit::Span span(op.schema().name());
+  const at::Tensor& self = stack->back().toTensor();
+  if (try_across_the_link(op, keys, stack, self, audit::Crossing::CopyToHost, /*waits=*/true))
+    return;
+  Access reading(self.storage(), Intent::Read);
+  for_host(reading);
+  audit::note_cpu_op();
+  const at::Scalar value = at::native::_local_scalar_dense_cpu(self);
+  reading.end();
+  stack->back() = value;
 }
 
 }  // namespace unimem

@@ -15,6 +15,10 @@ void bridge_to_host(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
 // For ops that exist to copy between devices, and so take operands on any.
 void bridge_copy(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack);
 
+// For item(). The host reads the value itself, unless that is in a GPU's own memory.
+void bridge_read_scalar(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                        torch::jit::Stack* stack);
+
 // Some CPU kernels call other ops, which autocast would cast. While this lives, the CPU's autocast
 // is on exactly if the device's is, so those inner calls behave as they would for CPU tensors.
 class HostAutocast {

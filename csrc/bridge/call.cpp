@@ -76,6 +76,20 @@ void declare_operands(const Call& call, Arguments arguments, Loan& loan) {
   }
 }
 
+// At most: a row for each index, or for gather an element.
+size_t bytes_looked_up(const Call& call, Arguments arguments) {
+  const at::Tensor& table = arguments[0].toTensor();
+  const bool has_dim = arguments[1].isInt();
+  size_t indices = 0;
+  visit_tensors(arguments[has_dim ? 2 : 1], [&](const at::Tensor& index) {
+    indices = std::max<size_t>(indices, index.numel());
+  });
+  const int64_t dim = has_dim ? arguments[1].toInt() : 0;
+  const bool has_rows = call.op.schema().name() != "aten::gather" && table.numel() > 0 &&
+                        -table.dim() <= dim && dim < table.dim();
+  return indices * table.itemsize() * (has_rows ? table.numel() / table.size(dim) : 1);
+}
+
 void push_native(const Call& call, const c10::IValue& argument, Loan& loan, Stack& native) {
   const auto lent = [&](const at::Tensor& operand) -> const at::Tensor& {
     return on_unimem(operand) ? loan.alias_of(operand) : operand;
@@ -143,11 +157,14 @@ std::exception_ptr run_on(Engine* engine, const Call& call) {
   const c10::FunctionSchema& schema = call.op.schema();
   Arguments arguments = torch::jit::last(call.stack, schema.arguments().size());
   Stack moved;
-  if (engine && move_cpu_operands(call, arguments, moved)) arguments = moved;
+  if (engine && !call.passes_cpu_operands && move_cpu_operands(call, arguments, moved))
+    arguments = moved;
   ReusedStack native;
   {  // The loan ends before the stack lets go of the operands.
     Loan loan(engine, call.plan.term);
     declare_operands(call, arguments, loan);
+    if (engine && call.plan.looks_up)
+      loan.note_lookup(arguments[0].toTensor(), bytes_looked_up(call, arguments));
     const bool leaves_bytes_alone =
         !call.plan.touches_bytes &&
         (!arguments[0].isTensor() || on_unimem(arguments[0].toTensor())) &&

@@ -10,7 +10,8 @@ struct Call {
   const Plan& plan;
   c10::DispatchKeySet keys;
   torch::jit::Stack& stack;
-  c10::Device device;  // Where results go.
+  c10::Device device;                // Where results go.
+  bool passes_cpu_operands = false;  // As they are, to a GPU's kernel that takes them.
 };
 
 // Replaces the arguments on the stack by the results. A null `engine` is the cpu engine. If a GPU's

@@ -49,6 +49,7 @@ Plan::Plan(const c10::OperatorHandle& op) {
   const bool is_torchs = schema.name().starts_with("aten::");
   term = is_torchs ? Loan::Term::TorchKernel : Loan::Term::OtherKernel;
   touches_bytes = !is_one_of(schema.name(), {"set_", "is_set_to", "_efficientzerotensor"});
+  looks_up = is_one_of(schema.name(), {"index_select", "index", "gather", "embedding"});
   may_draw = !is_torchs || op.hasTag(at::Tag::nondeterministic_seeded);
   const std::optional<int> training = schema.argumentIndexWithName("training");
   training_ = training.value_or(0);

@@ -29,6 +29,7 @@ class Plan {
   Loan::Term term;
   bool touches_bytes;  // False for the few ops that only look at or rearrange a tensor's metadata.
   bool may_draw;       // It may draw random numbers.
+  bool looks_up;       // It reads the rows of its first argument that its indices name.
   std::optional<size_t> generator;  // The position of that argument.
 
  private:

@@ -10,6 +10,7 @@
 #include <c10/core/DispatchKeySet.h>
 #include <c10/core/Event.h>
 #include <c10/core/TensorOptions.h>
+#include <c10/util/FunctionRef.h>
 
 #include "engines/mapper.h"
 
@@ -42,6 +43,9 @@ class Engine {
   // CPU's.
   virtual bool has_own_routes() const { return false; }
 
+  // Whether kernels are fastest on memory from allocator(), which the host cannot touch.
+  virtual bool has_own_memory() const { return false; }
+
   // A storage at any other address is out of its kernels' reach.
   virtual size_t alignment() const { return 1; }
   // The allocator that its kernels take memory from.
@@ -52,6 +56,14 @@ class Engine {
   // Launches an op on native tensors, in order after all earlier ones.
   virtual void launch(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                       torch::jit::Stack* stack) = 0;
+  // Launches an op that needs only the work up to `after`, beside any later work, and before all
+  // that is launched next.
+  virtual void launch_beside(c10::Event& /*after*/, const c10::OperatorHandle& op,
+                             c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    launch(op, keys, stack);
+  }
+  // Calls `call` with the device and the stream current that launch() uses.
+  virtual void on_its_stream(c10::function_ref<void()> call) { call(); }
   // Returns when all launched work is done.
   virtual void fence() = 0;
   // Whether all launched work is done. It may wait, where the device cannot be asked.

@@ -131,6 +131,13 @@ const Mapping* mapping_of_buffer(Engine& engine, c10::StorageImpl& storage) {
   });
 }
 
+const Mapping* mapping_of_storage(Engine& engine, c10::StorageImpl& storage) {
+  const Mapping* mapping = mapping_of_known_segment(engine, storage.data());
+  if (!mapping) mapping = mapping_of_known_buffer(engine, storage);
+  if (!mapping) mapping = mapping_of_segment(engine, storage.data());
+  return mapping ? mapping : mapping_of_buffer(engine, storage);
+}
+
 }  // namespace
 
 std::optional<NativeBytes> locate(Engine& engine, c10::StorageImpl& storage, size_t itemsize) {
@@ -139,11 +146,12 @@ std::optional<NativeBytes> locate(Engine& engine, c10::StorageImpl& storage, siz
   if (reinterpret_cast<uintptr_t>(data) % std::max(engine.alignment(), itemsize) != 0) {
     return std::nullopt;
   }
-  const Mapping* mapping = mapping_of_known_segment(engine, data);
-  if (!mapping) mapping = mapping_of_known_buffer(engine, storage);
-  if (!mapping) mapping = mapping_of_segment(engine, data);
-  if (!mapping) mapping = mapping_of_buffer(engine, storage);
+  const Mapping* mapping = mapping_of_storage(engine, storage);
   return mapping ? mapping->locate(data) : std::nullopt;
+}
+
+void pin(Engine& engine, c10::StorageImpl& storage) {
+  mapping_of_storage(engine, storage);
 }
 
 std::optional<NativeBytes> locate_in_pool(Engine& engine, const void* block) {

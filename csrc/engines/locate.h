@@ -13,7 +13,10 @@ class Engine;
 // new, or in an Access.
 std::optional<NativeBytes> locate(Engine& engine, c10::StorageImpl& storage, size_t itemsize = 1);
 
-// The same for a block of the pool.
+// Has the driver pin the storage's pages, if it can, so that uploads need no staging.
+void pin(Engine& engine, c10::StorageImpl& storage);
+
+// As locate(), for a block of the pool.
 std::optional<NativeBytes> locate_in_pool(Engine& engine, const void* block);
 
 // How much of the host's memory the engine has mapped.

@@ -4,7 +4,9 @@
 #include <utility>
 
 #include "engines/engine.h"
+#include "engines/link.h"
 #include "engines/locate.h"
+#include "engines/residency.h"
 #include "pool/allocators.h"
 #include "pool/pool.h"
 
@@ -37,11 +39,17 @@ size_t slot_of_allocate() {
   return offset / sizeof(void*);
 }
 
-c10::DataPtr allocate_natively(c10::Allocator* self, size_t nbytes) {
+c10::DataPtr allocate_for_kernel(c10::Allocator* self, size_t nbytes) {
   const NativeResults* scope = innermost;
   if (scope && scope->engine && nbytes > 0 && scope->engine->allocator() == self) {
+    if (residency::is_on(scope->engine)) {
+      c10::DataPtr bytes =
+          residency::allocate(*scope->engine, nbytes, scope->device, scope->engine->device());
+      if (bytes) return bytes;
+    }
     c10::DataPtr block = device_allocator(scope->device.index())->allocate(nbytes);
     if (const auto found = locate_in_pool(*scope->engine, block.get())) {
+      kernel_writes_host = true;
       return {found->handle, block.release_context(), &pool::free, scope->engine->device()};
     }
   }
@@ -52,17 +60,24 @@ c10::DataPtr allocate_natively(c10::Allocator* self, size_t nbytes) {
 
 void lend_pool_to(c10::Allocator& allocator) {
   void** stock = VirtualTable::of(allocator);
-  if (stock[slot_of_allocate()] == reinterpret_cast<void*>(&allocate_natively)) return;
+  if (stock[slot_of_allocate()] == reinterpret_cast<void*>(&allocate_for_kernel)) return;
   auto* table = new VirtualTable();
   std::copy_n(stock - 2, 2, table->header);
   std::copy_n(stock, VirtualTable::kSlots, table->slots);
-  table->stock_allocate = reinterpret_cast<VirtualTable::Allocate>(
-      std::exchange(table->slots[slot_of_allocate()], reinterpret_cast<void*>(&allocate_natively)));
+  table->stock_allocate = reinterpret_cast<VirtualTable::Allocate>(std::exchange(
+      table->slots[slot_of_allocate()], reinterpret_cast<void*>(&allocate_for_kernel)));
   __atomic_store_n(&VirtualTable::of(allocator), &table->slots[0], __ATOMIC_RELEASE);
 }
 
 NativeResults::NativeResults(Engine* engine, c10::Device device)
     : engine(engine), device(device), innermost_(innermost, this) {}
+
+c10::DataPtr allocate_natively(Engine& engine, size_t nbytes) {
+  const NativeResults not_ours(/*engine=*/nullptr, c10::kCPU);
+  c10::DataPtr bytes;
+  engine.on_its_stream([&] { bytes = engine.allocator()->allocate(nbytes); });
+  return bytes;
+}
 
 void* pool_address(const c10::DataPtr& native) {
   return native.get_deleter() == &pool::free ? native.get_context() : nullptr;

@@ -1,4 +1,5 @@
-// Has a GPU's kernels allocate from our pool, so that their results are born in unified memory.
+// Has a GPU's kernels allocate through us: from our pool, so that their results are born in unified
+// memory, or on a GPU with memory of its own from torch's allocator, once room has been made.
 //
 // Note [The GPU's allocator is diverted]
 // Kernels call their device's caching allocator directly. torch's way to divert it, a MemPool,
@@ -34,6 +35,9 @@ class NativeResults {
   history::KernelScope recorded_;
   const Scoped<const NativeResults*> innermost_;
 };
+
+// From the engine's own allocator, whatever NativeResults lives.
+c10::DataPtr allocate_natively(Engine& engine, size_t nbytes);
 
 // The host's address of bytes that were allocated in that way, or null for any others.
 void* pool_address(const c10::DataPtr& native);

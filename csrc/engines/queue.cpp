@@ -9,8 +9,10 @@
 #include "base/locks.h"
 #include "base/pending.h"
 #include "engines/engine.h"
+#include "engines/eviction.h"
 #include "engines/kept_bytes.h"
 #include "engines/locate.h"
+#include "engines/residency.h"
 
 namespace unimem::queue {
 namespace {
@@ -20,6 +22,7 @@ std::atomic<Chooser> pending_chooser{nullptr};
 
 std::atomic<Engine*> busy{nullptr};  // Was given the work that is not yet known to be done.
 std::atomic<int> launching{0};
+std::atomic<bool> forked_from_gpu{false};
 using pending::finished, pending::queued;
 
 // These, and `finished`, change under Lock::Queue.
@@ -72,7 +75,8 @@ bool ask(Engine& engine, c10::function_ref<bool()> question) {
     TORCH_CHECK(!first, "The ", c10::DeviceTypeName(engine.device().type(), /*lower_case=*/true),
                 " engine failed, and its driver cannot go on in this process: ",
                 words.substr(0, words.find('\n')),
-                "\nTensors that were written since the last wait may be incomplete. All others "
+                "\nTensors that were written since the last wait may be incomplete, and those that "
+                "were only in a GPU's own memory are gone. All others "
                 "are intact: you can read and save them, and further ops run on the cpu engine. "
                 "To find the op at fault, run again with TORCH_UNIMEM_ENGINE=cpu.");
     return true;
@@ -89,6 +93,10 @@ void keep(std::shared_ptr<void> bytes, size_t nbytes) {
 pending::WorkingSet working_set() {
   Engine* engine = active;
   if (!engine) return {};
+  if (residency::is_on(engine)) {
+    const auto [free, total] = eviction::memory_info(*engine);
+    return {total, total - free};
+  }
   return {engine->facts().working_set_bytes, mapped_bytes(*engine)};
 }
 
@@ -104,6 +112,7 @@ void before_fork() {
 }
 
 void in_child() {
+  forked_from_gpu = forked_from_gpu || busy || active;
   active = nullptr;
   pending_chooser = nullptr;
   launching = 0;
@@ -113,7 +122,7 @@ void in_child() {
 void watch_forks_and_frees() {
   // Registered after the locks' handlers, so it runs before they are taken.
   [[maybe_unused]] static const int once = pthread_atfork(before_fork, nullptr, in_child);
-  static constexpr pending::Hooks hooks{&fence, &keep, &working_set};
+  static constexpr pending::Hooks hooks{&fence, &keep, &working_set, &residency::empty_cache};
   pending::hooks = &hooks;
 }
 
@@ -146,6 +155,10 @@ bool is_lost(const Engine& engine) {
   return lost.contains(&engine);
 }
 
+bool is_forked_from_gpu() {
+  return forked_from_gpu;
+}
+
 Launch::Launch(Engine& engine) {
   if (busy != &engine) {
     fence();
@@ -171,6 +184,11 @@ bool idle() {
   if (!has_work()) return true;
   Engine& engine = *busy;
   return has_reached(engine, queued, [&] { return engine.idle(); });
+}
+
+void note_drained(uint64_t position_before) {
+  audit::note_wait();
+  retire_up_to(queued == position_before + 1 ? position_before + 1 : position_before);
 }
 
 uint64_t position() {

@@ -30,6 +30,8 @@ void set_active_engine(Engine* engine);
 using Chooser = void (*)(int index);
 void choose_lazily(Chooser chooser);
 bool is_lost(const Engine& engine);
+// Whether this is a child of a process that had used a GPU engine.
+bool is_forked_from_gpu();
 
 // Lives for as long as a thread may be queueing work on `engine`.
 class Launch {
@@ -46,6 +48,8 @@ bool idle();
 
 // Grows whenever work is queued.
 uint64_t position();
+// For a launch that has itself waited for the queue, given the position() before it.
+void note_drained(uint64_t position_before);
 // `wait` returns when `engine` has done the work up to an earlier position().
 void wait_until(Engine& engine, uint64_t position, c10::function_ref<void()> wait);
 // The same for a `query`, which says whether it has.

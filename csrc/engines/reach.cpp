@@ -3,7 +3,9 @@
 #include "base/audit.h"
 #include "base/pending.h"
 #include "engines/engine.h"
+#include "engines/link.h"
 #include "engines/locate.h"
+#include "engines/residency.h"
 #include "pool/pool.h"
 #include "storage/mapped_file.h"
 #include "storage/origins.h"
@@ -15,9 +17,12 @@ namespace {
 constexpr std::string_view kRehomed = "re-homed once, since the engine cannot reach these bytes";
 
 bool locate_all(Engine& engine, const Access& access, std::span<Location> locations) {
+  if (engine.has_own_memory()) residency::find_blocks(engine, access, locations);
   bool all = true;
   for (size_t i = 0; i < locations.size(); ++i) {
-    locations[i].bytes = locate(engine, *access.uses[i].storage, locations[i].itemsize);
+    const BlockRef& block = locations[i].block;
+    locations[i].bytes = block ? NativeBytes{block->native.get(), 0}
+                               : locate(engine, *access.uses[i].storage, locations[i].itemsize);
     all &= locations[i].bytes.has_value();
   }
   return all;
@@ -41,7 +46,7 @@ void bring_within_reach(c10::StorageImpl& storage) {
 // False if only waiting now would keep the host from racing the kernel.
 bool guard_from_host(const Ownership& lock, const Access::Use& use) {
   Holder* holder = holder_of(lock, *use.storage);
-  if (!holder) return !is_exported(lock, *use.storage);
+  if (!holder) return use.storage->resizable() && !is_exported(lock, *use.storage);
   Buffer& buffer = *holder->buffer;
   buffer.last_use = pending::queued;
   bool may_read = buffer.origin == Origin::Foreign || is_exported(lock, *use.storage);
@@ -68,6 +73,7 @@ bool guard_from_host(const Ownership& lock, const Access::Use& use) {
 }  // namespace
 
 void for_engine(Engine& engine, Access& access, std::span<Location> locations) {
+  if (residency::is_on(&engine)) residency::move_written(engine, access, locations);
   access.begin();
   if (locate_all(engine, access, locations) || !engine.facts().maps_host_memory) return;
   access.end();
@@ -82,9 +88,12 @@ void after_launch(const Access& access, std::span<const Location> locations) {
   bool guarded = true;
   Ownership lock;
   for (size_t i = 0; i < locations.size(); ++i) {
-    if (locations[i].bytes) guarded &= guard_from_host(lock, access.uses[i]);
+    const bool uses_host = locations[i].bytes && (!locations[i].block || locations[i].is_uploading);
+    if (uses_host && access.uses[i].intent != Intent::Read) kernel_writes_host = true;
+    if (uses_host) guarded &= guard_from_host(lock, access.uses[i]);
   }
   lock.unlock();
+  if (std::exchange(kernel_writes_host, false)) last_write_to_host = pending::queued.load();
   if (!guarded) pending::wait();
 }
 

@@ -11,6 +11,7 @@
 
 #include "engines/regions.h"
 #include "storage/access.h"
+#include "storage/gpu_blocks.h"
 
 namespace unimem {
 
@@ -18,8 +19,11 @@ class Engine;
 
 // Where an engine finds one storage of an Access.
 struct Location {
-  size_t itemsize = 1;                    // Of the widest element that is read from it.
+  size_t itemsize = 1;   // Of the widest element that is read from it.
+  size_t looked_up = 0;  // If the kernel only looks rows up in it, the bytes that it will read.
   std::optional<NativeBytes> bytes = {};  // Empty if it has to be staged.
+  BlockRef block = {};                    // If they are in the GPU's own memory.
+  bool is_uploading = false;
 };
 
 // Fills in a location for each of the access's uses. Bytes that the engine cannot reach, such as a

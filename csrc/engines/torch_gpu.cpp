@@ -33,10 +33,26 @@ TorchGpuEngine::TorchGpuEngine(c10::Device device)
 
 void TorchGpuEngine::launch(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                             torch::jit::Stack* stack) {
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  on_its_stream([&] { op.redispatchBoxed(keys, stack); });
+}
+
+void TorchGpuEngine::launch_beside(c10::Event& after, const c10::OperatorHandle& op,
+                                   c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  std::call_once(has_second_stream_,
+                 [&] { second_stream_ = guard_.getStreamFromGlobalPool(device()); });
+  const c10::StreamGuard on_second_stream(*second_stream_);
+  after.block(*second_stream_);
+  op.redispatchBoxed(keys, stack);
+  c10::Event done(device().type());
+  done.record(*second_stream_);
+  done.block(stream_);
+}
+
+void TorchGpuEngine::on_its_stream(c10::function_ref<void()> call) {
   c10::OptionalStreamGuard on_default_stream;
   if (guard_.getStream(guard_.getDevice()) != stream_) on_default_stream.reset_stream(stream_);
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  op.redispatchBoxed(keys, stack);
+  call();
 }
 
 std::optional<c10::Event> TorchGpuEngine::record(bool timed) {

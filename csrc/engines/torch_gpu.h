@@ -3,6 +3,8 @@
 
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <mutex>
+
 #include "engines/engine.h"
 
 namespace unimem {
@@ -15,6 +17,9 @@ class TorchGpuEngine : public Engine {
   bool has_own_routes() const override { return true; }
   void launch(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
               torch::jit::Stack* stack) override;
+  void launch_beside(c10::Event& after, const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                     torch::jit::Stack* stack) final;
+  void on_its_stream(c10::function_ref<void()> call) final;
   void fence() override { guard_.synchronizeDevice(device().index()); }
   bool idle() override { return guard_.queryStream(stream_); }
   std::optional<c10::Event> record(bool timed) override;
@@ -27,6 +32,8 @@ class TorchGpuEngine : public Engine {
   const c10::impl::VirtualGuardImpl guard_;
   const c10::Stream stream_;
   c10::Allocator* const allocator_;
+  std::once_flag has_second_stream_;
+  std::optional<c10::Stream> second_stream_;
 };
 
 }  // namespace unimem

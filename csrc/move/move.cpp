@@ -17,6 +17,7 @@
 #include "pool/devices.h"
 #include "pool/history.h"
 #include "pool/pool.h"
+#include "storage/gpu_blocks.h"
 #include "storage/mapped_file.h"
 #include "storage/origins.h"
 #include "storage/shared_memory.h"
@@ -177,6 +178,7 @@ c10::Storage share_storage(c10::Storage storage, c10::Device device) {
 }
 
 c10::Storage storage_to_read(c10::Storage storage) {
+  if (is_on_gpu(storage)) return eager_copy(storage, c10::kCPU);
   // It has no hook, since torch's writers ask for a pointer that they could write through.
   c10::Storage reader = alias_storage(storage, c10::kCPU, Tie::Reads);
   queue::fence();

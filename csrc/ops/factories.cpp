@@ -11,6 +11,8 @@
 #include <ATen/ops/view_native.h>
 
 #include "bridge/bridge.h"
+#include "engines/queue.h"
+#include "engines/residency.h"
 #include "ops/register.h"
 #include "pool/allocators.h"
 #include "pool/devices.h"
@@ -24,9 +26,33 @@ using std::optional;
 
 constexpr c10::DispatchKeySet kDenseKeys(c10::DispatchKey::PrivateUse1);
 
-c10::Allocator* allocator_of(optional<c10::Device> device, optional<bool> pin_memory) {
+// A new tensor is born where kernels will use it.
+class ResultAllocator final : public c10::Allocator {
+ public:
+  explicit ResultAllocator(c10::Device device) : device_(device) {}
+
+  c10::DataPtr allocate(size_t nbytes) override {
+    Engine* engine = nbytes > 0 ? queue::active_engine(device_.index()) : nullptr;
+    c10::DataPtr bytes;
+    if (residency::is_on(engine)) bytes = residency::allocate(*engine, nbytes, device_, device_);
+    flags::note_use();
+    return bytes ? std::move(bytes) : allocate_on(device_, nbytes);
+  }
+  void copy_data(void*, const void*, size_t) const override {}
+
+ private:
+  const c10::Device device_;
+};
+
+at::Tensor born(optional<c10::Device> asked, optional<bool> pin_memory,
+                c10::function_ref<at::TensorBase(c10::Allocator*)> make) {
   TORCH_CHECK(!pin_memory.value_or(false), "Only dense CPU tensors can be pinned");
-  return device_allocator(resolve_index(device ? device->index() : -1));
+  const c10::Device device = resolve_device(asked ? asked->index() : -1);
+  ResultAllocator allocator(device);
+  at::Tensor tensor = make(&allocator);
+  storage_of(tensor).unsafeGetStorageImpl()->set_allocator(allocator_for(device));
+  note_owner(storage_of(tensor));
+  return tensor;
 }
 
 at::Tensor filled_if_deterministic(at::Tensor tensor) {
@@ -40,15 +66,19 @@ at::Tensor filled_if_deterministic(at::Tensor tensor) {
 at::Tensor empty(at::IntArrayRef size, optional<at::ScalarType> dtype, optional<at::Layout>,
                  optional<c10::Device> device, optional<bool> pin_memory,
                  optional<at::MemoryFormat> format) {
-  return filled_if_deterministic(at::detail::empty_generic(
-      size, allocator_of(device, pin_memory), kDenseKeys, c10::dtype_or_default(dtype), format));
+  return filled_if_deterministic(born(device, pin_memory, [&](c10::Allocator* allocator) {
+    return at::detail::empty_generic(size, allocator, kDenseKeys, c10::dtype_or_default(dtype),
+                                     format);
+  }));
 }
 
 at::Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef stride,
                          optional<at::ScalarType> dtype, optional<at::Layout>,
                          optional<c10::Device> device, optional<bool> pin_memory) {
-  return filled_if_deterministic(at::detail::empty_strided_generic(
-      size, stride, allocator_of(device, pin_memory), kDenseKeys, c10::dtype_or_default(dtype)));
+  return filled_if_deterministic(born(device, pin_memory, [&](c10::Allocator* allocator) {
+    return at::detail::empty_strided_generic(size, stride, allocator, kDenseKeys,
+                                             c10::dtype_or_default(dtype));
+  }));
 }
 
 // Whether the storage is, or could be made, large enough without touching any bytes.
@@ -61,8 +91,9 @@ bool make_room(const at::Tensor& self, at::IntArrayRef size) {
       at::detail::computeStorageNbytesContiguous(size, self.itemsize(), self.storage_offset());
   if (nbytes <= bytes.nbytes() || c10::multiply_integers(size) == 0) return true;
   if (bytes.data() || !bytes.resizable()) return false;
-  replace_bytes(bytes, allocator_for(bytes.device())->allocate(nbytes), nbytes,
+  replace_bytes(bytes, ResultAllocator(bytes.device()).allocate(nbytes), nbytes,
                 /*expected=*/nullptr);
+  note_owner(bytes);
   return nbytes <= bytes.nbytes();
 }
 

@@ -1,8 +1,5 @@
 #include "ops/register.h"
 
-#include <ATen/ops/_local_scalar_dense_native.h>
-
-#include "base/audit.h"
 #include "bridge/bridge.h"
 #include "bridge/placement.h"
 #include "engines/generator.h"
@@ -46,16 +43,6 @@ void bridge_unless(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                    torch::jit::Stack* stack) {
   if (!IsTaken()) return bridge(op, keys, stack);
   op.callBoxedForDispatchKey(DispatchKey::CompositeExplicitAutograd, *stack);
-}
-
-// The host reads the value under every engine, and the CPU's kernel asks for no more than a
-// pointer.
-at::Scalar read_scalar(const at::Tensor& self) {
-  const audit::Span span("aten::_local_scalar_dense");
-  Access reading(self.storage(), Intent::Read);
-  for_host(reading);
-  audit::note_cpu_op();
-  return at::native::_local_scalar_dense_cpu(self);
 }
 
 void register_special_bridges() {
@@ -122,7 +109,8 @@ void register_ops() {
   register_gpu_routes();
   register_drawing();
   register_collectives();
-  kernels_for("aten", DispatchKey::PrivateUse1).impl("_local_scalar_dense", TORCH_FN(read_scalar));
+  kernels_for("aten", DispatchKey::PrivateUse1)
+      .impl("_local_scalar_dense", boxed<&bridge_read_scalar>());
   register_special_bridges();
   register_bridge_over_composites();
   for (const auto& [host, device] : kLayouts) kernels_for("_", device).fallback(boxed<&bridge>());

@@ -42,7 +42,10 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   }
 
   bool initialized() override { return true; }
-  void emptyCache(c10::MempoolId_t) override { pool::empty_cache(); }
+  void emptyCache(c10::MempoolId_t) override {
+    pool::empty_cache();
+    pending::empty_gpu_cache();
+  }
   void recordStream(const c10::DataPtr&, c10::Stream) override {}
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override {
     return pool::stats(resolve_index(device));

@@ -9,6 +9,7 @@
 #include "base/pending.h"
 #include "base/scoped.h"
 #include "pool/allocators.h"
+#include "storage/gpu_blocks.h"
 #include "storage/mapped_file.h"
 #include "storage/origins.h"
 
@@ -60,9 +61,6 @@ bool must_separate(const Ownership& lock, Holder* holder) {
 
 // Gives one storage new bytes. It is an exclusive Access, so that later ones wait for it.
 struct Relocation {
-  using IsNeeded = c10::function_ref<bool(const Ownership&)>;
-  enum class Patience { Waits, None };
-
   static bool is_used(const c10::StorageImpl* storage, c10::function_ref<bool(const Access&)> by) {
     for (const Access& access : accesses) {
       if (by(access) && has_use(access, storage)) return true;
@@ -77,10 +75,9 @@ struct Relocation {
     return is_used(storage, is_exclusive) && !is_used(storage, is_ours);
   }
 
-  // With an `overwriter`, the values are not copied, and that access gets the old bytes. False if
-  // nothing was done.
-  static bool run(c10::StorageImpl& storage, IsNeeded is_needed, Patience patience,
-                  Access* overwriter = nullptr) {
+  static bool run(c10::StorageImpl& storage, const Exchange& how) {
+    const auto& is_needed = how.is_needed;
+    Access* const overwriter = how.overwriter;
     c10::DataPtr bytes;  // These die after the lock.
     std::shared_ptr<c10::DataPtr> left_behind;
     c10::Storage old;
@@ -89,9 +86,6 @@ struct Relocation {
     if (!is_needed(lock)) return false;
     const c10::Device device = storage.device();
     const size_t nbytes = storage.nbytes();
-    lock.unlock();
-    bytes = allocate_on(device, nbytes);
-    if (overwriter) old = {c10::Storage::use_byte_size_t(), nbytes, c10::DataPtr(nullptr, device)};
     // The kernel that writes an alias may have threads of its own.
     const auto is_callers = [](const Access& access) {
       return is_ours(access) || &access == writing_through_alias;
@@ -106,8 +100,7 @@ struct Relocation {
     };
     const auto is_anyones = [](const Access&) { return true; };
 
-    lock.lock();
-    if (patience == Patience::None && is_used(&storage, is_anyones)) return false;
+    if (how.patience == Exchange::Patience::None && is_used(&storage, is_anyones)) return false;
     while (is_used(&storage, is_exclusive)) wait();
     if (!is_needed(lock) || storage.nbytes() != nbytes) return false;
     claim.uses.push_back({&storage, Intent::Write});
@@ -122,7 +115,10 @@ struct Relocation {
     const void* source = storage.data();
     lock.unlock();
 
-    if (!overwriter) {
+    if (overwriter) old = {c10::Storage::use_byte_size_t(), nbytes, c10::DataPtr(nullptr, device)};
+    bytes = how.make ? how.make() : allocate_on(device, nbytes);
+    if (how.make && !bytes) return false;
+    if (!how.make && !overwriter) {
       pending::wait();  // For writes to the old bytes, and for kernels on a freed block.
       std::memcpy(bytes.get(), source, nbytes);
     }
@@ -135,8 +131,9 @@ struct Relocation {
     internals::replace_address(storage, bytes.get());
     internals::replace_context(storage, bytes.release_context(), bytes.get_deleter());
     bytes = {const_cast<void*>(source), context, deleter, device};
+    if (holder) drop_replica(lock, *holder);
     if (overwriter) {
-      holder->storage = old.getWeakStorageImpl();
+      if (holder) holder->storage = old.getWeakStorageImpl();
       old.set_data_ptr_noswap(std::move(bytes));
       overwriter->old_bytes_.push_back({&storage, std::move(old)});
     } else if (holder) {
@@ -152,6 +149,7 @@ struct Relocation {
         access.left_behind_.push_back(left_behind);  // It may be reading them.
       }
     }
+    if (how.when_done) how.when_done(lock);
     return true;
   }
 
@@ -177,6 +175,10 @@ struct Relocation {
   static inline thread_local const Access* writing_through_alias = nullptr;
 };
 
+bool exchange_bytes(c10::StorageImpl& storage, const Exchange& how) {
+  return Relocation::run(storage, how);
+}
+
 void separate(c10::StorageImpl& storage, Access* overwriter) {
   for (Ownership lock; must_separate(lock, holder_of(lock, storage)); lock.lock()) {
     Holder& writer = *holder_of(lock, storage);
@@ -198,7 +200,7 @@ void separate(c10::StorageImpl& storage, Access* overwriter) {
         return holder && holder->buffer == buffer && !holder->shares &&
                (&moving != &storage || must_separate(held, holder));
       };
-      const bool done = Relocation::run(moving, is_needed, Relocation::Patience::Waits, skipping);
+      const bool done = exchange_bytes(moving, {.is_needed = is_needed, .overwriter = skipping});
       if (done && !skipping) audit::note_unstoppable_copy(kFirstWrite, moving.nbytes());
     };
     if (moves) copy_out(storage, overwriter);
@@ -217,7 +219,10 @@ void Access::begin() {
   for (Ownership lock;; lock.lock()) {
     const Use* unready = nullptr;
     for (const Use& use : uses) {
-      if (use.intent != Intent::Read && must_separate(lock, holder_of(lock, *use.storage))) {
+      Holder* written = use.intent == Intent::Read ? nullptr : holder_of(lock, *use.storage);
+      if (!written) continue;
+      drop_replicas(lock, *written);
+      if (must_separate(lock, written)) {
         unready = &use;
         break;
       }
@@ -251,6 +256,7 @@ void Access::restore_unwritten(c10::StorageImpl& storage, size_t written) {
     const size_t nbytes = std::min(old.nbytes(), storage.nbytes());
     if (of != &storage || written >= nbytes) continue;
     Access reading(old, Intent::Read);
+    reading.uses.push_back({&storage, Intent::Write});
     for_host(reading);
     std::memcpy(static_cast<char*>(const_cast<void*>(storage.data())) + written,
                 static_cast<const char*>(old.data()) + written, nbytes - written);
@@ -259,7 +265,11 @@ void Access::restore_unwritten(c10::StorageImpl& storage, size_t written) {
 }
 
 void for_host(Access& access) {
-  access.begin();
+  const auto is_away = [](const Access::Use& use) { return is_on_gpu(*use.storage); };
+  for (access.begin(); std::ranges::any_of(access.uses, is_away); access.begin()) [[unlikely]] {
+    access.end();
+    for (const Access::Use& use : access.uses) bring_home(*use.storage);
+  }
   pending::wait();
 }
 
@@ -276,7 +286,8 @@ void prepare_write(c10::StorageImpl& storage) {
   lock.unlock();
   separate(*written);
   lock.lock();
-  const Holder* holder = holder_of(lock, *written);
+  Holder* holder = holder_of(lock, *written);
+  if (holder) drop_replicas(lock, *holder);
   const uint64_t last_use = holder ? holder->buffer->last_use : 0;
   lock.unlock();
   if (pending::finished >= last_use) return;
@@ -296,6 +307,7 @@ bool is_being_written(const Ownership&, const c10::StorageImpl& storage) {
 bool can_relocate(const Ownership& lock, c10::StorageImpl& storage) {
   Holder* holder = holder_of(lock, storage);
   if (is_exported(lock, storage)) return false;
+  if (is_on_gpu(storage)) return true;
   if (!holder) return storage.resizable() && is_torchs_own(storage);
   return (!holder->shares || is_alone(lock, *holder)) &&
          holder->buffer->origin != Origin::Foreign && (!holder->on_host() || holder->only_reads);
@@ -303,9 +315,9 @@ bool can_relocate(const Ownership& lock, c10::StorageImpl& storage) {
 
 bool relocate(c10::StorageImpl& storage, const void* expected) {
   const auto is_needed = [&](const Ownership& lock) {
-    return storage.data() == expected && can_relocate(lock, storage);
+    return storage.data() == expected && !is_on_gpu(storage) && can_relocate(lock, storage);
   };
-  return Relocation::run(storage, is_needed, Relocation::Patience::Waits);
+  return exchange_bytes(storage, {is_needed});
 }
 
 void replace_bytes(const c10::Storage& storage, c10::DataPtr bytes, size_t nbytes,
@@ -345,7 +357,7 @@ void leave_larger_buffer(c10::StorageImpl& storage) {
     return holder && !holder->on_host() && !holder->buffer->file &&
            2 * holder->range.size() < holder->buffer->size && can_relocate(lock, storage);
   };
-  if (Relocation::run(storage, is_needed, Relocation::Patience::None)) {
+  if (exchange_bytes(storage, {is_needed, Exchange::Patience::None})) {
     audit::note_copy_later("slice is shared, and would keep its whole buffer", storage.nbytes());
   }
 }
@@ -370,7 +382,7 @@ void compact_buffers() {
       return holder && holder->buffer == buffer && can_relocate(lock, *storage);
     };
     try {
-      if (storage && Relocation::run(*storage, is_needed, Relocation::Patience::None)) {
+      if (storage && exchange_bytes(*storage, {is_needed, Exchange::Patience::None})) {
         audit::note_copy_later(kOutlived, nbytes);
       } else if (storage) {
         done &= !is_needed(Ownership());

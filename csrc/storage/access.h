@@ -3,7 +3,7 @@
 // Note [Two doors]
 // Whoever touches a unimem tensor's bytes declares them in an Access, and passes it through
 // for_host(), here, or for_engine(), in engines/reach.h. Only those two copy, wait for a GPU or map
-// memory for one. A place for bytes other than the host's memory belongs behind them too.
+// memory for one. They also take bytes to a GPU's own memory and back: see storage/gpu_blocks.h.
 //
 // Note [The device side gets the copy]
 // torch has no hook for a read, so a CPU tensor may be in use on any thread, or by its address, and
@@ -87,6 +87,21 @@ bool can_relocate(const Ownership&, c10::StorageImpl& storage);
 // Gives the storage bytes of its own, with the same values. False if it has been given others than
 // `expected` meanwhile, or may no longer be.
 bool relocate(c10::StorageImpl& storage, const void* expected);
+
+// How a storage gets new bytes with its present values.
+struct Exchange {
+  enum class Patience { Waits, None };  // For other accesses to the storage.
+
+  c10::function_ref<bool(const Ownership&)> is_needed;
+  Patience patience = Patience::Waits;
+  // Returns the new bytes, while no other thread uses the storage. By default they are a host copy.
+  c10::function_ref<c10::DataPtr()> make = nullptr;
+  c10::function_ref<void(const Ownership&)> when_done = nullptr;
+  Access* overwriter = nullptr;  // With one, the values are not copied, and it gets the old bytes.
+};
+
+// False if nothing was done.
+bool exchange_bytes(c10::StorageImpl& storage, const Exchange& how);
 
 // Gives a storage other bytes. If its old ones are no longer at `expected`, another thread was
 // first, and it is `bytes` that go.

@@ -4,6 +4,7 @@
 #include "pool/devices.h"
 #include "pool/pool.h"
 #include "storage/access.h"
+#include "storage/gpu_blocks.h"
 #include "storage/host_reads.h"
 #include "storage/shared_memory.h"
 #include "storage/write_hook.h"
@@ -45,6 +46,8 @@ void release_holder(void* context) {
   Buffer& buffer = *holder->buffer;
   Ownership lock;
   holder->unlink();
+  drop_replica(lock, *holder);
+  set_evicted(lock, *holder, false);
   const bool last = --buffer.holder_count == 0;
   if (!holder->on_host()) {
     held_on(buffer, holder->device) -= holder->range.size();
@@ -82,7 +85,8 @@ Holder* holder_of(const Ownership& lock, c10::StorageImpl& storage) {
 
 bool may_have_holder(c10::StorageImpl& storage) {
   const c10::DeleterFnPtr deleter = internals::deleter_of(storage);
-  if (deleter == &release_holder || deleter == &pool::free) return deleter == &release_holder;
+  if (deleter == &release_holder) return true;
+  if (deleter == &pool::free || deleter == &release_block) return false;
   return holder_of(Ownership(), storage);
 }
 

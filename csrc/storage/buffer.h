@@ -25,6 +25,7 @@
 namespace unimem {
 
 struct Buffer;
+struct GpuBlock;
 class MappedFile;
 
 using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
@@ -46,6 +47,15 @@ enum class Origin : uint8_t {
 // it will not read the bytes or, if they are pinned, write them. Those are CUDA's rules.
 enum class Promise : uint8_t { None, NoReads, NoReadsOrWrites };
 
+// The last three ops in which a GPU with memory of its own used some bytes.
+struct UseTimes {
+  static inline uint64_t clock = 0;  // Guarded by Lock::Ownership.
+
+  void add_now() { *this = {clock, latest, previous}; }
+
+  uint64_t latest = 0, previous = 0, before_that = 0;
+};
+
 // The context of a storage's data pointer.
 struct Holder : c10::IntrusiveListHook {
   Holder(ByteRange range, c10::Device device) : range(range), device(device) {}
@@ -64,6 +74,12 @@ struct Holder : c10::IntrusiveListHook {
   // The threads that its write hook has run on. See Note [torch clears the hook afterwards].
   std::thread::id writer;
   bool has_many_writers = false;
+  // See storage/gpu_blocks.h.
+  bool is_evicted = false;
+  GpuBlock* replica = nullptr;  // It holds a reference.
+  UseTimes uses;
+  std::shared_ptr<size_t> size_of_next_upload;  // See Note [The next upload's place is made early].
+  size_t looked_up = 0;  // The bytes that lookups have read from it in place.
 };
 
 struct Buffer : c10::IntrusiveListHook {
@@ -89,7 +105,8 @@ struct Buffer : c10::IntrusiveListHook {
   c10::SmallVector<OnDevice, 1> on_devices;
   std::optional<c10::DeviceIndex> heap;  // If it is a block of the pool.
   bool is_observed = false;              // See Note [Two lazy CPU tensors are observed].
-  bool has_promises = false;
+  bool has_promises = false, has_replicas = false;
+  uint64_t writes = 0;    // Grows with each that could make a replica stale.
   bool mapped = false;    // A GPU has been given bytes that we must keep for it.
   uint64_t last_use = 0;  // The queue's position after the last kernel on it.
 };

@@ -6,6 +6,7 @@
 #include "pool/devices.h"
 #include "pool/pool.h"
 #include "storage/access.h"
+#include "storage/gpu_blocks.h"
 #include "storage/host_reads.h"
 #include "storage/mapped_file.h"
 #include "storage/origins.h"
@@ -36,6 +37,7 @@ Holder& hold(const Ownership& lock, const c10::Storage& storage, Buffer& buffer,
 
 const char* reason_not_to_hold_lazily(const Ownership& lock, c10::StorageImpl& source,
                                       Holder* holder) {
+  if (is_on_gpu(source)) return "the source is in the GPU's memory";
   if (is_exported(lock, source)) return kHeldOutside;
   if (is_being_written(lock, source)) return "another thread is writing the source";
   if (!source.data_ptr().get_context()) return kHeldOutside;  // It is borrowed.
@@ -145,6 +147,11 @@ c10::Storage eager_copy(const c10::Storage& source, c10::Device device) {
   c10::Storage copy = empty_storage(device, source.nbytes(), /*resizable=*/true);
   copy.set_data_ptr_noswap(allocate_on(device, source.nbytes()));
   Access reading(source, Intent::Read);
+  reading.begin();
+  if (const GpuBlock* block = block_of(*source.unsafeGetStorageImpl())) {
+    return download(*block, copy.mutable_data(), source.nbytes()), copy;
+  }
+  reading.end();
   for_host(reading);
   if (source.nbytes() > 0) std::memcpy(copy.mutable_data(), source.data(), source.nbytes());
   return copy;
@@ -169,10 +176,14 @@ void make_holder(const c10::Storage& alias, const c10::Storage& source, Tie tie)
     lock.lock();
   }
   Holder* known = holder_of(lock, impl);
-  while (is_torchs_lazy_clone(lock, impl) ||
+  while (is_on_gpu(impl) || is_torchs_lazy_clone(lock, impl) ||
          (tie == Tie::Shares && must_separate(lock, known) && !known->only_reads)) {
     lock.unlock();
-    known ? separate(impl) : static_cast<void>(impl.mutable_data());
+    if (is_on_gpu(impl)) {
+      bring_home(impl);
+    } else {
+      known ? separate(impl) : static_cast<void>(impl.mutable_data());
+    }
     lock.lock();
     known = holder_of(lock, impl);
   }
@@ -184,6 +195,7 @@ void make_holder(const c10::Storage& alias, const c10::Storage& source, Tie tie)
       tie == Tie::Reads && !holder.on_host() && !reason_not_to_hold_lazily(lock, impl, &holder);
   const bool shares = !may_be_lazy && !must_separate(lock, &holder);
   holder.shares = shares;
+  if (shares) drop_replicas(lock, holder);  // Nothing watches the new alias yet.
   holder.alone = false;
   Holder* added = nullptr;
   const bool is_native = !alias.device().is_cpu() && alias.device_type() != kUnimem;

@@ -6,6 +6,7 @@
 
 #include "pool/allocators.h"
 #include "storage/access.h"
+#include "storage/gpu_blocks.h"
 #include "storage/shared_memory.h"
 
 namespace unimem {
@@ -32,6 +33,7 @@ Export::Export(const c10::Storage& storage) : storage_(storage.getWeakStorageImp
   }
   lock.unlock();
   try {
+    if (is_on_gpu(impl)) bring_home(impl);
     prepare_write(impl);
   } catch (...) {
     lock.lock();

@@ -43,6 +43,9 @@ void Loan::own_if_kept(const LentStorage& lent, const c10::Storage& alias) {
   if (!impl.data_ptr().get_context()) {
     if (alias.use_count() == 1 && alias.getWeakStorageImpl().weak_use_count() <= 2) return;
     internals::set_materializer(impl, nullptr);
+    if (const BlockRef block = engine_ ? locations_[&lent - storages_.begin()].block : BlockRef()) {
+      return keep_alive(alias, block);
+    }
     if (term_ == Term::OtherKernel && !engine_) {
       try {
         separate(*lent.owner);  // Its kernel expects to see later writes. The alias follows.
@@ -113,6 +116,11 @@ size_t Loan::declare_storage(const c10::Storage& owner, Intent intent, size_t it
   return storages_.size() - 1;
 }
 
+void Loan::note_lookup(const at::Tensor& table, size_t nbytes) {
+  const LentTensor* lent = tensors_.of_owner(table.unsafeGetTensorImpl());
+  if (lent && engine_) locations_[lent->storage].looked_up = std::max<size_t>(nbytes, 1);
+}
+
 void Loan::open(bool leaves_bytes_alone) {
   if (engine_) {
     open_for_engine();
@@ -120,6 +128,8 @@ void Loan::open(bool leaves_bytes_alone) {
     leaves_bytes_alone ? access_.begin() : for_host(access_);
     for (LentStorage& lent : storages_) {
       point_alias(lent, {const_cast<void*>(lent.owner->data()), 0});
+      if (is_on_gpu(*lent.owner)) [[unlikely]]  // The host could not copy them to larger ones.
+        lent.alias().unsafeGetStorageImpl()->set_allocator(refusing_allocator());
       if (term_ == Term::OtherKernel && may_have_holder(*lent.owner)) {
         watch_alias(*lent.alias().unsafeGetStorageImpl());
       }
@@ -165,6 +175,10 @@ void Loan::make_aliases_holders() {
   for (size_t i = 0; i < storages_.size(); ++i) {
     const LentStorage& lent = storages_[i];
     if (lent.made.data_ptr().get_context()) continue;  // It is staged.
+    if (engine_ && locations_[i].block) {
+      keep_alive(lent.made, locations_[i].block);
+      continue;
+    }
     const bool reads = access_.uses[i].intent == Intent::Read;
     Ownership lock;
     const bool stays_lazy = reads && must_separate(lock, holder_of(lock, *lent.owner));

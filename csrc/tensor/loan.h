@@ -49,6 +49,9 @@ class Loan {
   void declare(const at::Tensor& owner, Role role);
   void declare(const c10::Storage& owner) { declare_storage(owner, Intent::Read, /*itemsize=*/1); }
 
+  // Says of a declared tensor that the kernel reads only so many bytes of it.
+  void note_lookup(const at::Tensor& table, size_t nbytes);
+
   // Passes the door. See Note [Two doors]. A kernel that touches no bytes waits for no GPU.
   void open(bool leaves_bytes_alone = false);
 

@@ -66,7 +66,9 @@ void Loan::settle_growth(LentStorage& lent) {
   }
   const bool may_have_moved = engine_ || term_ == Term::OtherKernel;
   replace_bytes(owner, std::move(grown), nbytes, may_have_moved ? owner.data() : lent.data);
-  if (!engine_) alias.set_data_ptr_noswap({const_cast<void*>(owner.data()), c10::kCPU});
+  if (!engine_) return alias.set_data_ptr_noswap({const_cast<void*>(owner.data()), c10::kCPU});
+  note_owner(owner);
+  locations_[&lent - storages_.begin()].block = BlockRef::reclaim_copy(block_of(*lent.owner));
 }
 
 void Loan::settle_tensor(const LentTensor& lent, Outcome outcome) {
@@ -120,6 +122,7 @@ void Loan::adopt(const at::Tensor& fresh, c10::Device device) {
     c10::StorageImpl& storage = *storage_of(fresh).unsafeGetStorageImpl();
     storage.set_data_ptr_noswap(
         take_back_bytes(*engine_, std::move(storage.mutable_data_ptr()), storage.nbytes(), device));
+    note_owner(storage_of(fresh));
   }
   retag_in_place_unsafe(fresh, device);
 }

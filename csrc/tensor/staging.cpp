@@ -7,9 +7,11 @@
 
 #include "base/audit.h"
 #include "engines/engine.h"
+#include "engines/link.h"
 #include "engines/locate.h"
 #include "engines/native_results.h"
 #include "engines/queue.h"
+#include "engines/residency.h"
 #include "pool/allocators.h"
 #include "pool/devices.h"
 #include "pool/pool.h"
@@ -17,20 +19,8 @@
 namespace unimem {
 namespace {
 
-// The `nbytes` of a storage that start at `offset`, as a tensor on the storage's device.
-at::Tensor as_bytes(const c10::Storage& storage, size_t offset, size_t nbytes) {
-  const c10::DispatchKeySet keys(
-      c10::computeDispatchKey(at::kByte, at::kStrided, storage.device()));
-  auto bytes = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage), keys,
-                                                        caffe2::TypeMeta::Make<uint8_t>());
-  bytes.unsafeGetTensorImpl()->set_sizes_contiguous({static_cast<int64_t>(nbytes)});
-  bytes.unsafeGetTensorImpl()->set_storage_offset(static_cast<int64_t>(offset));
-  return bytes;
-}
-
 c10::Storage borrowed_by_host(const void* data, size_t nbytes) {
-  return {c10::Storage::use_byte_size_t(), nbytes,
-          c10::DataPtr(const_cast<void*>(data), c10::kCPU)};
+  return borrowed(data, nbytes, c10::kCPU);
 }
 
 // Copies between host and native storage, and waits for the copy.
@@ -101,6 +91,10 @@ c10::Allocator* refusing_allocator() {
 c10::DataPtr take_back_bytes(Engine& engine, c10::DataPtr native, size_t nbytes,
                              c10::Device device) {
   if (!native.get() || nbytes == 0) return {nullptr, device};
+  if (native.get_deleter() == &release_block) {
+    native.unsafe_set_device(device);
+    return native;
+  }
   if (void* block = pool_address(native)) {
     native.release_context();
     return {block, block, &pool::free, device};
@@ -114,6 +108,7 @@ c10::Storage take_back_bytes(Engine& engine, const c10::Storage& native, c10::De
     return {c10::Storage::use_byte_size_t(), 0, allocator_for(device), /*resizable=*/true};
   }
   void* address = pool_address(native.data_ptr());
+  if (!address && residency::is_on(&engine)) return residency::wrap(engine, native, device);
   if (!address) address = engine.host_address(native);
   return address ? wrap_native(engine, native, address, device) : copy_back(engine, native, device);
 }

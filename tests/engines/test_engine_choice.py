@@ -63,8 +63,13 @@ def test_auto_takes_a_unified_gpu_and_checks_it_once_for_each_driver(choose):
     assert choose(LATE_ENGINE_DRIVER="2")["checked"] == [0]
 
 
-def test_a_discrete_gpu_is_neither_checked_nor_opened_unless_it_is_named(choose):
-    found = choose(after=FORCE, LATE_ENGINE_DISCRETE="0")
+def test_auto_takes_a_discrete_gpu(choose):
+    found = choose(LATE_ENGINE_DISCRETE="0")
+    assert found == {"used": True, "checked": [0], "opened": [0], "warned": []}
+
+
+def test_with_placement_host_a_discrete_gpu_is_left_alone_unless_it_is_named(choose):
+    found = choose(after=FORCE, LATE_ENGINE_DISCRETE="0", TORCH_UNIMEM_PLACEMENT="host")
     assert found == {"used": False, "checked": [], "opened": [], "warned": [], "forced": None}
 
 

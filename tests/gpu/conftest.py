@@ -14,3 +14,9 @@ def still_on_the_gpu():
     yield
     torch.unimem.synchronize()
     assert choice.resolve(name) == name
+
+
+@pytest.fixture
+def on_the_host(restore_flags):
+    """For a test of bytes in the host's memory, where a GPU with its own would not keep them."""
+    torch.unimem.set_flags(placement="host")

@@ -1,5 +1,6 @@
 """Prints what one warm step of each model asks of the GPU: `counted_steps.py DEVICE`."""
 
+import gc
 import json
 import os
 import sys
@@ -9,7 +10,7 @@ os.environ.update(USE_HUB_KERNELS="0")
 sys.path += [str(Path(__file__).parents[1]), str(Path(__file__).parents[2] / "torch_unimem/bench")]
 
 import torch
-from gpu_helpers import PRETRAINED, asked_of_the_gpu, can_load
+from gpu_helpers import PRETRAINED, asked_of_the_gpu, can_load, has_own_memory
 from probes.steps import STEPS
 
 
@@ -79,13 +80,18 @@ ALL = STEPS | {step.__name__: step for step in MORE}
 
 def count(step, device):
     step(), step()
+    gc.collect(), torch.cuda.reset_peak_memory_stats()
     with asked_of_the_gpu() as asked:
         step()
+    asked["gpu memory"] = torch.cuda.max_memory_allocated()
     if device != "unimem":
         return asked
+    if not has_own_memory():
+        asked["gpu memory"] = None
     with torch.unimem.audit() as report:
         step()
-    asked["copied bytes"] += report.copied_bytes  # The driver does not see the host's copies.
+    # The driver does not see the host's copies.
+    asked["copied bytes"] += report.copied_bytes
     return asked | {"on the CPU": [op for op, _ in report.fallbacks]}
 
 

@@ -1,6 +1,7 @@
 """For tests that run on a GPU engine: real, simulated, or the late engine."""
 
 import contextlib
+import importlib
 import json
 import tempfile
 
@@ -14,6 +15,11 @@ HAS_WRITE_HOOK = torch.__version__ >= "2.13"
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="it asks torch.cuda")
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NOT_CACHED = "`make test-gpu` downloads nothing on hardware, and the model is not in the cache"
+
+
+def has_own_memory():
+    """Whether results are born in the GPU's memory, and not in the host's."""
+    return importlib.import_module("torch_unimem._C").active_engine().holds_results
 
 
 def can_load(model):
@@ -69,4 +75,6 @@ def asked_of_the_gpu():
     end = max(time for time, name in calls if name == "cudaMemGetInfo")
     found["kernels"] = sum(e.get("cat") in ("kernel", "gpu_memset") for e in events)
     found["waits"] = sum(name.endswith("Synchronize") for time, name in calls if time < end)
-    found["copied bytes"] = sum(e["args"]["bytes"] for e in events if e.get("cat") == "gpu_memcpy")
+    copies = [e for e in events if e.get("cat") == "gpu_memcpy"]
+    for name, way in {"copied bytes": "", "uploaded": "HtoD", "downloaded": "DtoH"}.items():
+        found[name] = sum(e["args"]["bytes"] for e in copies if way in e["name"])

@@ -40,6 +40,7 @@ OPS = {
 
 
 @pytest.mark.parametrize("op", OPS.values(), ids=OPS)
+@pytest.mark.usefixtures("on_the_host")
 def test_an_op_of_any_size_is_queued_and_its_result_is_born_in_the_pool(op):
     u = on_device(4, 8) * 1
     with audit() as report:
@@ -68,6 +69,7 @@ def test_results_count_in_the_statistics_and_their_blocks_are_reused_at_once():
 
 
 @needs_cuda
+@pytest.mark.usefixtures("on_the_host")
 def test_the_users_own_gpu_tensors_stay_in_the_gpus_allocator():
     u = on_device(2**18)
     ours, theirs = torch.unimem.memory_allocated(), torch.cuda.memory_allocated()
@@ -77,6 +79,7 @@ def test_the_users_own_gpu_tensors_stay_in_the_gpus_allocator():
 
 
 @needs_cuda
+@pytest.mark.usefixtures("on_the_host")
 def test_the_audit_counts_the_waits_that_the_driver_sees():
     u = on_device(300)
     with audit() as report, asked_of_the_gpu() as asked:
@@ -118,6 +121,7 @@ def test_a_file_that_others_can_write_is_done_with_when_the_op_returns(tmp_path)
 
 
 @pytest.mark.parametrize("lead", [8, 13])
+@pytest.mark.usefixtures("on_the_host")
 def test_misaligned_weights_move_once(lead, tmp_path):
     weight = checkpoint(tmp_path / "file", lead).to(U)
     view = weight[4:]
@@ -136,6 +140,7 @@ def test_misaligned_weights_move_once(lead, tmp_path):
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/pagemap"), reason="that tells written pages")
 @pytest.mark.parametrize("written", [False, True])
+@pytest.mark.usefixtures("on_the_host")
 def test_a_moved_weight_leaves_the_resident_set_unless_its_pages_were_written(written, tmp_path):
     (path := tmp_path / "file").write_bytes(bytes(8 + 2**22))
     whole = torch.UntypedStorage.from_file(str(path), nbytes=8 + 2**22)
@@ -188,6 +193,7 @@ def test_weights_that_the_host_still_holds_cost_no_wait(transfer):
     assert_same(results[-1], data(300) * 2)
 
 
+@pytest.mark.usefixtures("on_the_host")
 def test_a_write_copies_only_while_the_host_holds_the_bytes():
     x, y = data(300), data(300)
     kept, alone = x.to(U), y.to(U)
@@ -255,6 +261,7 @@ def test_the_device_has_the_gpus_name():
         assert torch.unimem.get_device_name() == "unimem host memory 0"
 
 
+@pytest.mark.usefixtures("on_the_host")
 def test_a_trace_says_what_left_the_gpu_and_what_waited():
     u, whole = on_device(300), torch.ones(3, 3, dtype=torch.int64, device=U)
     with audit(trace=True) as report:
@@ -274,6 +281,7 @@ def test_a_trace_says_what_left_the_gpu_and_what_waited():
     assert "refused" in next(record.reason for record in report.ops if record.op == "aten::mm")
 
 
+@pytest.mark.usefixtures("on_the_host")
 def test_the_profilers_lane_shows_launches_and_waits():
     u, kinds = on_device(300), torch.profiler.ProfilerActivity
     with torch.profiler.profile(activities=[kinds.CPU, kinds.PrivateUse1]) as profiler:

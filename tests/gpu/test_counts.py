@@ -40,7 +40,9 @@ def test_a_step_is_level_with_stock(name):
     print(f"{name}\n  stock:  {stock}\n  unimem: {ours}")
     assert 0 < 0.9 * stock["kernels"] <= ours["kernels"] <= 1.05 * stock["kernels"]
     assert ours["waits"] <= stock["waits"]
-    assert ours["copied bytes"] <= stock["copied bytes"]
+    has_own_memory = ours["gpu memory"] is not None
+    assert ours["copied bytes"] <= stock["copied bytes"] + 2**16 * has_own_memory
+    assert not has_own_memory or ours["gpu memory"] <= 1.05 * stock["gpu memory"]
     assert ours["on the CPU"] == []
 
 

@@ -68,6 +68,7 @@ def test_an_operand_that_a_kernel_keeps_stays_valid():
     assert torch.equal(kept.pop().cpu(), data(300))
 
 
+@pytest.mark.usefixtures("on_the_host")
 def test_running_out_of_memory_in_a_kernel_is_our_error_and_loses_nothing():
     u = on_device(2**20)
     torch.unimem.empty_cache()
@@ -112,7 +113,9 @@ FAULT = """
     ],
 )
 def test_a_failed_gpu_is_reported_once_and_tensors_can_be_saved(next_step):
-    (error,), values, saved, lent_to = run_script(FAULT.format(next_step))
+    (error,), values, saved, lent_to = run_script(
+        FAULT.format(next_step), {"TORCH_UNIMEM_PLACEMENT": "host"}
+    )
     assert "The cuda engine failed" in error
     assert "device-side assert" in error
     assert "read and save" in error

@@ -34,6 +34,7 @@ def shift_to_an_odd_address(path):
     path.write_bytes(len(header).to_bytes(8, "little") + header + contents[8 + length :])
 
 
+@pytest.mark.usefixtures("on_the_host")
 def test_a_hugging_face_checkpoint_moves_once_and_gives_the_cpus_tokens(tmp_path, monkeypatch):
     monkeypatch.setenv("USE_HUB_KERNELS", "0")
     from transformers import GPT2Config, GPT2LMHeadModel

@@ -58,7 +58,6 @@ READS = {
     "resize_": lambda u: u.resize_(3000)[:300].cpu().clone(),
     "sparse fallback": lambda u: u.to_sparse().to_dense().cpu().clone(),
     "dlpack": lambda u: torch.from_numpy(np.from_dlpack(u, device="cpu")).clone(),
-    "fork": written_by_a_child,
     "lend": lent_to_the_cpu,
     "torch.save": saved,
     "set_ of a CPU tensor": lambda u: torch.from_numpy(read_through(torch.empty(0).set_(u))),
@@ -70,6 +69,12 @@ READS = {
 def test_the_host_never_reads_a_result_early(read):
     u, expected = pending()
     assert torch.equal(read(u), expected)
+
+
+@pytest.mark.usefixtures("on_the_host")
+def test_a_forked_child_never_reads_a_result_early():
+    u, expected = pending()
+    assert torch.equal(written_by_a_child(u), expected)
 
 
 @maps_memory
@@ -349,6 +354,7 @@ def test_queued_work_does_not_make_memory_run_out():
     assert sum(sizes) == 120 * 2**20
 
 
+@pytest.mark.usefixtures("on_the_host")
 def test_a_forked_child_lends_to_the_cpu_and_refuses_the_gpu():
     u, _ = pending()
     if (child := os.fork()) == 0:

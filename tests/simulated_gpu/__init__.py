@@ -7,8 +7,10 @@ import ctypes
 import os
 
 MODES = ("counting", "computing")
-MACHINES = ("coherent", "registered")
+MACHINES = ("coherent", "registered", "discrete", "coherent_discrete")
 COUNTERS = ("kernels", "waits", "copied bytes", "registrations", "unregistrations")
+COUNTERS += ("uploaded", "downloaded", "touched on the host", "uploaded from pageable memory")
+COUNTERS += ("uploaded beside kernels",)
 MODE, MACHINE = (os.environ.get(f"SIMULATED_GPU_{name}") for name in ("MODE", "MACHINE"))
 
 

@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cerrno>
 #include <chrono>
 #include <cstring>
@@ -21,7 +22,11 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr size_t kMemory = size_t{16} << 30;
+const size_t kMemory = [] {
+  const char* mebibytes = getenv("SIMULATED_GPU_MEMORY_MIB");
+  return static_cast<size_t>(mebibytes ? atoi(mebibytes) : 16384) << 20;
+}();
+std::atomic<size_t> memory_in_use{0};
 constexpr size_t kLargestCountedOnly = 4096;  // Larger copies are skipped where nothing computes.
 int the_context;
 thread_local cudaError_t last_error = cudaSuccess;
@@ -38,7 +43,7 @@ cudaError_t status(int error = sticky_error()) {
   return static_cast<cudaError_t>(error);
 }
 
-// An A100's limits, in a GPU that shares the host's DRAM.
+// An A100's limits, on any of the machines.
 cudaDeviceProp properties() {
   cudaDeviceProp gpu{};
   std::strcpy(gpu.name, "Simulated GPU");
@@ -57,7 +62,8 @@ cudaDeviceProp properties() {
   gpu.sharedMemPerMultiprocessor = 164 << 10;
   gpu.l2CacheSize = 40 << 20;
   gpu.totalGlobalMem = kMemory;
-  gpu.integrated = gpu.canMapHostMemory = gpu.unifiedAddressing = gpu.hostRegisterSupported = 1;
+  gpu.integrated = !is_discrete();
+  gpu.canMapHostMemory = gpu.unifiedAddressing = gpu.hostRegisterSupported = 1;
   gpu.pageableMemoryAccess = gpu.pageableMemoryAccessUsesHostPageTables = is_coherent();
   return gpu;
 }
@@ -112,6 +118,7 @@ cudaError_t release(Memory kind, void* address) {
 
 struct Event {
   uint64_t position = 0;
+  bool is_on_another_stream = false;
   std::shared_ptr<Clock::time_point> reached = std::make_shared<Clock::time_point>();
 };
 
@@ -226,6 +233,7 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, 
 
 // ---- Streams and events
 cudaError_t cudaDeviceSynchronize() {
+  wait_for_other_streams();
   return status(wait_until(submitted()));
 }
 cudaError_t cudaStreamSynchronize(cudaStream_t) {
@@ -256,7 +264,13 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
   delete &event_of(event);
   return cudaSuccess;
 }
-cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t) {
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
+  if (stream) other_streams_wait_for(event_of(event).position);
+  if (!stream && event_of(event).is_on_another_stream) wait_for_other_streams();
+  return status();
+}
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  event_of(event).is_on_another_stream = stream;
   submit([reached = event_of(event).reached] { return *reached = Clock::now(), 0; });
   event_of(event).position = submitted();
   return status();
@@ -278,13 +292,19 @@ cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEve
 
 // ---- Memory
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
-  return answer(free, *total = kMemory);
+  return answer(free, (*total = kMemory) - memory_in_use);
 }
 cudaError_t cudaMalloc(void** address, size_t size) {
-  return allocate(Memory::Device, address, size);
+  if (size > kMemory - memory_in_use) return status(cudaErrorMemoryAllocation);
+  const cudaError_t error = allocate(Memory::Device, address, size);
+  if (error) return error;
+  memory_in_use += size;
+  return answer(address, device_address(*address));
 }
 cudaError_t cudaFree(void* address) {
-  return release(Memory::Device, address);
+  const Range range = range_at(address);
+  if (range.kind == Memory::Device) memory_in_use -= range.size - 1;  // allocate() adds one.
+  return release(Memory::Device, range.host);
 }
 cudaError_t cudaHostAlloc(void** address, size_t size, unsigned) {
   return allocate(Memory::Pinned, address, size);
@@ -303,8 +323,11 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* found, const void* a
 
 // A pageable source is read at once, and a pageable target is written before the call returns.
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyKind kind,
-                            cudaStream_t) {
-  count(kCopiedBytes, size);
+                            cudaStream_t stream) {
+  count_copy(to, from, size);
+  if (!computes() && stream && range_at(from).kind == Memory::Registered) {
+    return submit_upload_beside(size, nullptr, nullptr), status();
+  }
   if (!computes() && size > kLargestCountedOnly) return submit(nullptr), status();
   const bool from_host = kind == cudaMemcpyHostToDevice, to_host = kind == cudaMemcpyDeviceToHost;
   const auto* bytes = static_cast<const char*>(from);
@@ -333,11 +356,13 @@ cudaError_t cudaMemsetAsync(void* to, int value, size_t size, cudaStream_t) {
   return status();
 }
 
-// Pinning makes the pages resident, and fails on those that cannot be written.
+// Pinning makes the pages resident, and fails on those that cannot be written. Where nothing
+// computes, the first page stands for all, so that a large model needs no memory.
 CUresult cuMemHostRegister(void* base, size_t size, unsigned) {
   constexpr int kPopulateWrite = 23;
   const size_t lead = reinterpret_cast<uintptr_t>(base) % getpagesize();
-  if (madvise(static_cast<char*>(base) - lead, lead + size, kPopulateWrite) != 0) {
+  if (madvise(static_cast<char*>(base) - lead, lead + (computes() ? size : 1), kPopulateWrite) !=
+      0) {
     return CUDA_ERROR_INVALID_VALUE;
   }
   if (!add_range({Memory::Registered, static_cast<char*>(base), size})) {

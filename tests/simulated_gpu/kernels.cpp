@@ -9,6 +9,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty_strided.h>
 #include <c10/core/CPUAllocator.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/util/ScopeExit.h>
 #include <c10/util/hash.h>
 
@@ -203,6 +204,25 @@ int run_late(const Call& call, const Stack& arguments, const Stack& results) try
   return simulated::kAssert;
 }
 
+// The least that crosses the link: each tensor once, and of a table only the rows that are looked
+// up.
+void count_touched_on_host(std::string_view name, const Stack& arguments, const Stack& results) {
+  std::vector<at::Tensor> tensors = tensors_in(arguments);
+  const std::vector<at::Tensor> made = tensors_in(results);
+  const bool looks_up =
+      name == "aten::index_select" || name == "aten::index" || name == "aten::gather";
+  tensors.insert(tensors.end(), made.begin(), made.end());
+  std::set<const void*> seen;
+  for (const at::Tensor& tensor : tensors) {
+    if (!tensor.is_cuda() || !seen.insert(tensor.unsafeGetTensorImpl()).second ||
+        simulated::range_at(tensor.storage().data()).kind == simulated::Memory::Device) {
+      continue;
+    }
+    const size_t nbytes = (looks_up && seen.size() == 1 ? made[0] : tensor).nbytes();
+    simulated::count(simulated::kTouchedOnHost, std::min(nbytes, tensor.storage().nbytes()));
+  }
+}
+
 void simulate(const c10::OperatorHandle& op, Stack* stack) {
   check(simulated::sticky_error());
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
@@ -235,16 +255,44 @@ void simulate(const c10::OperatorHandle& op, Stack* stack) {
     });
   }
   simulated::count(simulated::kKernels);
+  count_touched_on_host(name, arguments, results);
   simulated::submit([call, in = with_storages(arguments, bare),
                      out = with_storages(results, bare)] { return run_late(call, in, out); });
   stack->insert(stack->end(), results.begin(), results.end());
 }
 
+// Between whole runs of bytes, a late copy reads the host's when it runs and not when it is queued.
+bool try_late_copy(const at::Tensor& target, const at::Tensor& source) {
+  const void *to = target.const_data_ptr(), *from = source.const_data_ptr();
+  const simulated::Memory host = simulated::range_at(target.is_cuda() ? from : to).kind;
+  if (target.is_cuda() == source.is_cuda() || host == simulated::Memory::Pageable ||
+      target.dtype() != source.dtype() || target.sizes() != source.sizes() ||
+      !target.is_contiguous() || !source.is_contiguous() || source.is_conj() || source.is_neg()) {
+    return false;
+  }
+  const size_t size = target.nbytes();
+  void* into = target.is_cuda() ? simulated::reach(to, size) : const_cast<void*>(to);
+  if (source.is_cuda()) from = simulated::reach(from, size);
+  check(into && from ? 0 : simulated::kIllegalAddress);
+  const auto copies = [=] { return std::memmove(into, from, size), 0; };
+  const c10::Stream stream = c10::impl::VirtualGuardImpl(c10::kCUDA).getStream({c10::kCUDA, 0});
+  if (target.is_cuda() && stream.id() != 0 && host == simulated::Memory::Registered) {
+    simulated::submit_upload_beside(size, [=] { return std::memset(into, 0xff, size), 0; }, copies);
+  } else {
+    simulated::submit(copies);
+  }
+  return true;
+}
+
 void copy(const c10::OperatorHandle& op, Stack* stack) {
   const Stack arguments(stack->end() - 3, stack->end());
   const at::Tensor &target = arguments[0].toTensor(), &source = arguments[1].toTensor();
-  if (target.device() != source.device())
-    simulated::count(simulated::kCopiedBytes, target.nbytes());
+  if (target.device() != source.device() && target.numel() > 0) {
+    simulated::count_copy(target.storage().data(), source.storage().data(), target.nbytes());
+  }
+  if (arguments[2].toBool() && target.numel() > 0 && try_late_copy(target, source)) {
+    return torch::jit::drop(*stack, 2);
+  }
   if (target.is_cuda()) {
     simulate(op, stack);
     if (source.is_cpu() && !arguments[2].toBool()) wait();

@@ -8,6 +8,8 @@
 #include <mutex>
 #include <string_view>
 #include <thread>
+#include <utility>
+#include <vector>
 
 namespace simulated {
 namespace {
@@ -28,6 +30,13 @@ class Queue {
     const std::lock_guard lock(mutex_);
     if (job) jobs_.push_back({submitted + 1, std::move(job)});
     ++submitted;
+  }
+
+  void submit_after(uint64_t position, std::function<int()> job) {
+    const std::lock_guard lock(mutex_);
+    auto later = jobs_.begin() + is_due(wanted_);  // The first may be running.
+    while (later != jobs_.end() && later->position <= position) ++later;
+    jobs_.insert(later, {position + 1, std::move(job)});
   }
 
   // Jobs run on a thread of their own, away from the caller's modes and allocators.
@@ -80,6 +89,13 @@ Queue& queue() {
   return only;
 }
 
+struct OtherStreams {
+  std::mutex mutex;
+  uint64_t waited_for = 0;
+  std::vector<std::function<int()>> unfinished;
+} other_streams;
+std::atomic<uint64_t> latest_kernel{0};
+
 std::mutex ranges_mutex;
 
 // By their ends.
@@ -96,6 +112,7 @@ char* host_address(const void* address) {
 
 void count(Counter counter, int64_t amount) {
   counters[counter] += amount;
+  if (counter == kKernels) latest_kernel = submitted() + 1;
 }
 
 bool computes() {
@@ -103,13 +120,45 @@ bool computes() {
   return answer;
 }
 
+void count_copy(const void* to, const void* from, size_t size) {
+  count(kCopiedBytes, size);
+  const Memory target = range_at(to).kind, source = range_at(from).kind;
+  if ((target == Memory::Device) == (source == Memory::Device)) return;
+  count(target == Memory::Device ? kUploaded : kDownloaded, size);
+  if (source == Memory::Pageable) count(kUploadedPageable, size);
+}
+
+bool is_discrete() {
+  static const bool answer = is_set("SIMULATED_GPU_MACHINE", "discrete") ||
+                             is_set("SIMULATED_GPU_MACHINE", "coherent_discrete");
+  return answer;
+}
+
 bool is_coherent() {
-  static const bool answer = is_set("SIMULATED_GPU_MACHINE", "coherent");
+  static const bool answer = is_set("SIMULATED_GPU_MACHINE", "coherent") ||
+                             is_set("SIMULATED_GPU_MACHINE", "coherent_discrete");
   return answer;
 }
 
 void submit(std::function<int()> job) {
   queue().submit(std::move(job));
+}
+
+void submit_upload_beside(size_t size, std::function<int()> starts, std::function<int()> ends) {
+  const std::lock_guard lock(other_streams.mutex);
+  if (other_streams.waited_for < latest_kernel) count(kUploadedBeside, size);
+  if (starts) queue().submit_after(other_streams.waited_for, std::move(starts));
+  other_streams.unfinished.push_back(std::move(ends));
+}
+
+void other_streams_wait_for(uint64_t position) {
+  const std::lock_guard lock(other_streams.mutex);
+  other_streams.waited_for = std::max(other_streams.waited_for, position);
+}
+
+void wait_for_other_streams() {
+  const std::lock_guard lock(other_streams.mutex);
+  for (auto& end : std::exchange(other_streams.unfinished, {})) submit(std::move(end));
 }
 
 uint64_t submitted() {
@@ -157,14 +206,16 @@ Range range_at(const void* host_or_device) {
 }
 
 void* device_address(const void* host) {
-  const bool elsewhere = !is_coherent() && range_at(host).kind == Memory::Registered;
+  const Memory kind = range_at(host).kind;
+  const bool elsewhere =
+      kind == Memory::Device ? is_discrete() : kind == Memory::Registered && !is_coherent();
   return reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(host) | (elsewhere ? kElsewhere : 0));
 }
 
 void* reach(const void* device, size_t size) {
   char* host = host_address(device);
-  if (is_coherent()) return host;
   const Range range = range_at(host);
+  if (is_coherent() && range.kind != Memory::Device && host == device) return host;
   const bool inside = range.kind != Memory::Pageable && host + size <= range.host + range.size;
   return inside && device_address(host) == device ? host : nullptr;
 }

@@ -10,20 +10,42 @@ namespace simulated {
 // cudaError_t values.
 constexpr int kIllegalAddress = 700, kAssert = 710, kMisalignedAddress = 716;
 
-enum Counter { kKernels, kWaits, kCopiedBytes, kRegistrations, kUnregistrations, kCounters };
+enum Counter {
+  kKernels,
+  kWaits,
+  kCopiedBytes,
+  kRegistrations,
+  kUnregistrations,
+  kUploaded,
+  kDownloaded,
+  kTouchedOnHost,  // The bytes of host memory that kernels use in place.
+  kUploadedPageable,
+  kUploadedBeside,
+  kCounters
+};
 void count(Counter counter, int64_t amount = 1);
+// Counts a copy, and its way over the link if it has one.
+void count_copy(const void* to, const void* from, size_t size);
 
 bool computes();     // Otherwise kernels are only counted.
+bool is_discrete();  // Its memory is its own, at addresses that the host cannot follow.
 bool is_coherent();  // Otherwise kernels reach only registered host memory, at another address.
 
-// All streams are one queue, which makes no progress until the host waits or asks. A job returns
-// zero or an error, after which every call fails, as on CUDA.
+// But for the uploads below, all streams are one queue, which makes no progress until the host
+// waits or asks. A job returns zero or an error, after which every call fails, as on CUDA.
 void submit(std::function<int()> job);
 uint64_t submitted();
 int wait_until(uint64_t position);
 // A GPU that is polled gets on by one job.
 bool poll(uint64_t position);
 int sticky_error();
+
+// An upload from registered memory on another stream than the default one is as awkward as it may
+// be. It `starts` right after the work that its stream has waited for, and `ends` only when the
+// default stream waits for that stream.
+void submit_upload_beside(size_t size, std::function<int()> starts, std::function<int()> ends);
+void other_streams_wait_for(uint64_t position);
+void wait_for_other_streams();
 
 enum class Memory { Pageable, Device, Pinned, Registered };
 struct Range {

@@ -4,6 +4,7 @@ import functools
 import os
 from typing import Any
 
+from torch_unimem import _C
 from torch_unimem.adapters import choosing_first, rebind, should_choose_unimem
 from torch_unimem.device.selection import device_count, resolve, set_device
 
@@ -20,7 +21,11 @@ def _count_the_memory_once(module: Any) -> None:
     def get_max_memory(max_memory: Any = None) -> Any:
         is_ours = max_memory is None and should_choose_unimem()
         found = stock(max_memory)
-        return {0: found[0]} if is_ours else found
+        if not is_ours:
+            return found
+        # What does not fit in a GPU's own memory stays in the host's, on the same device.
+        has_own = (engine := _C.active_engine()) and engine.holds_results
+        return {0: max(found[0], found["cpu"]) if has_own else found[0]}
 
     rebind(stock, get_max_memory)
 

@@ -14,6 +14,7 @@ from torch_unimem.bench import (
     load,
     memory,
     models,
+    offload,
     ops,
     plot,
     processes,
@@ -32,6 +33,7 @@ SUITES: dict[str, Any] = {
     "models": models,
     "load": load,
     "gpu": gpu,
+    "offload": offload,
     "compile": compiled,
     "collectives": collectives,
 }
@@ -47,6 +49,13 @@ def _sizes(text: str) -> list[int]:
     return sizes
 
 
+def _size(text: str) -> int:
+    size, *others = _sizes(text)
+    if others:
+        raise argparse.ArgumentTypeError(f"{text!r} is more than one size")
+    return size
+
+
 def _trials(text: str) -> int:
     if not text.strip().isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
@@ -60,13 +69,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "suites",
         nargs="*",
         metavar="SUITE",
-        help=f"{', '.join(SUITES)} (default: transfer); or: load MODEL, show A.json, "
-        "compare A.json B.json",
+        help=f"{', '.join(SUITES)} (default: transfer); or: load MODEL, offload MODEL, "
+        "show A.json, compare A.json B.json",
     )
     add("--detail", action="store_true", help="show every row of the transfer suite")
     add("--quick", action="store_true", help="use small sizes and few rounds")
     add("--sizes", "--size", type=_sizes, help='for transfer, such as "64k,512mb,4 GiB"')
     add("--trials", type=_trials, metavar="N", help="for models: repeat in new processes")
+    add("--gpu-memory", type=_size, metavar="SIZE", help="for offload: the cap on GPU memory")
     add("--plot", type=Path, metavar="FILE", help="draw the results; needs matplotlib")
 
 
@@ -94,7 +104,10 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         return compare.run(options.suites[1:])
     if names[0] == "show":
         return _reopen(options)
-    options.model = names.pop() if names[-2:-1] == ["load"] and names[-1] not in SUITES else None
+    if options.gpu_memory and "offload" not in names:
+        raise CommandError("--gpu-memory is for the offload suite")
+    takes_a_model = names[-2:-1] in (["load"], ["offload"])
+    options.model = names.pop() if takes_a_model and names[-1] not in SUITES else None
     for name in names:
         if name not in SUITES:
             raise CommandError(f"there is no suite {name!r}. The suites are: {', '.join(SUITES)}.")

@@ -69,14 +69,20 @@ def reserve(size: int | str, device: DeviceLike = None, *, small: int | str | No
 
 
 def set_per_process_memory_fraction(fraction: float, device: DeviceLike = None) -> None:
-    """Limit the pool of a device to a share of its total memory. Adopted bytes do not count."""
+    """Limit the pool of a device to a share of its total memory. Adopted bytes do not count.
+
+    On a GPU with memory of its own it limits what is kept there, and the rest stays on the host.
+    """
     if isinstance(fraction, bool) or not isinstance(fraction, int | float):
         raise TypeError(f"The memory fraction must be a number from 0 to 1, not {fraction!r}.")
     if not 0 <= fraction <= 1:
         raise ValueError(f"Invalid memory fraction {fraction}. It must be from 0 to 1.")
     index = resolve(device).index
     # At 1, the check against the system's memory is the better one.
-    _C.set_limit(index, int(fraction * mem_get_info(index)[1]) if fraction < 1 else 2**63)
+    limit = int(fraction * mem_get_info(index)[1]) if fraction < 1 else 2**63
+    on_gpu = (engine := _C.chosen_engine()) and engine.holds_results
+    _C.set_gpu_cap(limit if on_gpu else 2**63)
+    _C.set_limit(index, 2**63 if on_gpu else limit)
     _fractions[index] = float(fraction)
 
 

@@ -24,6 +24,8 @@ def page_size(tensor: torch.Tensor) -> int:
     if not isinstance(tensor, torch.Tensor) or tensor.device.type not in ("cpu", "unimem"):
         found = tensor.device if isinstance(tensor, torch.Tensor) else type(tensor).__name__
         raise TypeError(f"page_size takes a CPU or unimem tensor, not {found}.")
+    if tensor.layout == torch.strided and _C.is_on_gpu(tensor.untyped_storage()):
+        raise ValueError("This tensor is in the GPU's own memory, and has no pages on the host.")
     extents = [
         (
             part.address,

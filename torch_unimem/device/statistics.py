@@ -21,8 +21,17 @@ def _pool_stats(device: DeviceLike) -> dict[str, Any]:
 
 
 def memory_stats(device: DeviceLike = None) -> dict[str, Any]:
-    """Return the keys of `torch.cuda.memory_stats`, and `adopted_bytes.all.current`."""
-    return _pool_stats(device) | {"adopted_bytes.all.current": memory_adopted(device)}
+    """Return the keys of `torch.cuda.memory_stats`, and those for moved bytes and for a GPU's own.
+
+    The latter are for the process, whichever device is named.
+    """
+    on_gpu, peak, replicas = _C.gpu_bytes()
+    return _pool_stats(device) | {
+        "adopted_bytes.all.current": memory_adopted(device),
+        "gpu_bytes.all.current": on_gpu,
+        "gpu_bytes.all.peak": peak,
+        "replica_bytes.all.current": replicas,
+    }
 
 
 def memory_stats_as_nested_dict(device: DeviceLike = None) -> dict[str, Any]:
@@ -50,6 +59,10 @@ def memory_summary(device: DeviceLike = None, abbreviated: bool = False) -> str:
             )
     moved = format_bytes(stats["adopted_bytes.all.current"])
     lines.append(f"{'Adopted memory (moved)':<24}{moved:>12}")
+    if peak := stats["gpu_bytes.all.peak"]:
+        now, replicas = (stats[f"{kind}_bytes.all.current"] for kind in ("gpu", "replica"))
+        lines.append(f"{'On the GPU':<24}{format_bytes(now):>12}{format_bytes(peak):>12}")
+        lines.append(f"{'  also on the host':<24}{format_bytes(replicas):>12}")
     lines.append(f"Out of memory: {stats['num_ooms']}; retries: {stats['num_alloc_retries']}")
     return "\n".join(lines) + "\n"
 
@@ -89,6 +102,7 @@ def max_memory_reserved(device: DeviceLike = None) -> int:
 def reset_peak_memory_stats(device: DeviceLike = None) -> None:
     """Start every peak again from its current value."""
     accelerator().reset_peak_memory_stats(resolve(device))
+    _C.reset_gpu_peak()
 
 
 def reset_accumulated_memory_stats(device: DeviceLike = None) -> None:

@@ -31,10 +31,14 @@ def driver_obstacle(step: str, error: Exception) -> Obstacle:
     return Obstacle(step, words, "Check that torch alone can use the GPU, and update its driver")
 
 
-def _unfit(name: str, gpu: Facts) -> Obstacle | None:
+def _unfit(name: str, gpu: Facts, may_hold_results: bool) -> Obstacle | None:
+    if not gpu.integrated and may_hold_results and name != "mps":
+        return None
     if not gpu.unified:
         words = "the GPU has memory of its own and no coherent link"
         remedy = f"TORCH_UNIMEM_ENGINE={name} forces it, and every access then crosses PCIe"
+        if not may_hold_results:
+            remedy = f'With placement="auto" it is used. As it is, {remedy}'
         return Obstacle("its memory", words, remedy, expected=True)
     if not gpu.maps_host_memory:
         remedy = "Update the driver; Intel's can from release 25.44"
@@ -50,7 +54,9 @@ def _failed_check(name: str, index: int, driver_version: str) -> Obstacle | None
     return Obstacle(f"self-check, {verdict.step}", verdict.failure, remedy)
 
 
-def admit(name: str, named: bool, checked: bool, device_index: int = -1) -> _C.Engine | Obstacle:
+def admit(
+    name: str, named: bool, checked: bool, may_hold_results: bool, device_index: int = -1
+) -> _C.Engine | Obstacle:
     """Return the engine or the first obstacle. One that the user `named` meets fewer."""
     kind = GPUS[name]
     fault = None if named or not kind.is_built() else kind.known_fault()
@@ -61,7 +67,7 @@ def admit(name: str, named: bool, checked: bool, device_index: int = -1) -> _C.E
         gpus = survey(name)
         index = gpu_index(name, gpus, device_index)
         version = gpus[index].driver_version
-        if not named and (obstacle := _unfit(name, gpus[index])):
+        if not named and (obstacle := _unfit(name, gpus[index], may_hold_results)):
             return obstacle
         if checked and (obstacle := _failed_check(name, index, version)):
             return obstacle

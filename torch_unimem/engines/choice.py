@@ -13,14 +13,15 @@ NAMES = ("auto", "cpu", *GPUS)
 _LOST = "The {} engine failed earlier, and cannot run again in this process."
 _INFO = "`python -m torch_unimem info` lists the engines."
 
-# By name, whether the user named it, and whether it was checked.
-_outcomes: dict[tuple[str, bool, bool], _C.Engine | Obstacle] = {}
+# By name, whether the user named it, whether it was checked, and whether results may be on it.
+_outcomes: dict[tuple[str, bool, bool, bool], _C.Engine | Obstacle] = {}
 _opened: dict[str, _C.Engine] = {}  # A process keeps to one GPU of each kind.
 _warned: set[Obstacle] = set()
 _lock = ProcessLock()
 _selected = "auto"
 _forked = False
 _self_check = True
+_placement = "auto"
 
 
 def _after_fork() -> None:
@@ -33,7 +34,7 @@ os.register_at_fork(after_in_child=_after_fork)
 
 def _outcome(name: str, named: bool, device_index: int = -1) -> _C.Engine | Obstacle:
     with _lock:
-        key = name, named, _self_check
+        key = name, named, _self_check, _placement == "auto"
         if key not in _outcomes:
             _outcomes[key] = admit(*key, device_index)
         found = _outcomes[key]
@@ -131,6 +132,13 @@ def set_self_check(on: bool) -> None:
     """Say whether an engine that is opened from now on must first pass its self-check."""
     global _self_check
     _self_check = on
+
+
+def set_placement(name: str) -> None:
+    """Say whether a GPU with memory of its own uses it."""
+    global _placement
+    _placement = name
+    _C.set_placement(_C.Placement.__members__[name])
 
 
 def selected() -> str:

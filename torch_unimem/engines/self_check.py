@@ -105,13 +105,13 @@ def _moved() -> torch.Tensor:
 PLACES = {"moved": _moved, "pool": lambda: _values().to("unimem", copy=True)}
 
 
-def _fault(check: Check, x: torch.Tensor) -> str | None:
+def _fault(check: Check, x: torch.Tensor, may_copy: bool) -> str | None:
     with audit() as report:
         result = check(x)
     if report.fallbacks:
         op, reason = next(iter(report.fallbacks))
         return f"{op} ran on the CPU: {reason}"
-    if report.records:
+    if report.records and not may_copy:
         return f"bytes were copied: {report.records[0].reason}"
     if not report.launches:
         return "no kernel ran on the GPU"
@@ -132,7 +132,7 @@ def examine(name: str, index: int, say: Callable[..., None]) -> None:
         for op, check in (CHECKS | atomics).items():
             for place, make in PLACES.items():
                 say(step=(step := f"{op} in {place} memory"))
-                if fault := _fault(check, make()):
+                if fault := _fault(check, make(), engine.holds_results):
                     return say(step=step, failure=fault, lasting=True)
         say(step="", failure=None, lasting=True)
     except Exception as error:  # A GPU that is busy or full raises too, so this may not last.

@@ -37,7 +37,7 @@ def _why(name: str, active: str, flag: str) -> dict[str, Any]:
     if name == "cpu":
         others = f"it runs only the ops that the {active} engine leaves"
         return {"why": "no GPU engine qualifies" if name == active else others}
-    passed = "its memory is unified, and its self-check passed"
+    passed = "its self-check passed"
     return {"why": passed if name == active else f"{active} came first"}
 
 

@@ -27,9 +27,11 @@ def redirect_child_processes(discrete: bool) -> None:
 def _summarize(report: AuditReport, process: int) -> None:
     if os.getpid() == process:
         rank = f" (rank {os.environ['RANK']})" if "RANK" in os.environ else ""
+        up, down = format_bytes(report.uploaded_bytes), format_bytes(report.downloaded_bytes)
+        traffic = f", {up} uploaded, {down} downloaded" if report.traffic else ""
         print(
             f"torch-unimem{rank}: {format_bytes(report.retagged_bytes)} not copied, "
-            f"{format_bytes(report.copied_bytes)} copied, {report.cpu_ops} ops on the CPU",
+            f"{format_bytes(report.copied_bytes)} copied, {report.cpu_ops} ops on the CPU{traffic}",
             file=sys.stderr,
         )
 

@@ -31,6 +31,7 @@ class CudaEngine final : public TorchGpuEngine {
 
   EngineFacts facts() const override { return cuda_facts(mapper_.facts()); }
   Mapper& mapper() override { return mapper_; }
+  bool has_own_memory() const override { return !mapper_.facts().integrated; }
   size_t alignment() const override { return 16; }  // cuDNN and attention fault on less.
 
   // HIP shows the host coarse-grained memory after a synchronization, which a query is not.

@@ -23,6 +23,7 @@ class XpuEngine final : public TorchGpuEngine {
 
   EngineFacts facts() const override { return xpu_facts(mapper_.facts()); }
   Mapper& mapper() override { return mapper_; }
+  bool has_own_memory() const override { return !mapper_.facts().integrated; }
   size_t alignment() const override { return 16; }  // Its vector loads want that, as CUDA's do.
 
   bool supports(c10::ScalarType dtype) const override {

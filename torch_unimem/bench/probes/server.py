@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from . import collectives, gpu, loading, moves, timing, workloads
+from . import collectives, gpu, loading, moves, offload, timing, workloads
 
 THREADS = torch.get_num_threads()
 
@@ -31,6 +31,10 @@ class Probe:
     def load(self, call: str, *arguments: Any) -> Any:
         """Make a call of the load suite."""
         return getattr(loading, call)(*arguments)
+
+    def offload(self, call: str, *arguments: Any) -> Any:
+        """Make a call of the offload suite."""
+        return getattr(offload, call)(*arguments)
 
     def all_reduce(self, *arguments: Any) -> dict[str, Any]:
         """Take part in the collectives suite."""

@@ -1,0 +1,217 @@
+#include "engines/residency.h"
+
+#include <c10/core/CachingDeviceAllocator.h>
+
+#include "base/pending.h"
+#include "engines/eviction.h"
+#include "engines/link.h"
+#include "engines/locate.h"
+#include "engines/queue.h"
+#include "engines/streaming.h"
+#include "pool/allocators.h"
+#include "storage/origins.h"
+#include "storage/write_hook.h"
+
+namespace unimem::residency {
+namespace {
+
+using audit::Crossing;
+
+// See Note [Statics are made before any fork].
+[[maybe_unused]] const bool hooks_are_set = [] {
+  bring_home = [](c10::StorageImpl& storage) {
+    eviction::come_home(storage, Crossing::HostTouches);
+  };
+  download = [](const GpuBlock& block, void* to, size_t nbytes) {
+    download_now(block, to, nbytes);
+    audit::note_crossing(Crossing::CopyToHost, nbytes);
+  };
+  return true;
+}();
+
+c10::Storage another_reference(c10::StorageImpl& storage) {
+  return c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(&storage);
+}
+
+// The storage's own block, or its replica.
+GpuBlock* resident(const Ownership& lock, c10::StorageImpl& storage) {
+  if (GpuBlock* block = block_of(storage)) return block;
+  const Holder* holder = holder_of(lock, storage);
+  return holder ? holder->replica : nullptr;
+}
+
+// So that making room for one operand does not evict the next.
+void pin_resident(const Ownership& lock, const Access& access, std::span<Location> locations) {
+  for (size_t i = 0; i < locations.size(); ++i) {
+    locations[i].block = BlockRef::reclaim_copy(resident(lock, *access.uses[i].storage));
+  }
+}
+
+// Whether we would hear of every write to the holder's bytes. It sets the hooks for that.
+bool can_keep_replica(const Ownership& lock, Holder& holder, c10::StorageImpl& storage) {
+  if (holder.buffer->origin == Origin::Foreign || is_exported(lock, storage)) return false;
+  if (!holder.shares) return true;
+  for (Holder& other : holder.buffer->holders) {
+    if (&other == &holder || other.only_reads || !other.range.overlaps(holder.range)) continue;
+    if (!other.storage) return false;
+    c10::StorageImpl& sharer = *internals::target_of(*other.storage);
+    if (is_exported(lock, sharer) || is_being_written(lock, sharer)) return false;
+    if (!other.on_host()) continue;
+    if (!internals::kHasMaterializers ||
+        !can_watch_writes(lock, &other, &sharer, other.range.begin)) {
+      return false;
+    }
+    watch_writes(lock, other, sharer);
+  }
+  return true;
+}
+
+// A block with the values of a storage that is on the host. Null if there is no room.
+BlockRef uploaded(Engine& engine, const c10::Storage& storage, Crossing why) {
+  c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
+  Ownership lock;
+  Holder& holder =
+      ensure_holder(lock, storage, is_torchs_own(impl) ? Origin::Private : Origin::Foreign);
+  Buffer& buffer = *holder.buffer;
+  recount(lock, buffer);
+  const UseTimes uses = holder.uses;
+  const bool streams = holder.is_evicted;
+  lock.unlock();
+  const BlockRef block = streams ? streaming::upload_again(engine, impl, holder)
+                                 : eviction::allocate_block(engine, impl.nbytes(), uses);
+  if (!block) return {};
+  if (!streams) {
+    upload(impl.data(), *block, impl.nbytes());
+    audit::note_crossing(why, impl.nbytes());
+  }
+  lock.lock();
+  buffer.mapped = true;  // See Note [Freed bytes may still be in use].
+  buffer.last_use = pending::queued;
+  return block;
+}
+
+void move_to_gpu(Engine& engine, const Access::Use& use, Access& access, Location& location) {
+  c10::StorageImpl& storage = *use.storage;
+  const c10::Storage whole = another_reference(storage);
+  const bool overwrites = use.intent == Intent::Overwrite;
+  UseTimes uses;
+  const auto is_needed = [&](const Ownership& lock) {
+    if (is_on_gpu(storage) || !storage.data() || storage.nbytes() == 0) return false;
+    const Holder* holder = holder_of(lock, storage);
+    if (holder) uses = holder->uses;
+    location.block = BlockRef::reclaim_copy(resident(lock, storage));
+    return can_relocate(lock, storage) && !(holder && holder->only_reads);
+  };
+  const auto make = [&] {
+    if (!location.block) {
+      location.block = overwrites ? eviction::allocate_block(engine, storage.nbytes(), uses)
+                                  : uploaded(engine, whole, Crossing::FirstUpload);
+    }
+    return location.block ? pointer_to(location.block, storage.device(), storage.device())
+                          : c10::DataPtr();
+  };
+  const auto when_done = [&](const Ownership& lock) {
+    internals::set_materializer(storage, nullptr);
+    location.block->owner = whole.getWeakStorageImpl();
+    location.block->uses = uses;
+    touch(lock, *location.block);
+  };
+  exchange_bytes(storage, {is_needed, Exchange::Patience::Waits, make, when_done,
+                           overwrites ? &access : nullptr});
+}
+
+// A lookup reads a table where it is, until an upload would have been cheaper.
+bool reads_in_place(Engine& engine, c10::StorageImpl& storage, Holder& holder, Location& location) {
+  if (location.looked_up == 0) return false;
+  Ownership lock;
+  if ((holder.looked_up += location.looked_up) >= storage.nbytes())
+    return holder.looked_up = 0, false;
+  lock.unlock();
+  // A large one that cannot be reached where it is, is worth a new place in the host's memory.
+  return locate(engine, storage, location.itemsize) ||
+         (engine.facts().maps_host_memory && eviction::is_large(engine, storage.nbytes()));
+}
+
+void replicate(Engine& engine, c10::StorageImpl& storage, Location& location) {
+  const c10::Storage whole = another_reference(storage);
+  Ownership lock;
+  Holder& holder =
+      ensure_holder(lock, whole, is_torchs_own(storage) ? Origin::Private : Origin::Foreign);
+  recount(lock, *holder.buffer);
+  if (holder.uses.latest != UseTimes::clock) holder.uses.add_now();
+  const uint64_t writes = holder.buffer->writes;
+  const bool lasts = can_keep_replica(lock, holder, storage) && !is_being_written(lock, storage);
+  lock.unlock();
+  if (reads_in_place(engine, storage, holder, location)) return;
+  location.block =
+      uploaded(engine, whole, lasts ? Crossing::FirstUpload : Crossing::UploadOfShared);
+  location.is_uploading = true;
+  if (!location.block) return audit::note_crossing(Crossing::NoRoom, storage.nbytes());
+  lock.lock();
+  if (lasts && !holder.replica && holder.buffer->writes == writes) {
+    set_replica(lock, holder, location.block);
+  }
+}
+
+}  // namespace
+
+c10::DataPtr allocate(Engine& engine, size_t nbytes, c10::Device device, c10::Device tag) {
+  BlockRef block = eviction::allocate_block(engine, nbytes);
+  if (!block) audit::note_crossing(Crossing::NoRoom, nbytes);
+  return block ? pointer_to(std::move(block), device, tag) : c10::DataPtr();
+}
+
+c10::Storage wrap(Engine& engine, const c10::Storage& native, c10::Device device) {
+  const auto drop = [](void* storage) { delete static_cast<c10::Storage*>(storage); };
+  c10::DataPtr held(const_cast<void*>(native.data()), new c10::Storage(native), drop,
+                    native.device());
+  auto block =
+      c10::make_intrusive<GpuBlock>(engine, std::move(held), native.nbytes(), !is_on_gpu(native));
+  block->may_be_replica = false;
+  const c10::Storage wrapped(c10::Storage::use_byte_size_t(), native.nbytes(),
+                             pointer_to(std::move(block), device, device), allocator_for(device),
+                             /*resizable=*/true);
+  note_owner(wrapped);
+  return wrapped;
+}
+
+void move_written(Engine& engine, Access& access, std::span<Location> locations) {
+  bool has_pinned = false;
+  for (size_t i = 0; i < locations.size(); ++i) {
+    const Access::Use& use = access.uses[i];
+    if (use.intent == Intent::Read || is_on_gpu(*use.storage)) continue;
+    if (!std::exchange(has_pinned, true)) pin_resident(Ownership(), access, locations);
+    move_to_gpu(engine, use, access, locations[i]);
+  }
+}
+
+void find_blocks(Engine& engine, const Access& access, std::span<Location> locations) {
+  c10::SmallVector<BlockRef, 6> earlier;  // They die after the lock.
+  Ownership lock;
+  ++UseTimes::clock;
+  for (size_t i = 0; i < locations.size(); ++i) {
+    c10::StorageImpl& storage = *access.uses[i].storage;
+    if (locations[i].block) earlier.push_back(std::move(locations[i].block));
+    // Under placement="host", a replica stays unused.
+    GpuBlock* block = is_on(&engine) ? resident(lock, storage) : block_of(storage);
+    if (!block) continue;
+    locations[i].block = BlockRef::reclaim_copy(block);
+    (block->replica_of ? block->replica_of->uses : block->uses).add_now();
+    if (block->is_linked()) touch(lock, *block);
+  }
+  lock.unlock();
+  for (size_t i = 0; is_on(&engine) && i < locations.size(); ++i) {
+    const auto& [storage, intent, alias] = access.uses[i];
+    if (locations[i].block || !storage->data() || storage->nbytes() == 0) continue;
+    if (intent == Intent::Read) replicate(engine, *storage, locations[i]);
+  }
+}
+
+void empty_cache() {
+  if (Engine* engine = queue::chosen_engine(); engine && engine->has_own_memory()) {
+    streaming::give_up_place();
+    dynamic_cast<c10::DeviceAllocator&>(*engine->allocator()).emptyCache();
+  }
+}
+
+}  // namespace unimem::residency

@@ -1,0 +1,89 @@
+// The record of what is in a GPU's own memory. engines/residency.h decides what goes there.
+//
+// Note [A pointer leads to the current values]
+// A storage's bytes are on the host, perhaps with a replica on the GPU, or on the GPU alone. In
+// each case its data pointer leads to its current values, and a replica is only a cache: whatever
+// writes the host's bytes drops it. So there is no dirty bit, and no stale byte. A storage that the
+// host shares or has exported is never on the GPU alone.
+#pragma once
+
+#include <map>
+
+#include "storage/buffer.h"
+
+namespace unimem {
+
+class Engine;
+
+// One allocation from the GPU's own allocator. A reference beyond the first pins it.
+struct GpuBlock : c10::intrusive_ptr_target, c10::IntrusiveListHook {
+  GpuBlock(Engine& engine, c10::DataPtr native, size_t nbytes, bool is_counted);
+  ~GpuBlock() override;
+
+  Engine& engine;
+  const c10::DataPtr native;
+  const size_t nbytes;
+  const bool is_counted;  // Otherwise it only holds a storage over another block.
+
+  bool may_be_replica = true;  // A replica dies under the lock, so it must not hold a storage.
+
+  // These are guarded by Lock::Ownership.
+  size_t pointers = 0;               // The data pointers from pointer_to() that still live.
+  c10::DeviceIndex device = 0;       // In whose statistics those count.
+  std::optional<WeakStorage> owner;  // The storage whose bytes it is.
+  Holder* replica_of = nullptr;
+  uint64_t number = 0;  // A later replica has a higher one.
+  UseTimes uses;
+};
+using BlockRef = c10::intrusive_ptr<GpuBlock>;
+
+// Guarded by Lock::Ownership, but for the atomics.
+struct GpuBlocks {
+  c10::IntrusiveList<GpuBlock> by_use;  // Those with an owner or a holder, the least recent first.
+  std::map<uint64_t, GpuBlock*> replicas;
+  std::atomic<size_t> bytes{0}, peak_bytes{0};
+  size_t replica_bytes = 0;
+  size_t evicted_bytes = 0;  // Of live storages that had to leave, and have not come back.
+};
+inline GpuBlocks& gpu_blocks = *new GpuBlocks();
+
+// The deleter of a data pointer whose context is a GpuBlock.
+void release_block(void* block);
+
+inline bool is_on_gpu(c10::StorageImpl& storage) {
+  return internals::deleter_of(storage) == &release_block;
+}
+inline bool is_on_gpu(const c10::Storage& storage) {
+  return storage && is_on_gpu(*storage.unsafeGetStorageImpl());
+}
+
+// Null unless the storage is on the GPU. The caller holds the lock, or an Access to the storage.
+inline GpuBlock* block_of(c10::StorageImpl& storage) {
+  return internals::pointer_of(storage).cast_context<GpuBlock>(&release_block);
+}
+
+// A data pointer with the tag `tag` that makes the block some bytes of the unimem `device`.
+c10::DataPtr pointer_to(BlockRef block, c10::Device device, c10::Device tag);
+
+// Has a native `alias` over the block keep it alive, and nothing more.
+void keep_alive(const c10::Storage& alias, BlockRef block);
+
+// For a storage that has just been given its bytes. If they are a block, it can be evicted now.
+void note_owner(const c10::Storage& storage);
+
+// Makes it the most recently used.
+void touch(const Ownership&, GpuBlock& block);
+
+void set_replica(const Ownership&, Holder& holder, BlockRef block);
+void drop_replica(const Ownership&, Holder& holder);
+// For a write to the holder's bytes on the host: its own replica goes, and those of its sharers.
+void drop_replicas(const Ownership&, Holder& holder);
+
+void set_evicted(const Ownership&, Holder& holder, bool is_evicted);
+
+// The engines set these with the first block. The first gives a storage that is on the GPU bytes on
+// the host for good, and the second only copies its values there.
+inline void (*bring_home)(c10::StorageImpl& storage) = nullptr;
+inline void (*download)(const GpuBlock& block, void* to, size_t nbytes) = nullptr;
+
+}  // namespace unimem
