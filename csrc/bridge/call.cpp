@@ -35,10 +35,15 @@ class ReusedStack : public Stack {
 // A GPU reads a CPU operand in place like any other. If that can be a lazy copy, the host may go
 // on.
 at::Tensor as_unimem(const at::Tensor& operand, c10::Device device) {
+  const ByteRange used = byte_range_of(operand);
+  int64_t lead = 0;
   at::Tensor alias = alias_on(operand, device, [&](const c10::Storage& bytes) {
-    const c10::Storage lazy = lazy_copy(bytes, /*offset=*/0, bytes.nbytes(), device).storage;
+    const int64_t offset = used.begin ? used.begin - static_cast<const char*>(bytes.data()) : 0;
+    const c10::Storage lazy = lazy_copy(bytes, offset, used.size(), device).storage;
+    if (lazy) lead = operand.storage_offset() * operand.itemsize();
     return lazy ? lazy : alias_storage(bytes, device, Tie::AsItIs);
   });
+  shift_offset(alias, -lead);
   mirror_requires_grad(operand, alias);
   return alias;
 }

@@ -25,11 +25,22 @@ std::atomic<size_t> room{0};  // What the GPU has for us, as far as we know.
 std::atomic<bool> has_looked{false};
 std::atomic<size_t> evictions{0};
 
-// Another program may have ended. Only memory that is free now counts, so this causes no refusal.
-void look_for_more_room(Engine& engine) {
-  const auto [free, total] = memory_info(engine);
-  const auto margin = static_cast<size_t>((1 - kUsableShare) * total);
-  if (free > 2 * margin) room = std::max(room.load(), gpu_blocks.bytes + free - margin);
+// What the program's native tensors held of the GPU when `room` was last lowered or first set.
+std::atomic<size_t> native_back_then{0};
+
+size_t native_bytes(Engine& engine) {
+  const auto stats = dynamic_cast<c10::DeviceAllocator&>(*engine.allocator())
+                         .getDeviceStats(engine.device().index());
+  const auto allocated = static_cast<size_t>(stats.requested_bytes[0].current);
+  return allocated - std::min(allocated, gpu_blocks.bytes.load());
+}
+
+// Freed native tensors stay in torch's cache, where the driver does not count them as free.
+void take_what_native_tensors_freed(Engine& engine) {
+  const size_t before = native_back_then, now = before ? native_bytes(engine) : 0;
+  if (now >= before) return;
+  native_back_then = now;
+  room += before - now;
 }
 
 bool is_idle(const GpuBlock& block) {
@@ -82,8 +93,9 @@ bool evict_one(Engine& engine, const UseTimes& incoming, std::vector<BlockRef>& 
 
 BlockRef allocate_block(Engine& engine, size_t nbytes, const UseTimes& incoming) {
   std::vector<BlockRef> passed_over;
-  if (gpu_blocks.bytes + nbytes > limit(engine) && ++evictions % kEvictionsBetweenLooks == 0) {
-    look_for_more_room(engine);
+  if (gpu_blocks.bytes + nbytes > limit(engine)) {
+    take_what_native_tensors_freed(engine);
+    if (++evictions % kEvictionsBetweenLooks == 0) look_for_more_room(engine);
   }
   while (nbytes <= limit(engine)) {
     while (gpu_blocks.bytes + nbytes > limit(engine)) {
@@ -97,6 +109,7 @@ BlockRef allocate_block(Engine& engine, size_t nbytes, const UseTimes& incoming)
       while (gpu_blocks.bytes + step > before && evict_one(engine, incoming, passed_over)) continue;
       const size_t freed = before - std::min(before, gpu_blocks.bytes.load());
       room = std::min(room.load(), before + nbytes - std::max<size_t>(freed, 1));
+      native_back_then = native_bytes(engine);
       if (freed == 0) return {};
     }
   }
@@ -110,6 +123,9 @@ bool come_home(c10::StorageImpl& storage, audit::Crossing why) {
   const auto is_needed = [&](const Ownership&) { return is_on_gpu(storage); };
   const auto make = [&] {
     block = BlockRef::reclaim_copy(block_of(storage));
+    TORCH_CHECK(block->open_writers == 0,
+                "This tensor is in the GPU's memory and is lent, so the host cannot take its bytes "
+                "now. Do this after the lend() block, or on a .cpu() of the tensor.");
     c10::DataPtr bytes = allocate_on(storage.device(), storage.nbytes());
     download_now(*block, bytes.get(), storage.nbytes());
     audit::note_crossing(why, storage.nbytes());
@@ -129,6 +145,15 @@ bool come_home(c10::StorageImpl& storage, audit::Crossing why) {
       storage, {is_needed, makes_room ? Patience::None : Patience::Waits, make, when_done});
 }
 
+// Only memory that is free now counts, so this causes no refusal.
+void look_for_more_room(Engine& engine) {
+  const auto [free, total] = memory_info(engine);
+  const auto margin = static_cast<size_t>((1 - kUsableShare) * total);
+  if (free <= 2 * margin || gpu_blocks.bytes + free - margin <= room) return;
+  room = gpu_blocks.bytes + free - margin;
+  native_back_then = 0;
+}
+
 void set_cap(size_t nbytes) {
   cap = nbytes;
 }
@@ -136,6 +161,7 @@ void set_cap(size_t nbytes) {
 size_t limit(Engine& engine) {
   if (!has_looked) [[unlikely]] {
     room = static_cast<size_t>(kUsableShare * memory_info(engine).first);
+    native_back_then = native_bytes(engine);
     has_looked = true;
   }
   return std::min(cap.load(), room.load());

@@ -15,6 +15,9 @@ BlockRef allocate_block(Engine& engine, size_t nbytes, const UseTimes& incoming 
 // stays as their replica.
 bool come_home(c10::StorageImpl& storage, audit::Crossing why);
 
+// Raises the limit if another program has given memory back.
+void look_for_more_room(Engine& engine);
+
 // Caps the bytes that we keep in the GPU's memory.
 void set_cap(size_t nbytes);
 // What that, the GPU's size and other programs leave us.

@@ -176,7 +176,6 @@ c10::Storage wrap_native(Engine& engine, const c10::Storage& native, void* addre
                                 engine.mapper().rules().handles_are_addresses);
   Buffer& buffer = buffer_of(adopted);
   const Ownership lock;
-  buffer.mapped = true;
   buffer.mappings.add(&engine, mapping);
   return adopted;
 }

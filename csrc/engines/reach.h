@@ -20,6 +20,7 @@ class Engine;
 // Where an engine finds one storage of an Access.
 struct Location {
   size_t itemsize = 1;   // Of the widest element that is read from it.
+  size_t used = 0;       // The bytes of the operands on it.
   size_t looked_up = 0;  // If the kernel only looks rows up in it, the bytes that it will read.
   std::optional<NativeBytes> bytes = {};  // Empty if it has to be staged.
   BlockRef block = {};                    // If they are in the GPU's own memory.

@@ -99,7 +99,7 @@ void move_to_gpu(Engine& engine, const Access::Use& use, Access& access, Locatio
     if (is_on_gpu(storage) || !storage.data() || storage.nbytes() == 0) return false;
     const Holder* holder = holder_of(lock, storage);
     if (holder) uses = holder->uses;
-    location.block = BlockRef::reclaim_copy(resident(lock, storage));
+    lock.drop_later(std::exchange(location.block, BlockRef::reclaim_copy(resident(lock, storage))));
     return can_relocate(lock, storage) && !(holder && holder->only_reads);
   };
   const auto make = [&] {
@@ -143,6 +143,11 @@ void replicate(Engine& engine, c10::StorageImpl& storage, Location& location) {
   const bool lasts = can_keep_replica(lock, holder, storage) && !is_being_written(lock, storage);
   lock.unlock();
   if (reads_in_place(engine, storage, holder, location)) return;
+  // An upload of all of it at every op would cost more than the kernel's reads of a part.
+  if (!lasts && 2 * location.used < storage.nbytes() &&
+      locate(engine, storage, location.itemsize)) {
+    return;
+  }
   location.block =
       uploaded(engine, whole, lasts ? Crossing::FirstUpload : Crossing::UploadOfShared);
   location.is_uploading = true;
@@ -159,6 +164,13 @@ c10::DataPtr allocate(Engine& engine, size_t nbytes, c10::Device device, c10::De
   BlockRef block = eviction::allocate_block(engine, nbytes);
   if (!block) audit::note_crossing(Crossing::NoRoom, nbytes);
   return block ? pointer_to(std::move(block), device, tag) : c10::DataPtr();
+}
+
+c10::DataPtr allocate_result(c10::Device device, size_t nbytes) {
+  Engine* engine = nbytes > 0 ? queue::active_engine(device.index()) : nullptr;
+  c10::DataPtr bytes = is_on(engine) ? allocate(*engine, nbytes, device, device) : c10::DataPtr();
+  flags::note_use();
+  return bytes ? std::move(bytes) : allocate_on(device, nbytes);
 }
 
 c10::Storage wrap(Engine& engine, const c10::Storage& native, c10::Device device) {
@@ -186,12 +198,11 @@ void move_written(Engine& engine, Access& access, std::span<Location> locations)
 }
 
 void find_blocks(Engine& engine, const Access& access, std::span<Location> locations) {
-  c10::SmallVector<BlockRef, 6> earlier;  // They die after the lock.
   Ownership lock;
   ++UseTimes::clock;
   for (size_t i = 0; i < locations.size(); ++i) {
     c10::StorageImpl& storage = *access.uses[i].storage;
-    if (locations[i].block) earlier.push_back(std::move(locations[i].block));
+    if (locations[i].block) lock.drop_later(std::move(locations[i].block));
     // Under placement="host", a replica stays unused.
     GpuBlock* block = is_on(&engine) ? resident(lock, storage) : block_of(storage);
     if (!block) continue;
@@ -211,6 +222,7 @@ void empty_cache() {
   if (Engine* engine = queue::chosen_engine(); engine && engine->has_own_memory()) {
     streaming::give_up_place();
     dynamic_cast<c10::DeviceAllocator&>(*engine->allocator()).emptyCache();
+    eviction::look_for_more_room(*engine);
   }
 }
 

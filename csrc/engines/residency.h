@@ -23,6 +23,9 @@ inline bool is_on(const Engine* engine) {
 // Bytes of `device` in the GPU's memory, with the tag `tag`. Empty if no room can be made.
 c10::DataPtr allocate(Engine& engine, size_t nbytes, c10::Device device, c10::Device tag);
 
+// Bytes for a new tensor, where kernels will use them: on such a GPU, or else in the pool.
+c10::DataPtr allocate_result(c10::Device device, size_t nbytes);
+
 // A storage on `device` over one that a kernel allocated, and that has other holders.
 c10::Storage wrap(Engine& engine, const c10::Storage& native, c10::Device device);
 

@@ -11,7 +11,6 @@
 #include <ATen/ops/view_native.h>
 
 #include "bridge/bridge.h"
-#include "engines/queue.h"
 #include "engines/residency.h"
 #include "ops/register.h"
 #include "pool/allocators.h"
@@ -26,17 +25,12 @@ using std::optional;
 
 constexpr c10::DispatchKeySet kDenseKeys(c10::DispatchKey::PrivateUse1);
 
-// A new tensor is born where kernels will use it.
 class ResultAllocator final : public c10::Allocator {
  public:
   explicit ResultAllocator(c10::Device device) : device_(device) {}
 
   c10::DataPtr allocate(size_t nbytes) override {
-    Engine* engine = nbytes > 0 ? queue::active_engine(device_.index()) : nullptr;
-    c10::DataPtr bytes;
-    if (residency::is_on(engine)) bytes = residency::allocate(*engine, nbytes, device_, device_);
-    flags::note_use();
-    return bytes ? std::move(bytes) : allocate_on(device_, nbytes);
+    return residency::allocate_result(device_, nbytes);
   }
   void copy_data(void*, const void*, size_t) const override {}
 
@@ -91,7 +85,7 @@ bool make_room(const at::Tensor& self, at::IntArrayRef size) {
       at::detail::computeStorageNbytesContiguous(size, self.itemsize(), self.storage_offset());
   if (nbytes <= bytes.nbytes() || c10::multiply_integers(size) == 0) return true;
   if (bytes.data() || !bytes.resizable()) return false;
-  replace_bytes(bytes, ResultAllocator(bytes.device()).allocate(nbytes), nbytes,
+  replace_bytes(bytes, residency::allocate_result(bytes.device(), nbytes), nbytes,
                 /*expected=*/nullptr);
   note_owner(bytes);
   return nbytes <= bytes.nbytes();

@@ -3,6 +3,7 @@
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 
 #include "engines/generator.h"
+#include "engines/residency.h"
 #include "pool/allocators.h"
 #include "pool/devices.h"
 #include "pool/pool.h"
@@ -58,7 +59,15 @@ class Hooks final : public at::PrivateUse1HooksInterface {
   }
 
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t nbytes) const override {
-    resize_storage(storage, nbytes);
+    if (!storage.resizable() || std::min(nbytes, storage.nbytes()) > 0) {
+      return resize_storage(storage, nbytes);
+    }
+    // No value is kept, as when FSDP frees a weight or makes room for one.
+    c10::DataPtr bytes = residency::allocate_result(storage.device(), nbytes);
+    Access access(storage, Intent::Read);
+    access.begin();
+    replace_bytes(storage, std::move(bytes), nbytes, storage.data());
+    note_owner(storage);
   }
 };
 

@@ -32,8 +32,23 @@ using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
 
 // Guards every Buffer and Holder. A function that takes one needs it locked. No strong reference to
 // a storage may be taken or dropped meanwhile, since that can take the GIL.
-struct Ownership : std::unique_lock<std::mutex> {
-  Ownership() : unique_lock(mutex_for(Lock::Ownership)) {}
+class Ownership {
+ public:
+  Ownership() {}
+
+  void lock() { lock_.lock(); }
+  void unlock() {
+    lock_.unlock();
+    dying_.clear();
+  }
+  // For a GPU's block: its allocator may take the GIL to record the free.
+  void drop_later(c10::intrusive_ptr<c10::intrusive_ptr_target> last) const {
+    dying_.push_back(std::move(last));
+  }
+
+ private:
+  mutable std::vector<c10::intrusive_ptr<c10::intrusive_ptr_target>> dying_;
+  std::unique_lock<std::mutex> lock_{mutex_for(Lock::Ownership)};
 };
 
 enum class Origin : uint8_t {

@@ -73,12 +73,13 @@ void set_replica(const Ownership& lock, Holder& holder, BlockRef block) {
   holder.replica = block.release();
 }
 
-void drop_replica(const Ownership&, Holder& holder) {
+void drop_replica(const Ownership& lock, Holder& holder) {
   if (!holder.replica) return;
   const BlockRef block = BlockRef::reclaim(std::exchange(holder.replica, nullptr));
   gpu_blocks.replicas.erase(block->number);
   gpu_blocks.replica_bytes -= block->nbytes;
   block->replica_of = nullptr;
+  lock.drop_later(block);
   unlist_if_unused(*block);
 }
 

@@ -25,7 +25,9 @@ struct GpuBlock : c10::intrusive_ptr_target, c10::IntrusiveListHook {
   const size_t nbytes;
   const bool is_counted;  // Otherwise it only holds a storage over another block.
 
-  bool may_be_replica = true;  // A replica dies under the lock, so it must not hold a storage.
+  // Not if it holds another storage, or if an alias that was lent may go on writing it.
+  std::atomic<bool> may_be_replica{true};
+  std::atomic<int> open_writers{0};  // The open-ended loans that may be writing it now.
 
   // These are guarded by Lock::Ownership.
   size_t pointers = 0;               // The data pointers from pointer_to() that still live.
@@ -36,6 +38,17 @@ struct GpuBlock : c10::intrusive_ptr_target, c10::IntrusiveListHook {
   UseTimes uses;
 };
 using BlockRef = c10::intrusive_ptr<GpuBlock>;
+
+// While one lives, the block's storage cannot come home: what the loan wrote later would be lost.
+class OpenWriter {
+ public:
+  explicit OpenWriter(BlockRef block) : block_(std::move(block)) { ++block_->open_writers; }
+  OpenWriter(const OpenWriter&) = delete;
+  ~OpenWriter() { --block_->open_writers; }
+
+ private:
+  const BlockRef block_;
+};
 
 // Guarded by Lock::Ownership, but for the atomics.
 struct GpuBlocks {

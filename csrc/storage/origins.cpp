@@ -1,6 +1,7 @@
 #include "storage/origins.h"
 
 #include <ATen/MapAllocator.h>
+#include <ATen/core/CachingHostAllocator.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/util/flat_hash_map.h>
 
@@ -79,6 +80,7 @@ c10::StorageImpl* private_file_behind(c10::StorageImpl& storage) {
 bool is_torchs_own(c10::StorageImpl& storage) {
   const c10::DataPtr& bytes = internals::pointer_of(storage);
   if (storage.resizable()) return !is_mapped_memory(bytes);
+  if (dynamic_cast<at::HostAllocator*>(storage.allocator())) return true;  // It is pinned.
   c10::Allocator* const stock = c10::GetDefaultCPUAllocator();
   if (bytes.get_context() != bytes.get() || storage.allocator() == stock) return false;
   return storage.allocator() || bytes.get_deleter() == stock->raw_deleter();

@@ -72,6 +72,7 @@ void Loan::declare(const at::Tensor& owner, Role role) {
   if (is_dense(owner)) [[likely]] {
     if (role == Role::Fills && covers_storage(owner)) intent = Intent::Overwrite;
     storage = declare_storage(storage_of(owner), intent, owner.itemsize());
+    if (engine_) locations_[storage].used += owner.nbytes();
   } else {
     if (role == Role::Reshapes)
       intent = Intent::Write;  // A sparse tensor's shape is in its indices.
@@ -176,7 +177,11 @@ void Loan::make_aliases_holders() {
     const LentStorage& lent = storages_[i];
     if (lent.made.data_ptr().get_context()) continue;  // It is staged.
     if (engine_ && locations_[i].block) {
-      keep_alive(lent.made, locations_[i].block);
+      const BlockRef& block = locations_[i].block;
+      keep_alive(lent.made, block);
+      if (access_.uses[i].intent == Intent::Read) continue;
+      block->may_be_replica = false;
+      extras().written_blocks.emplace_back(block);
       continue;
     }
     const bool reads = access_.uses[i].intent == Intent::Read;

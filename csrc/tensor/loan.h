@@ -8,6 +8,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <list>
 #include <unordered_set>
 
 #include "engines/reach.h"
@@ -109,6 +110,7 @@ class Loan {
     std::vector<c10::Storage> storages;
     std::vector<WeakStorage> forgotten;  // No other storage gets their addresses meanwhile.
     std::vector<std::unique_ptr<Stage>> stages;
+    std::list<OpenWriter> written_blocks;
     Access readers;  // Of an open-ended loan's aliases, which are holders.
   };
 

@@ -24,7 +24,7 @@ void Loan::finish(Outcome outcome) {
   }
   if (term_ == Term::Open) {
     is_finished_ = true;
-    if (extras_) extras_->readers.end();
+    if (extras_) extras_->readers.end(), extras_->written_blocks.clear();
     return access_.end();
   }
   for (LentStorage& lent : storages_) {

@@ -112,7 +112,7 @@ def test_a_failing_row_of_ours_fails_the_run_and_not_the_other_rows(tmp_path):
     done = run("-m", "torch_unimem", *arguments, env={"PYTHONPATH": str(tmp_path)})
     assert done.returncode == 1, done.stderr
     assert "Left out relu, 16 elements on unimem: its process ended" in done.stdout
-    assert done.stdout.count("| unimem |") == 6 + 5 + 1  # Small ops, large work, the summary.
+    assert done.stdout.count("| unimem |") == 7 + 5 + 1  # Small ops, large work, the summary.
 
 
 def test_the_models_have_their_namesakes_sizes():

@@ -25,7 +25,7 @@ def test_a_dtype_that_the_engine_lacks_costs_no_copy():
 @pytest.mark.skipif(KIND != "refusing", reason="only this kind stages")
 def test_memory_that_cannot_be_mapped_is_staged_and_counted():
     x = data(300)
-    u = x.to(U)
+    u = torch.unimem.share(x)
     with audit() as report:
         u.mul_(2)
     assert (report.launches, report.copies, report.copied_bytes) == (1, 2, 2400)

@@ -171,6 +171,43 @@ def test_a_table_is_read_in_place_until_an_upload_would_have_been_cheaper():
     assert_same(torch.stack(found), data(100, 64)[:10].expand(18, -1, -1))
 
 
+def test_the_host_cannot_take_bytes_that_are_lent():
+    u = on_device(300)
+    with lend(u) as (alias,):
+        with pytest.raises(RuntimeError, match="after the lend"):
+            u.numpy()
+        alias += 1
+    assert u.numpy().tolist() == (data(300) + 1).tolist()
+
+
+ROWS = {
+    "copy_": lambda rows, n: on_device(1).new_empty(1024).copy_(rows[n], non_blocking=True),
+    "operand": lambda rows, n: torch.zeros(1024, device=U) + rows[n],
+    "move": lambda rows, n: rows[n].to(U, non_blocking=True) + 0,
+    "share": lambda rows, n: share(rows)[n] + 0,
+}
+
+
+@pytest.mark.parametrize("row", ROWS.values(), ids=ROWS)
+@pytest.mark.parametrize("kind", ["pinned", "an array's"])
+def test_a_row_does_not_upload_its_dataset(row, kind):
+    array = data(100, 1024).numpy()
+    rows = torch.from_numpy(array).pin_memory() if kind == "pinned" else torch.from_numpy(array)
+    with audit() as report:
+        found = row(rows, 7)
+    assert report.uploaded_bytes <= 4100 or (row is ROWS["share"] and kind == "pinned")
+    assert_same(found, data(100, 1024)[7])
+
+
+def test_a_storage_is_freed_and_grown_with_no_traffic():
+    u = on_device(1024)
+    with audit() as report:
+        u.untyped_storage().resize_(0), u.untyped_storage().resize_(4096)
+        u.fill_(1).add_(1)
+    assert (*traffic(report), report.waits) == (0, 0, 0)
+    assert_same(u, torch.full((1024,), 2.0))
+
+
 def layers(count, width=128):
     torch.manual_seed(0)
     parts = (nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in range(count))
@@ -232,7 +269,7 @@ def test_threads_evict_each_others_tensors_and_lose_no_write():
 
 @simulated
 def test_memory_that_another_program_takes_costs_evictions_and_no_error():
-    sums, warnings = run_script(
+    sums, uploaded_afterwards, warnings = run_script(
         """
         import warnings
         weights = [torch.ones(2**22).to("unimem") for _ in range(6)]
@@ -242,11 +279,15 @@ def test_memory_that_another_program_takes_costs_evictions_and_no_error():
         with warnings.catch_warnings(record=True) as heard:
             warnings.simplefilter("always")
             found = sums() + sums() + sums() + [kept[-6:].sum().item()]
-        print(json.dumps([found, [str(warning.message) for warning in heard]]))
+        del taken
+        sums(), sums(), sums()
+        with torch.unimem.audit() as report:
+            sums()
+        print(json.dumps([found, report.uploaded_bytes, [str(warning.message) for warning in heard]]))
         """,
         {"SIMULATED_GPU_MEMORY_MIB": "256"},
     )
-    assert sums == [18] * 19
+    assert (sums, uploaded_afterwards) == ([18] * 19, 0)
     assert len(warnings) == 1
     assert "MiB of this program's tensors do not fit" in warnings[0]
 
