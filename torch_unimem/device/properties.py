@@ -7,6 +7,7 @@ import torch
 
 from torch_unimem import torch_internals
 from torch_unimem.device.selection import DeviceLike, resolve
+from torch_unimem.device.statistics import mem_get_info
 from torch_unimem.engines import choice
 from torch_unimem.engines.gpus import GPUS
 
@@ -30,7 +31,7 @@ def get_device_name(device: DeviceLike = None) -> str:
 
 def get_device_properties(device: DeviceLike = None) -> DeviceProperties:
     """Return the device's name, memory and processor count."""
-    _, memory = torch.accelerator.get_memory_info(resolve(device))
+    _, memory = mem_get_info(device)
     return DeviceProperties(get_device_name(device), memory, os.cpu_count() or 1)
 
 
