@@ -283,7 +283,7 @@ def test_memory_that_another_program_takes_costs_evictions_and_no_error():
         sums(), sums(), sums()
         with torch.unimem.audit() as report:
             sums()
-        print(json.dumps([found, report.uploaded_bytes, [str(warning.message) for warning in heard]]))
+        print(json.dumps([found, report.uploaded_bytes, [str(one.message) for one in heard]]))
         """,
         {"SIMULATED_GPU_MEMORY_MIB": "256"},
     )
