@@ -54,14 +54,16 @@ def _parser() -> argparse.ArgumentParser:
 
 def _run_script(arguments: list[str]) -> int:
     """Everything from the script's name on is its own, which argparse would not leave alone."""
-    discrete = arguments[:1] == ["--discrete"]
-    rest = arguments[discrete:]
-    if rest and rest[0].startswith("-") and rest[0] != "-m":
-        _parser().parse_args(["run", rest[0]])  # It prints the help or an error.
+    ours = 0
+    while ours < len(arguments) and (word := arguments[ours]).startswith("-"):
+        if word in ("-m", "--"):
+            break
+        ours += 2 if word == "--as" else 1
+    options, rest = _parser().parse_args(["run", *arguments[:ours]]), arguments[ours:]
     try:
         if settings.refused:
             raise CommandError(settings.refused)
-        run.run(discrete, rest[rest[:1] == ["--"] :])
+        run.run(options.discrete, options.kind, rest[rest[:1] == ["--"] :])
     except CommandError as error:
         print(f"torch-unimem run: error: {error}", file=sys.stderr)
         return 2

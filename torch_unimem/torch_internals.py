@@ -79,6 +79,7 @@ OLDEST_MPS_TORCH = "2.16"
 
 # Code that is known by its name, on the stack.
 COMPILER_DRIVERS = ("torch._dynamo.device_interface.", "torch._inductor.")
+KERNEL_REGISTRARS = ("torch.library.", "torch._library.")
 COMPILER_EVALUATORS = "torch._dynamo.variables."
 NO_SPARSE_SAMPLES = "_sample_inputs_unspecified"
 

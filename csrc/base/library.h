@@ -16,10 +16,13 @@ inline torch::Library& kernels_for(const std::string& name_space, c10::DispatchK
       .first->second;
 }
 
-// While one lives, torch's warning that a kernel is replaced is dropped.
-class ReplacingKernels final : c10::WarningHandler {
+// While one lives, torch's warnings on this thread are dropped.
+class DroppingWarnings final : c10::WarningHandler {
   void process(const c10::Warning&) override {}
   const c10::WarningUtils::WarningHandlerGuard guard_{this};
 };
+
+// torch warns of each kernel that is replaced.
+using ReplacingKernels = DroppingWarnings;
 
 }  // namespace unimem

@@ -75,6 +75,15 @@ void bind_runtime(py::module_& module) {
     static const py::handle ask = means_the_gpu.release();
     return redirect_device_names([] { return PyGILState_Check() && ask().cast<bool>(); });
   });
+  module.def("stand_for",
+             [](const std::string& kind) { flags::stands_for = c10::Device(kind).type(); });
+  // For one of torch's own types, which Python would not let us change.
+  module.def("set_type_attribute",
+             [](const py::type& type, const char* name, const py::object& value) {
+               auto* changed = reinterpret_cast<PyTypeObject*>(type.ptr());
+               py::handle(changed->tp_dict)[name] = value;
+               PyType_Modified(changed);
+             });
   module.def("device_count", checked(device_count));
   module.def("resolve_index", checked(resolve_index));
   module.def("default_generator",

@@ -97,8 +97,23 @@ int64_t choose_attention(const at::Tensor& query, const at::Tensor& key, const a
   if (engine && engine->has_own_routes() && at::globalContext().userEnabledMathSDP()) {
     return static_cast<int64_t>(at::SDPBackend::math);
   }
-  return at::native::_fused_sdp_choice_cpp(query, key, value, mask, dropout_p, is_causal, scale,
-                                           enable_gqa);
+  const auto cpus_choice = [&] {
+    return at::native::_fused_sdp_choice_cpp(query, key, value, mask, dropout_p, is_causal, scale,
+                                             enable_gqa);
+  };
+  const at::Context& enabled = at::globalContext();
+  if (enabled.userEnabledMathSDP() ||
+      !(enabled.userEnabledFlashSDP() || enabled.userEnabledMemEfficientSDP() ||
+        enabled.userEnabledCuDNNSDP())) {
+    return cpus_choice();
+  }
+  // The program has named a GPU's kernels, which take calls that the CPU's fused one does not.
+  try {
+    const DroppingWarnings reasons_for_refusal;
+    if (!engine) return cpus_choice();
+  } catch (const c10::Error&) {
+  }
+  return static_cast<int64_t>(at::SDPBackend::math);
 }
 
 // Given unimem tensors, torch's LSTMs and GRUs call fused cells, which the CPU has no kernel for.

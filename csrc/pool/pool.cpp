@@ -50,8 +50,11 @@ std::string limit_and_remedy(size_t nbytes, PagePolicy policy, const Heap& heap,
 [[gnu::noinline]] std::string describe_out_of_memory(c10::Device device, size_t nbytes,
                                                      PagePolicy policy, const Heap& heap,
                                                      size_t cached, size_t available) {
-  return c10::str("unimem is out of memory: tried to allocate ", format_size(nbytes), " on ",
-                  device, ", with ", format_size(heap.allocated()),
+  // Libraries that search for a batch size know the error by " out of memory." and the GPU's name.
+  const c10::DeviceType meant = flags::stands_for;
+  const std::string alias = meant == kUnimem ? "" : " (" + c10::DeviceTypeName(meant) + ")";
+  return c10::str("unimem", alias, " is out of memory. It tried to allocate ", format_size(nbytes),
+                  " on ", device, ", with ", format_size(heap.allocated()),
                   " in use, after dropping a cache of ", format_size(cached), ". ",
                   limit_and_remedy(nbytes, policy, heap, available));
 }

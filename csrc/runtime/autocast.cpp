@@ -1,9 +1,11 @@
-// Autocast with the op lists of the active engine's device.
+// Autocast with the op lists of the device that the program means: under redirect() the GPU that it
+// was written for, and otherwise the active engine's.
 #include <ATen/autocast_mode.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include <set>
 
+#include "base/flags.h"
 #include "bridge/arguments.h"
 #include "engines/engine.h"
 #include "engines/queue.h"
@@ -91,14 +93,19 @@ bool is_cast_on(c10::DeviceType type, const c10::OperatorHandle& op) {
   return op.hasKernelForDispatchKey(at::autocast::get_autocast_dispatch_key_from_device_type(type));
 }
 
+c10::DeviceType meant_device() {
+  if (flags::stands_for != kUnimem) return flags::stands_for;
+  const Engine* engine = queue::active_engine();
+  return engine ? engine->device().type() : c10::kCPU;
+}
+
 class Cast final : public c10::OperatorKernel {
  public:
   explicit Cast(const std::string& op) : on_cpu_(cpu_policy(op)), on_gpu_(gpu_policy(op)) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                   torch::jit::Stack* stack) {
-    const Engine* engine = queue::active_engine();
-    const c10::DeviceType type = engine ? engine->device().type() : c10::kCPU;
+    const c10::DeviceType type = meant_device();
     if (!is_cast_on(type, op))
       return op.redispatchBoxed(keys - c10::autocast_dispatch_keyset, stack);
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(
@@ -116,8 +123,8 @@ class Cast final : public c10::OperatorKernel {
 void register_autocast() {
   kernels_for("_", DispatchKey::AutocastPrivateUse1)
       .fallback(torch::CppFunction::makeFallthrough());
-  std::vector<c10::DeviceType> types = built_gpus();
-  types.push_back(c10::kCPU);
+  std::vector<c10::DeviceType> types{c10::kCPU};  // Every build of torch has every device's lists.
+  for (const GpuKind* kind : gpu_kinds()) types.push_back(kind->type);
   auto& dispatcher = c10::Dispatcher::singleton();
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     const auto op = dispatcher.findSchema(name);

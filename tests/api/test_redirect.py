@@ -89,7 +89,7 @@ EVERYDAY = """
     print(json.dumps({
         "devices": sorted({str(t.device) for t in made}),
         "true": [
-            is_available(), torch.backends.mps.is_available(), torch.xpu.is_available(),
+            is_available(), torch.cuda.is_available(), torch.backends.cuda.is_built(),
             torch.cuda.device_count() == torch.unimem.device_count(), made[0].is_cuda,
             made[0].device == torch.device("cuda:0"), torch.cuda.max_memory_allocated() > 0,
             torch.cuda.get_device_properties(0).total_memory > 0, source.sum().item() == 0,

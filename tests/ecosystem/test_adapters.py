@@ -97,3 +97,40 @@ def test_the_tracing_onnx_exporter_writes_a_graph_of_the_input(tmp_path):
     torch.onnx.export(model().to(U), (data(1, 2, 3).to(U),), path, input_names=["x"], dynamo=False)
     (found,) = ReferenceEvaluator(path).run(None, {"x": data(1, 2, 3, seed=1).numpy()})
     torch.testing.assert_close(torch.from_numpy(found), model()(data(1, 2, 3, seed=1)))
+
+
+RESUMED = """
+    import transformers
+    torch_unimem.redirect()
+    config = transformers.GPT2Config(n_layer=1, n_head=1, n_embd=8, vocab_size=8, n_positions=8)
+    rows = [{{"input_ids": torch.arange(8), "labels": torch.arange(8)}}] * 8
+    options = dict(max_steps=4, save_steps=2, learning_rate=0.1, report_to=[], disable_tqdm=True)
+
+    def train(checkpoint):
+        torch.manual_seed(0)
+        model = transformers.GPT2LMHeadModel(config)
+        arguments = transformers.TrainingArguments({folder!r}, **options)
+        transformers.Trainer(model, arguments, train_dataset=rows).train(checkpoint)
+        assert model.lm_head.weight.is_unimem
+        return model.lm_head.weight.tolist()
+
+    found = [train(None), train({folder!r} + "/checkpoint-2")]
+    print()
+    print(json.dumps(found))
+"""
+
+
+def test_a_resumed_trainer_draws_the_same_dropout_masks(tmp_path):
+    whole, resumed = run_script(RESUMED.format(folder=str(tmp_path)))
+    assert resumed == whole
+
+
+def test_a_quantizer_with_no_device_map_chooses_unimem():
+    body = """
+        from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer as Quantizer
+        torch_unimem.redirect()
+        quantizer = object.__new__(Quantizer)
+        maps = [quantizer.update_device_map(given) for given in (None, {"": "cpu"})]
+        print(json.dumps([str(found[""]) for found in maps]))
+    """
+    assert run_script(body) == ["unimem:0", "cpu"]

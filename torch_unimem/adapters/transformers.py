@@ -2,11 +2,13 @@
 
 import functools
 import inspect
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from torch_unimem.adapters import should_choose_unimem
+from torch_unimem.device import rng
 from torch_unimem.device.selection import resolve
 
 
@@ -43,6 +45,58 @@ def _trainer(module: Any) -> None:
     module.is_torch_bf16_gpu_available = lambda: should_choose_unimem() or stock_bf16()
 
 
+def _random_state(module: Any) -> None:
+    """Trainer saves the random streams of a fixed list of devices, and none of them is ours."""
+    trainer = module.Trainer
+    stock_save, stock_load = trainer._save_rng_state, trainer._load_rng_state
+
+    def file_in(self: Any, folder: str) -> Path:
+        rank = f"_{self.args.process_index}" * (self.args.world_size > 1)
+        return Path(folder, f"rng_state{rank}.pth")
+
+    def states_in(file: Path) -> Any:
+        with module.safe_globals():
+            return torch.load(file, weights_only=True)
+
+    @functools.wraps(stock_save)
+    def save(self: Any, output_dir: str) -> None:
+        stock_save(self, output_dir)
+        if self.args.device.type == "unimem":
+            file = file_in(self, output_dir)
+            torch.save(states_in(file) | {"unimem": rng.get_rng_state(self.args.device)}, file)
+
+    @functools.wraps(stock_load)
+    def load(self: Any, checkpoint: str | None) -> None:
+        stock_load(self, checkpoint)
+        if checkpoint and self.args.device.type == "unimem" and file_in(self, checkpoint).is_file():
+            states = states_in(file_in(self, checkpoint))
+            state = states.get("unimem", states.get("cuda"))
+            if isinstance(state, list):  # One for each of a machine's GPUs.
+                state = state[self.args.local_process_index % len(state)]
+            if state is not None:
+                rng.set_rng_state(state, self.args.device)
+
+    trainer._save_rng_state, trainer._load_rng_state = save, load
+
+
+def _quantizers(module: Any) -> None:
+    """With no device map, each quantizer takes the first of a fixed list of GPUs, or the CPU."""
+
+    def place_on_unimem(cls: Any) -> None:
+        if not (stock := vars(cls).get("update_device_map")):
+            return
+
+        @functools.wraps(stock)
+        def update_device_map(self: Any, device_map: Any) -> Any:
+            found = stock(self, device_map)
+            chose_the_cpu = device_map is None and found in ("cpu", {"": "cpu"})
+            return {"": resolve(None)} if chose_the_cpu and should_choose_unimem() else found
+
+        cls.update_device_map = update_device_map
+
+    module.HfQuantizer.__init_subclass__ = classmethod(place_on_unimem)
+
+
 def _no_hub_kernels(module: Any) -> None:
     """They are built for the stock GPUs, and the `kernels` package refuses any other device."""
     if not (stock := getattr(module, "_kernels_kernelize", None)):
@@ -61,5 +115,7 @@ def _no_hub_kernels(module: Any) -> None:
 CHANGES = {
     "transformers.integrations.hub_kernels": _no_hub_kernels,
     "transformers.pipelines.base": _pipelines,
+    "transformers.quantizers.base": _quantizers,
+    "transformers.trainer": _random_state,
     "transformers.training_args": _trainer,
 }

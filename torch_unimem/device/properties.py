@@ -49,4 +49,4 @@ def is_bf16_supported(including_emulation: bool = True) -> bool:
 
 def get_amp_supported_dtype() -> list[torch.dtype]:
     """Return the dtypes that `torch.autocast("unimem")` accepts."""
-    return [torch.bfloat16, torch.float16]
+    return [torch.bfloat16, torch.float16, torch.float32]

@@ -6,10 +6,11 @@ import shutil
 import sys
 from typing import NoReturn
 
+from torch_unimem.engines.gpus import GPUS
 from torch_unimem.errors import CommandError
 from torch_unimem.redirection import REPORTER, redirect_child_processes
 
-USAGE = "torch-unimem run [--discrete] (SCRIPT | -m MODULE) [ARGS]"
+USAGE = "torch-unimem run [--discrete] [--as KIND] (SCRIPT | -m MODULE) [ARGS]"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,13 +19,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--discrete", action="store_true", help="refuse mixed devices, as CUDA does"
     )
+    parser.add_argument(
+        "--as",
+        dest="kind",
+        choices=list(GPUS),
+        default="cuda",
+        help="the kind of GPU that the script finds (default: cuda)",
+    )
     parser.add_argument("-m", nargs=argparse.REMAINDER, dest="module", help="run a module")
     parser.add_argument(
         "script", nargs=argparse.REMAINDER, help="a file, or a command like torchrun"
     )
 
 
-def run(discrete: bool, arguments: list[str]) -> NoReturn:
+def run(discrete: bool, kind: str, arguments: list[str]) -> NoReturn:
     """Become Python, so that the arguments, the exit status and tracebacks are the script's own."""
     if arguments in ([], ["-m"]):
         raise CommandError(f"name a script or a module: {USAGE}")
@@ -34,7 +42,7 @@ def run(discrete: bool, arguments: list[str]) -> NoReturn:
         if not (found := shutil.which(target, path=path)):
             raise CommandError(f"there is no file or command {target!r}. For a module, use -m.")
         arguments = [found, *arguments[1:]]
-    redirect_child_processes(discrete)
+    redirect_child_processes(discrete, kind)
     os.environ[REPORTER] = str(os.getpid())
     is_python = arguments[0] != target and os.path.basename(target).startswith("python")
     os.execv(sys.executable, [sys.executable, *arguments[is_python:]])

@@ -5,7 +5,8 @@ import dataclasses
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Iterator
 from types import FrameType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -17,9 +18,26 @@ from torch_unimem.call_site import is_installed
 from torch_unimem.device.properties import DeviceProperties
 from torch_unimem.device.selection import DeviceLike, resolve
 from torch_unimem.engines import choice
+from torch_unimem.redirection.names import TRUTHFUL
 from torch_unimem.redirection.refusals import refusal
+from torch_unimem.redirection.tensor_types import TYPES
 
-_TRUTHFUL = ("torch", "torch_unimem", "triton", "importlib", "inspect")
+# Without a CUDA GPU these describe nothing. They are an A100's, whose capability we give.
+_OF_NO_GPU = {
+    "L2_cache_size": 40 << 20,
+    "gcnArchName": "unimem",
+    "is_multi_gpu_board": False,
+    "max_threads_per_block": 1024,
+    "max_threads_per_multi_processor": 2048,
+    "pci_bus_id": 0,
+    "pci_device_id": 0,
+    "pci_domain_id": 0,
+    "regs_per_multiprocessor": 1 << 16,
+    "shared_memory_per_block": 48 << 10,
+    "shared_memory_per_block_optin": 163 << 10,
+    "shared_memory_per_multiprocessor": 164 << 10,
+    "warp_size": 32,
+}
 
 
 def _capability(device: DeviceLike = None) -> tuple[int, int]:
@@ -32,12 +50,25 @@ def _capability(device: DeviceLike = None) -> tuple[int, int]:
 
 def _properties(device: DeviceLike = None) -> SimpleNamespace:
     found: DeviceProperties = unimem.get_device_properties(device)
+    engine = choice.open_engine(choice.resolve())
+    if engine and engine.device.type == "cuda":
+        gpu = torch.cuda.get_device_properties(engine.device)
+        fields = {name: getattr(gpu, name) for name in dir(gpu) if not name.startswith("_")}
+        return SimpleNamespace(**fields | {"total_memory": found.total_memory})
     major, minor = _capability(device)
-    return SimpleNamespace(**dataclasses.asdict(found), major=major, minor=minor)
+    number = uuid.uuid5(uuid.NAMESPACE_OID, found.name)
+    return SimpleNamespace(
+        **dataclasses.asdict(found), **_OF_NO_GPU, major=major, minor=minor, uuid=number
+    )
 
 
 def _nothing(*_: Any) -> None:
     pass
+
+
+@contextlib.contextmanager
+def _no_range(*_: Any, **__: Any) -> Iterator[None]:
+    yield
 
 
 def _as_class(name: str, make: Callable[..., Any]) -> type:
@@ -45,19 +76,8 @@ def _as_class(name: str, make: Callable[..., Any]) -> type:
     return type(name, (), {"__new__": lambda _, *args, **kwargs: make(*args, **kwargs)})
 
 
-def _typed(dtype: torch.dtype) -> Any:
-    def make(*given: Any) -> torch.Tensor:
-        if all(isinstance(size, int) for size in given) or isinstance(given[0], torch.Size):
-            return torch.empty(*(given or (0,)), dtype=dtype, device="unimem")
-        return torch.tensor(given[0], dtype=dtype, device="unimem")
-
-    return _as_class("Tensor", make)
-
-
-_TYPES = {"Float": torch.float32, "Double": torch.float64, "Half": torch.float16}
-_TYPES |= {"Long": torch.int64, "Int": torch.int32, "Byte": torch.uint8, "Bool": torch.bool}
 _DEVICE: dict[str, Any] = {name: getattr(unimem, name) for name in unimem.__all__}
-_DEVICE |= {f"{name}Tensor": _typed(dtype) for name, dtype in _TYPES.items()}
+_DEVICE |= TYPES
 _DEVICE |= {
     "current_allocated_memory": unimem.memory_allocated,
     "driver_allocated_memory": unimem.memory_reserved,
@@ -66,12 +86,6 @@ _DEVICE |= {
     "ipc_collect": _nothing,
     "memory": unimem.memory,
     "memory_cached": unimem.memory_reserved,
-    "nvtx": SimpleNamespace(
-        mark=_nothing,
-        range=lambda *_: contextlib.nullcontext(),
-        range_pop=_nothing,
-        range_push=_nothing,
-    ),
     "recommended_max_memory": lambda: unimem.mem_get_info()[1],
     "reset_max_memory_cached": unimem.reset_peak_memory_stats,
 }
@@ -84,6 +98,8 @@ for _name in (
     torch_internals.CUDA_KERNEL_COMPILER,
 ):
     _DEVICE[_name] = _as_class(_name, refusal(f"torch.cuda.{_name}"))
+_NVTX: dict[str, Any] = dict.fromkeys(("mark", "range_push", "range_pop", "range_end"), _nothing)
+_NVTX |= {"range": _no_range, "range_start": lambda _: 0}
 _AVAILABLE = {"is_available": unimem.is_available, "is_built": unimem.is_available}
 _ABSENT = {"is_available": lambda: False, "device_count": lambda: 0}
 
@@ -99,7 +115,7 @@ def _choose(name: str, caller: FrameType, ours: Any, stock: Any, to_libraries: b
         and caller.f_code.co_name != "<module>"
     ):
         return ours if name.startswith(_QUERIES) else stock  # It evaluates the program's call.
-    if (package := module.partition(".")[0]) in _TRUTHFUL:
+    if (package := module.partition(".")[0]) in TRUTHFUL:
         return stock
     guided = package in adapters.applied or (not to_libraries and is_installed(caller))
     return _ABSENT.get(name, ours) if guided else ours
@@ -132,12 +148,16 @@ def _show(module: ModuleType, names: dict[str, Any], to_libraries: bool) -> None
         module.__class__ = Redirected
 
 
-def apply() -> None:
-    """Redirect the modules."""
-    _show(torch.cuda, _DEVICE, to_libraries=True)
-    for module in (torch.mps, torch.xpu):
-        _show(module, _DEVICE, to_libraries=False)
-    for module in (torch.backends.mps, torch.backends.cuda):
-        _show(module, _AVAILABLE, to_libraries=False)
+def apply(kind: str) -> None:
+    """Redirect the modules. Only `kind`, and any GPU that the machine has, is available."""
+    for gpu in ("cuda", "mps", "xpu"):
+        names = {n: value for n, value in _DEVICE.items() if gpu == kind or n not in _ABSENT}
+        _show(getattr(torch, gpu), names, to_libraries=gpu == kind)
+    if kind != "xpu":
+        _show(getattr(torch.backends, kind), _AVAILABLE, to_libraries=kind == "mps")
+    for module in (torch.cuda.random, torch.cuda.memory):
+        _show(module, _DEVICE, to_libraries=True)
+    if not torch.cuda.is_available():
+        _show(torch.cuda.nvtx, _NVTX, to_libraries=True)
     if torch.distributed.is_available():
         _show(torch.distributed, {"is_nccl_available": unimem.is_available}, to_libraries=True)

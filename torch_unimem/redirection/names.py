@@ -1,5 +1,6 @@
 """Device names: in torch's parser, and in the few places that keep one as text."""
 
+import codecs
 import functools
 import re
 import sys
@@ -8,15 +9,18 @@ from typing import Any
 
 import torch
 
-from torch_unimem import _C, torch_internals
+from torch_unimem import _C, adapters, torch_internals
 from torch_unimem.after_import import after_import
 from torch_unimem.call_site import is_installed
 from torch_unimem.engines.gpus import GPUS
 
+# These packages see the machine as it is.
+TRUTHFUL = ("torch", "torch_unimem", "triton", "importlib", "inspect")
 # This code drives the real GPU, for our engines among others.
 _DRIVERS = (
     *(f"torch.{gpu}." for gpu in GPUS),
     "torch.backends.",
+    *torch_internals.KERNEL_REGISTRARS,
     *torch_internals.COMPILER_DRIVERS,
     "torch_unimem.engines.",
     "triton.",
@@ -29,7 +33,39 @@ def _means_the_gpu() -> bool:
 
 
 def _ours(value: Any) -> Any:
-    return "unimem" if isinstance(value, str) and value.partition(":")[0] in GPUS else value
+    is_a_name = isinstance(value, str) and (value.partition(":")[0] in GPUS or value == "unimem")
+    return "unimem" if is_a_name else value
+
+
+def _type_of_device(kind: str) -> property:
+    """Return `torch.device.type`, by which a program asks whether it has got its GPU.
+
+    torch and the libraries with an adapter choose their kernels by it, so they get the plain name.
+    """
+    stock = vars(torch.device)["type"]
+
+    class Name(str):
+        __hash__ = str.__hash__
+
+        def __eq__(self, other: object) -> bool:
+            return str.__eq__(self, other) is True or (isinstance(other, str) and other == kind)
+
+        def __ne__(self, other: object) -> bool:
+            return not self == other
+
+        def __reduce__(self) -> tuple[Any, ...]:
+            # A plain string, through the one function that makes one under `weights_only`.
+            return codecs.encode, (codecs.encode(kind, "rot13"), "rot13")
+
+    both = Name("unimem")
+
+    def type_of(self: torch.device) -> str:
+        if (name := stock.__get__(self)) != "unimem":
+            return str(name)
+        package = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
+        return "unimem" if package in TRUTHFUL or package in adapters.applied else both
+
+    return property(type_of)
 
 
 def _rename_first(stock: Callable[..., Any], keyword: str, default: Any = None) -> Any:
@@ -81,7 +117,7 @@ def _meshes(module: Any) -> None:
     module.DeviceMesh.__init__ = _rename_first(module.DeviceMesh.__init__, "device_type")
 
 
-def apply() -> None:
+def apply(kind: str) -> None:
     """Redirect the names."""
     if not _C.redirect_device_names(_means_the_gpu):
         raise RuntimeError(
@@ -89,6 +125,8 @@ def apply() -> None:
             'linked as the official builds are. Name "unimem" in the script instead.'
         )
     _C.note_use()
+    _C.stand_for(kind)
+    _C.set_type_attribute(torch.device, "type", _type_of_device(kind))
     tensor: Any = torch.Tensor
     tensor.cuda = tensor.xpu = _move
     for gpu in GPUS:

@@ -1,0 +1,137 @@
+"""A redirected program that asks about its GPU, or turns on its features, gets CUDA's result."""
+
+import json
+import textwrap
+
+import pytest
+from helpers import run, run_script
+
+PROGRAMS = {
+    "autocast keeps CUDA's ops in float32": """
+        x = torch.full((1000,), 100.0, dtype=torch.float16, device="cuda")
+        with torch.autocast("cuda", torch.float16):
+            assert x.sum().item() == 100_000
+            assert {y.dtype for y in (x.exp(), x.pow(2), x.softmax(0), x.norm())} == {torch.float32}
+            assert (x.float()[None] @ x.float()[:, None]).dtype == torch.float16
+    """,
+    "a float32 region inside autocast": """
+        ones = torch.ones(1, 257, dtype=torch.bfloat16, device="cuda")
+        with torch.autocast("cuda", torch.bfloat16), torch.autocast("cuda", torch.float32):
+            assert (ones @ ones.T).item() == 257
+    """,
+    "a device's type is both names": """
+        name = torch.ones(1).cuda().device.type
+        assert name == "cuda" == name and name == "unimem" and name in ("cuda", "xpu")
+        assert not name != "cuda" and name != "cpu" and name != "mps"
+        assert torch.device("cpu").type != "cuda"
+        with torch.autocast(name, torch.bfloat16), torch.random.fork_rng(device_type=name):
+            assert (torch.eye(2, device=name) @ torch.eye(2).cuda()).dtype == torch.bfloat16
+        assert torch.amp.GradScaler(name).is_enabled()
+    """,
+    "a kernel for cuda is not given host memory": """
+        torch.library.define("quantized_as::double", "(Tensor x) -> Tensor")
+        torch.library.register_kernel("quantized_as::double", "cpu", lambda x: x * 2)
+        torch.library.register_kernel("quantized_as::double", "cuda", lambda x: x * 0)
+        assert torch.ops.quantized_as.double(torch.ones(1).cuda()).item() == 2
+    """,
+    "attention with a GPU's kernel": """
+        from torch.nn.attention import SDPBackend as Kernel, sdpa_kernel
+        q = torch.randn(1, 2, 8, 16)
+        attend = torch.nn.functional.scaled_dot_product_attention
+        for kernel in (Kernel.EFFICIENT_ATTENTION, Kernel.CUDNN_ATTENTION, Kernel.FLASH_ATTENTION):
+            with sdpa_kernel(kernel):
+                found = attend(q.cuda(), q.cuda(), q.cuda())
+                attend(q.cuda(), q.cuda(), q.cuda(), dropout_p=0.5)
+            torch.testing.assert_close(found.cpu(), (q @ q.mT / 4).softmax(-1) @ q)
+    """,
+    "the older tensor types": """
+        for wanted in (torch.cuda.HalfTensor, "torch.cuda.HalfTensor"):
+            x = torch.ones(2).type(wanted)
+            assert x.is_unimem and isinstance(x, torch.cuda.HalfTensor)
+        assert not isinstance(x, torch.cuda.FloatTensor)
+        assert not isinstance(x.cpu(), torch.cuda.HalfTensor)
+        assert torch.ones(2).type(x.type()).dtype == torch.half
+        assert torch.ones(2).type(torch.int8).is_cpu
+    """,
+    "properties, ranges and torch.cuda.random": """
+        from torch.cuda.nvtx import range as marked
+        from torch.cuda.random import get_rng_state, manual_seed
+        found = torch.cuda.get_device_properties(0)
+        assert found.warp_size == 32 and found.L2_cache_size > 0 and str(found.uuid)
+        assert marked("step")(lambda: 3)() == 3
+        manual_seed(7)
+        assert torch.unimem.initial_seed() == 7
+        assert torch.equal(get_rng_state(), torch.unimem.get_rng_state())
+    """,
+    "running out of memory has CUDA's words": """
+        torch.cuda.set_per_process_memory_fraction(0.0)
+        try:
+            words = str(torch.empty(2**28, device="cuda").shape)
+        except torch.cuda.OutOfMemoryError as error:
+            words = str(error)
+        torch.cuda.set_per_process_memory_fraction(1.0)
+        assert "CUDA" in words and " out of memory." in words, words
+    """,
+}
+
+
+@pytest.fixture(scope="module")
+def outcomes():
+    sources = {name: textwrap.dedent(source) for name, source in PROGRAMS.items()}
+    return run_script(f"""
+        import traceback
+        torch_unimem.redirect()
+        found = {{}}
+        for name, source in {sources!r}.items():
+            try:
+                exec(source, {{"torch": torch, "__name__": "program"}})
+                found[name] = "passed"
+            except Exception:
+                found[name] = traceback.format_exc()
+        print(json.dumps(found))
+    """)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_program_gets_cudas_result(name, outcomes):
+    assert outcomes[name] == "passed"
+
+
+ASK = """
+import json, torch
+found = [torch.cuda.is_available(), torch.backends.mps.is_available(), torch.xpu.is_available()]
+print(json.dumps([found, [torch.ones(1, device=n).is_unimem for n in ("cuda", "mps", "xpu")]]))
+"""
+
+
+@pytest.mark.parametrize(
+    ("options", "position"), [([], 0), (["--as", "mps"], 1), (["--as=xpu"], 2)]
+)
+def test_one_kind_is_available_and_all_three_names_mean_unimem(options, position, tmp_path):
+    (script := tmp_path / "script.py").write_text(ASK)
+    machines = run_script(ASK.rpartition("print")[0] + "print(json.dumps(found))", backend=False)
+    done = run("-m", "torch_unimem", "run", *options, script)
+    assert done.returncode == 0, done.stderr
+    expected = [has or n == position for n, has in enumerate(machines)]
+    assert json.loads(done.stdout) == [expected, [True] * 3]
+
+
+def test_what_a_redirected_program_saves_opens_with_plain_torch(tmp_path):
+    file = str(tmp_path / "file")
+    again = run_script(f"""
+        torch_unimem.redirect()
+        x = torch.ones(2).cuda()
+        torch.save([x, x.device, torch.device("cuda"), x.device.type], {file!r})
+        x, *devices, _ = torch.load({file!r}, weights_only=False)
+        print(json.dumps([str(device) for device in (x.device, *devices)]))
+    """)
+    assert again == ["unimem:0", "unimem:0", "unimem"]
+    plain = run_script(
+        f"""
+        tags = []
+        x, *names = torch.load({file!r}, lambda s, tag: tags.append(tag) or s)
+        print(json.dumps([x.tolist(), tags, list(map(str, names))]))
+        """,
+        backend=False,
+    )
+    assert plain == [[1, 1], ["cuda:0"], ["cuda:0", "cuda", "cuda"]]
