@@ -125,12 +125,14 @@ def test_a_resumed_trainer_draws_the_same_dropout_masks(tmp_path):
     assert resumed == whole
 
 
-def test_a_quantizer_with_no_device_map_chooses_unimem():
+@pytest.mark.parametrize("we_come_first", [True, False])
+def test_a_quantizer_with_no_device_map_chooses_unimem(we_come_first):
     body = """
         from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer as Quantizer
+        import json, torch_unimem
         torch_unimem.redirect()
         quantizer = object.__new__(Quantizer)
         maps = [quantizer.update_device_map(given) for given in (None, {"": "cpu"})]
         print(json.dumps([str(found[""]) for found in maps]))
     """
-    assert run_script(body) == ["unimem:0", "cpu"]
+    assert run_script(body, backend=we_come_first) == ["unimem:0", "cpu"]

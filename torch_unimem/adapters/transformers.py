@@ -94,6 +94,10 @@ def _quantizers(module: Any) -> None:
 
         cls.update_device_map = update_device_map
 
+    defined = module.HfQuantizer.__subclasses__()  # If the program imported them before us.
+    for cls in defined:
+        place_on_unimem(cls)
+        defined += cls.__subclasses__()
     module.HfQuantizer.__init_subclass__ = classmethod(place_on_unimem)
 
 
