@@ -6,6 +6,7 @@ can be imported from this module, which loads that part of torch only then.
 
 import pkgutil
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch_unimem.after_import import after_import
 _TESTING = "torch.testing._internal"
 PLACES = {
     # Devices.
+    "compiler_constant_types": "torch._dynamo.utils:common_constant_types",
     "accelerator_index": "torch.accelerator:_get_device_index",
     "accelerator_memory_index": "torch.accelerator.memory:_get_device_index",
     "backend_name": "torch._C:_get_privateuse1_backend_name",
@@ -115,6 +117,18 @@ def replace_accelerator_questions(wrap: Callable[[Any], Any]) -> None:
     """Wrap the functions that say which the accelerator is."""
     for name in ("_accelerator_getAccelerator", "_get_accelerator"):
         setattr(torch._C, name, wrap(getattr(torch._C, name)))
+
+
+def traced_read(caller: FrameType) -> tuple[Any, bool]:
+    """Return the frame for which `caller` reads a device's type, and whether that is for `is_cuda`.
+
+    It is another than `caller` where the compiler evaluates a line of the program.
+    """
+    for_is_cuda = caller.f_code.co_name == "method_attr_is_cuda"
+    evaluates = for_is_cuda or caller.f_code.co_name == "const_getattr"
+    if evaluates and caller.f_globals["__name__"].startswith(COMPILER_EVALUATORS):
+        return caller.f_locals["tx"].output.current_tx, for_is_cuda
+    return caller, False
 
 
 def has_sound_mps_kernels() -> bool:

@@ -28,6 +28,17 @@ PROGRAMS = {
             assert (torch.eye(2, device=name) @ torch.eye(2).cuda()).dtype == torch.bfloat16
         assert torch.amp.GradScaler(name).is_enabled()
     """,
+    "compiled code takes the same branches": """
+        x = torch.zeros(1).cuda()
+        device, name = x.device, x.device.type
+        def branches(x):
+            asked = (x.device.type == "cuda", device.type == "cuda", name == "cuda", x.is_cuda)
+            with torch.autocast(x.device.type, torch.bfloat16):
+                y = x[None] @ x[None]
+            return y + sum(asked) + (x.device.type == "unimem") + (x.device.type != "cuda")
+        found = torch.compile(branches, backend="aot_eager", fullgraph=True)(x)
+        assert (found.item(), found.dtype) == (5, torch.bfloat16) and branches(x).item() == 5
+    """,
     "a kernel for cuda is not given host memory": """
         torch.library.define("quantized_as::double", "(Tensor x) -> Tensor")
         torch.library.register_kernel("quantized_as::double", "cpu", lambda x: x * 2)

@@ -58,11 +58,17 @@ def _type_of_device(kind: str) -> property:
             return codecs.encode, (codecs.encode(kind, "rot13"), "rot13")
 
     both = Name("unimem")
+    torch_internals.when_loaded(
+        "compiler_constant_types", lambda _: torch_internals.compiler_constant_types.add(Name)
+    )
 
     def type_of(self: torch.device) -> str:
         if (name := stock.__get__(self)) != "unimem":
             return str(name)
-        package = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
+        frame, for_is_cuda = torch_internals.traced_read(sys._getframe(1))
+        if for_is_cuda:
+            return "unimem" if is_installed(frame) else "cuda"
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
         return "unimem" if package in TRUTHFUL or package in adapters.applied else both
 
     return property(type_of)
