@@ -16,6 +16,7 @@ from torch_unimem.after_import import after_import
 _TESTING = "torch.testing._internal"
 PLACES = {
     # Devices.
+    "compiler_skip": "torch._dynamo.eval_frame:skip_code",
     "compiler_constant_types": "torch._dynamo.utils:common_constant_types",
     "accelerator_index": "torch.accelerator:_get_device_index",
     "accelerator_memory_index": "torch.accelerator.memory:_get_device_index",
@@ -111,6 +112,11 @@ def replace(name: str, wrap: Callable[[Any], Any]) -> None:
         setattr(owner, attribute, wrap(getattr(owner, attribute)))
 
     when_loaded(name, swap)
+
+
+def never_compile(function: Callable[..., Any]) -> None:
+    """Keep the compiler from taking a wrapper for the program's code when torch calls it."""
+    when_loaded("compiler_skip", lambda module: module.skip_code(function.__code__))
 
 
 def replace_accelerator_questions(wrap: Callable[[Any], Any]) -> None:

@@ -108,6 +108,15 @@ def test_a_program_gets_cudas_result(name, outcomes):
     assert outcomes[name] == "passed"
 
 
+def test_the_compiler_compiles_none_of_our_wrappers():
+    frames = run_script("""
+        torch_unimem.redirect()
+        torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1).cuda())
+        print(json.dumps(torch._dynamo.utils.counters["frames"]["total"]))
+    """)
+    assert frames == 1
+
+
 ASK = """
 import json, torch
 found = [torch.cuda.is_available(), torch.backends.mps.is_available(), torch.xpu.is_available()]

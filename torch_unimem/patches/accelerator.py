@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torch_unimem import _C
-from torch_unimem.torch_internals import replace, replace_accelerator_questions
+from torch_unimem.torch_internals import never_compile, replace, replace_accelerator_questions
 
 
 def _once_used(stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -15,6 +15,7 @@ def _once_used(stock: Callable[..., Any]) -> Callable[..., Any]:
     def ask(*arguments: Any) -> Any:
         return _C.call_with_slot(_C.is_in_use(), stock, *arguments)
 
+    never_compile(ask)
     return ask
 
 
@@ -25,6 +26,7 @@ def _naming_is_using(stock: Callable[..., int]) -> Callable[..., int]:
             _C.note_use()
         return stock(device, *args, **kwargs)
 
+    never_compile(index_of)
     return index_of
 
 

@@ -71,6 +71,8 @@ def _type_of_device(kind: str) -> property:
         package = frame.f_globals.get("__name__", "").partition(".")[0]
         return "unimem" if package in TRUTHFUL or package in adapters.applied else both
 
+    torch_internals.never_compile(type_of)
+    torch_internals.never_compile(torch_internals.traced_read)
     return property(type_of)
 
 
