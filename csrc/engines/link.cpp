@@ -43,10 +43,9 @@ c10::Storage borrowed(const void* data, size_t nbytes, c10::Device device) {
 }
 
 void upload(const void* from, const GpuBlock& to, size_t nbytes, c10::Event* after) {
-  if (pending::finished < last_write_to_host) {
-    after = nullptr;
-    // The driver reads pageable memory at once, and such a GPU's kernels write it in place.
-    if (to.engine.mapper().rules().sees_all_memory) queue::fence();
+  // The driver reads pageable memory at once, and such a GPU's kernels write it in place.
+  if (pending::finished < last_write_to_host && to.engine.mapper().rules().sees_all_memory) {
+    queue::fence();
   }
   const queue::Launch launch(to.engine);
   copy_bytes(to.engine, borrowed(to.native.get(), nbytes, to.engine.device()),

@@ -81,7 +81,8 @@ BlockRef upload_again(Engine& engine, c10::StorageImpl& storage, Holder& holder)
   if (!block) return {};
   say_once(engine, evicted);
   pin_pages(engine, storage, *holder.buffer);
-  const bool overlaps = place && place->free_after && last_use <= place->position;
+  const bool overlaps = place && place->free_after &&
+                        std::max(last_use, last_write_to_host.load()) <= place->position;
   upload(storage.data(), *block, nbytes, overlaps ? &*place->free_after : nullptr);
   audit::note_crossing(audit::Crossing::UploadAgain, nbytes);
   make_place(engine, next, uses);
