@@ -39,7 +39,8 @@ scaler = torch.amp.GradScaler(device)
 for step in range(6):
     ids = batch()
     with torch.autocast(device_type=device, dtype=torch.bfloat16):
-        loss = nn.functional.cross_entropy(model(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten())
+        logits = model(ids[:, :-1]).float()  # The CPU's autocast lists do this, and CUDA's do not.
+        loss = nn.functional.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten())
     scaler.scale(loss).backward()
     scaler.unscale_(optimizer)
     nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=False)
