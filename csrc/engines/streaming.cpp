@@ -67,8 +67,11 @@ BlockRef upload_again(Engine& engine, c10::StorageImpl& storage, Holder& holder)
   if (!is_small) {
     place = std::move(early_place);
     if (size_after_latest) *size_after_latest = nbytes;
-    if (!holder.size_of_next_upload) holder.size_of_next_upload = std::make_shared<size_t>(0);
-    size_after_latest = holder.size_of_next_upload;
+    // They take turns, since one weight follows this one in forward and another in backward.
+    auto& [this_turn, last_turn] = holder.sizes_of_next_upload;
+    std::swap(this_turn, last_turn);
+    if (!this_turn) this_turn = std::make_shared<size_t>(last_turn ? *last_turn : 0);
+    size_after_latest = this_turn;
     next = *size_after_latest;
   }
   const size_t evicted = gpu_blocks.evicted_bytes;

@@ -14,6 +14,7 @@
 #include <c10/core/Storage.h>
 #include <c10/util/IntrusiveList.h>
 
+#include <array>
 #include <thread>
 #include <vector>
 
@@ -93,8 +94,9 @@ struct Holder : c10::IntrusiveListHook {
   bool is_evicted = false;
   GpuBlock* replica = nullptr;  // It holds a reference.
   UseTimes uses;
-  std::shared_ptr<size_t> size_of_next_upload;  // See Note [The next upload's place is made early].
-  size_t looked_up = 0;  // The bytes that lookups have read from it in place.
+  std::array<std::shared_ptr<size_t>, 2>
+      sizes_of_next_upload;  // See Note [The next upload's place is made early].
+  size_t looked_up = 0;      // The bytes that lookups have read from it in place.
 };
 
 struct Buffer : c10::IntrusiveListHook {
