@@ -27,7 +27,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 export WERROR ?= 0
 
 .PHONY: bench test test-slow conformance test-ecosystem test-vision test-install sanitize check-macos
-.PHONY: check-files
+.PHONY: check-files test-programs
 .PHONY: test-gpu test-simulated test-faults test-arm cuda-torch cuda-venv lint format build venv clean
 
 bench: build
@@ -84,6 +84,11 @@ test-gpu:
 QUICK = --quick
 test-simulated: cuda-venv
 	cd build && ../$(CUDA)/bin/python ../tools/gpu_report.py --simulated $(QUICK) $(STEPS) $(abspath $(REPORT))
+
+# It needs ffmpeg and espeak-ng. CHECKOUTS is a folder with the programs that are no packages.
+test-programs: cuda-venv
+	PATH="$(abspath $(CUDA))/bin:$$PATH" PIP_EXTRA_INDEX_URL= pip install --quiet --no-build-isolation '.[programs]'
+	cd build && CHECKOUTS='$(abspath $(CHECKOUTS))' ../$(CUDA)/bin/pytest ../tests/programs $(ARGS)
 
 test-faults: cuda-venv
 	cd build && ../$(CUDA)/bin/python ../tools/plant_faults.py

@@ -10,6 +10,7 @@ from torch_unimem import (
     patches,
     serialization,
     settings,
+    stand_ins,
     torch_internals,
 )
 from torch_unimem.engines.gpus import may_find_a_gpu
@@ -32,6 +33,7 @@ def register() -> None:
     adapters.load_environment()
     _C.register_backend(may_find_a_gpu())
     owners.register()
+    stand_ins.register()
     torch.utils.rename_privateuse1_backend("unimem")
     torch_internals.register_device_module("unimem", device)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)

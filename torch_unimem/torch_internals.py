@@ -4,6 +4,7 @@ A new release of torch is a change here, and in csrc/base/torch_internals.h. Eac
 can be imported from this module, which loads that part of torch only then.
 """
 
+import importlib
 import pkgutil
 from collections.abc import Callable
 from types import FrameType
@@ -26,12 +27,14 @@ PLACES = {
     "is_built_with_xpu": "torch.xpu:_is_compiled",
     "register_device_module": "torch:_register_device_module",
     # Tensors and storages.
+    "extension": "torch._C:",
     "TensorBase": "torch._C:TensorBase",
     "dispatch_keys": "torch._C:_dispatch_keys",
     "is_traceable_wrapper": "torch.utils._python_dispatch:is_traceable_wrapper_subclass",
     "masked_ops": "torch.masked.maskedtensor._ops_refs:_MASKEDTENSOR_DISPATCH_TABLE",
     "negative_view": "torch:_neg_view",
     "new_shared_storage": "torch:UntypedStorage._new_shared",
+    "no_autocast": "torch._C:_DisableAutocast",
     "no_torch_function": "torch._C:DisableTorchFunction",
     "read_storage": "torch:UntypedStorage._set_from_file",
     "save_legacy": "torch.serialization:_legacy_save",
@@ -64,6 +67,7 @@ PLACES = {
     "inductor_config": "torch._inductor.config:",
     "inductor_state": "torch._inductor.virtualized:V",
     "proxy_decomposes": "torch.fx.experimental.proxy_tensor:autograd_would_have_decomposed",
+    "register_script_builtin": "torch.jit._builtins:_register_builtin",
     "tracing_context": "torch._guards:TracingContext.try_get",
     "with_meta_kernels": "torch._subclasses.fake_tensor:in_kernel_invocation_manager",
     "without_fake_mode": "torch._subclasses.fake_tensor:unset_fake_temporarily",
@@ -88,6 +92,7 @@ NO_SPARSE_SAMPLES = "_sample_inputs_unspecified"
 
 # What torch.compiler.assume_constant_result sets, without its slow import.
 CONSTANT_TO_THE_COMPILER = "_dynamo_marked_constant"
+RAW_STREAM_GETTER = "_cuda_getCurrentRawStream"
 CUDA_KERNEL_COMPILER = "_compile_kernel"
 
 
@@ -125,16 +130,27 @@ def replace_accelerator_questions(wrap: Callable[[Any], Any]) -> None:
         setattr(torch._C, name, wrap(getattr(torch._C, name)))
 
 
-def traced_read(caller: FrameType) -> tuple[Any, bool]:
-    """Return the frame for which `caller` reads a device's type, and whether that is for `is_cuda`.
+def traced_frame(caller: FrameType) -> Any:
+    """Return `caller`, or the frame of the program whose line it evaluates for the compiler."""
+    if not caller.f_globals.get("__name__", "").startswith(COMPILER_EVALUATORS):
+        return caller
+    if caller.f_code.co_name == "create" and caller.f_back:  # Of an f-string.
+        caller = caller.f_back
+    evaluates = caller.f_code.co_name in ("const_getattr", "constant_fold_handler", "call_format")
+    return caller.f_locals["tx"].output.current_tx if evaluates else caller
 
-    It is another than `caller` where the compiler evaluates a line of the program.
-    """
-    for_is_cuda = caller.f_code.co_name == "method_attr_is_cuda"
-    evaluates = for_is_cuda or caller.f_code.co_name == "const_getattr"
-    if evaluates and caller.f_globals["__name__"].startswith(COMPILER_EVALUATORS):
-        return caller.f_locals["tx"].output.current_tx, for_is_cuda
-    return caller, False
+
+def trace_tensor_attribute(name: str, answer: Callable[[torch.device, Any], bool]) -> None:
+    """Have the compiler take an attribute for what `answer` says of the device and the frame."""
+
+    def define(module: Any) -> None:
+        def attribute(self: Any, tx: Any) -> Any:
+            frame = tx.output.current_tx
+            return self.device and module.ConstantVariable.create(answer(self.device, frame))
+
+        setattr(module.TensorVariable, f"method_attr_{name}", attribute)
+
+    after_import(f"{COMPILER_EVALUATORS}tensor", define)
 
 
 def has_sound_mps_kernels() -> bool:
@@ -145,6 +161,25 @@ def has_sound_mps_kernels() -> bool:
 def has_unspecified_output(op: Any) -> bool:
     """Return whether an OpInfo is marked so. torch 2.11 has no such mark."""
     return getattr(op, "has_nondeterministic_output", False)
+
+
+def written_by_triton_kernel(kernel: Any, arguments: dict[str, Any]) -> set[str]:
+    """Return the arguments that the kernel's code may store to. In doubt that is all of them."""
+    analysis = importlib.import_module("torch._higher_order_ops.triton_kernel_wrap")
+    if not hasattr(analysis, "identify_accessed_tensors"):  # As in torch 2.11.
+        return set(analysis.identify_mutated_tensors(kernel, arguments, {}))
+    accesses = analysis.identify_accessed_tensors(kernel, arguments, {})
+    return {write.name for write in accesses.read_writes.writes}
+
+
+def schema_of(op: Any) -> Any:
+    """Return the schema of an op's overload."""
+    return op._schema
+
+
+def has_kernel(op: Any, device_type: str) -> bool:
+    """Return whether an op's overload has a kernel of its own for a kind of device."""
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), device_type.upper()))
 
 
 def storage_id(storage: Any) -> int:

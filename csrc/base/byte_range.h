@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
 
 namespace unimem {
 
@@ -20,5 +21,11 @@ struct ByteRange {
   }
   bool contains(const ByteRange& other) const { return begin <= other.begin && other.end <= end; }
 };
+
+inline ByteRange whole_pages_in(ByteRange bytes, size_t page) {
+  const size_t lead = -reinterpret_cast<uintptr_t>(bytes.begin) % page;
+  return ByteRange::at(bytes.begin + lead,
+                       (bytes.size() - std::min(lead, bytes.size())) / page * page);
+}
 
 }  // namespace unimem

@@ -16,6 +16,25 @@ namespace {
 
 py::handle engine_chooser;
 
+// Calls code that runs kernels on a loan's aliases. What those allocate belongs to `device`, or
+// without one to the engine's own allocator.
+py::object launch(const Loan& loan, const std::string& name, std::optional<c10::Device> device,
+                  const py::function& call) {
+  const audit::Span span(name);
+  Engine* engine = loan.engine();
+  audit::note_kernels(/*on_a_gpu=*/engine);
+  if (!engine) {
+    const ResultScope results(*device);
+    const DrawingScope drawing(*device);
+    return call();
+  }
+  py::object result;
+  const queue::Launch queueing(*engine);
+  const NativeResults results(device ? engine : nullptr, device.value_or(c10::kCPU));
+  engine->on_its_stream([&] { result = call(); });
+  return result;
+}
+
 }  // namespace
 
 void bind_engines(py::module_& module) {
@@ -56,10 +75,10 @@ void bind_engines(py::module_& module) {
   module.def("has_gpu_route", &has_gpu_route);
   module.def("overridden_ops", &overridden_ops);
   py::class_<Loan>(module, "Loan")
-      .def(py::init([](Engine* engine) {
+      .def(py::init([](Engine* engine, bool is_queued) {
         const audit::Span span("start of a loan");
         const py::gil_scoped_release while_waiting;
-        return new Loan(engine, Loan::Term::Open);
+        return new Loan(engine, engine && is_queued ? Loan::Term::Queued : Loan::Term::Open);
       }))
       .def("lend", checked(lend_all))
       .def("take_back", checked(take_back_all))
@@ -68,16 +87,7 @@ void bind_engines(py::module_& module) {
         const py::gil_scoped_release while_waiting;
         loan.finish(Loan::Outcome::Returned);
       });
-  module.def("call_with_results_on", [](const Loan& loan, c10::Device device,
-                                        const py::function& call, const py::object& argument) {
-    const audit::Span span("compiled graph");
-    audit::note_kernels(/*on_a_gpu=*/loan.engine());
-    std::optional<ResultScope> on_cpu;
-    std::optional<DrawingScope> drawing;
-    if (!loan.engine()) on_cpu.emplace(device), drawing.emplace(device);
-    const NativeResults on_gpu(loan.engine(), device);
-    return call(argument);
-  });
+  module.def("launch", &launch);
 }
 
 }  // namespace unimem

@@ -1,3 +1,5 @@
+#include <c10/util/ScopeExit.h>
+
 #include "base/flags.h"
 #include "bindings/bindings.h"
 #include "engines/generator.h"
@@ -81,8 +83,10 @@ void bind_runtime(py::module_& module) {
   module.def("set_type_attribute",
              [](const py::type& type, const char* name, const py::object& value) {
                auto* changed = reinterpret_cast<PyTypeObject*>(type.ptr());
-               py::handle(changed->tp_dict)[name] = value;
-               PyType_Modified(changed);
+               const auto flags = changed->tp_flags & Py_TPFLAGS_IMMUTABLETYPE;
+               changed->tp_flags &= ~flags;
+               const auto restore = c10::make_scope_exit([&] { changed->tp_flags |= flags; });
+               py::setattr(type, name, value);
              });
   module.def("device_count", checked(device_count));
   module.def("resolve_index", checked(resolve_index));

@@ -53,6 +53,10 @@ void run(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack, 
   std::optional<Plan> place;
   const Call call{op, Plan::of(op, place), keys, *stack, device};
   Engine* engine = engines == Engines::Any ? queue::active_engine(device.index()) : nullptr;
+  if (call.plan.stand_in && !(engine && op.hasKernelForDispatchKey(engine->key()))) [[unlikely]] {
+    return call.plan.stand_in->callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd,
+                                                       *stack);
+  }
   if (engine && !device.is_cpu()) {
     const Arguments arguments = arguments_of(op, *stack);
     std::string reason = reason_to_stay(*engine, op, call.plan, keys, arguments);

@@ -183,7 +183,8 @@ std::exception_ptr run_on(Engine* engine, const Call& call) {
       native.clear();  // The loan would take the aliases in it for kept ones.
       loan.finish(Loan::Outcome::Threw);
       if (engine) return std::current_exception();
-      refuse_kernel_of_another_engine(call.op);
+      if (call.keys.highestPriorityTypeId() == c10::DispatchKey::PrivateUse1)
+        refuse_kernel_of_another_engine(call.op);
       throw;
     }
     loan.finish(Loan::Outcome::Returned);

@@ -109,17 +109,22 @@ bool is_passed_as_it_is(const c10::Argument& argument, const at::Tensor& operand
 
 void refuse_kernel_of_another_engine(const c10::OperatorHandle& op) {
   using c10::DispatchKey;
-  if (op.hasKernelForDispatchKey(DispatchKey::CPU) || has_composite_kernel(op) ||
-      op.schema().name().starts_with("aten::")) {
-    return;
-  }
+  if (op.hasKernelForDispatchKey(DispatchKey::CPU) || has_composite_kernel(op)) return;
+  constexpr const char* remedy =
+      " kernel, and this call runs on unimem's cpu engine. It needs that GPU's engine, which "
+      "`torch-unimem info` explains, or a CPU kernel.";
   for (const GpuKind* kind : gpu_kinds()) {
     const DispatchKey gpu = c10::computeDispatchKey(at::kFloat, at::kStrided, kind->type);
-    TORCH_CHECK_NOT_IMPLEMENTED(
-        !op.hasKernelForDispatchKey(gpu), op.schema().name(), " has only a ", gpu,
-        " kernel, and this call runs on unimem's cpu engine. It needs that GPU's engine, which "
-        "`torch-unimem info` explains, or a CPU kernel.");
+    TORCH_CHECK_NOT_IMPLEMENTED(!op.hasKernelForDispatchKey(gpu), op.schema().name(),
+                                " has only a ", gpu, remedy);
   }
+  // A build of torch has no trace of the kernels of GPUs that it is not for.
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      !op.schema().name().starts_with("aten::") ||
+          op.hasKernelForAnyDispatchKey(c10::DispatchKeySet(
+              {DispatchKey::SparseCPU, DispatchKey::SparseCsrCPU, DispatchKey::QuantizedCPU,
+               DispatchKey::NestedTensorCPU, DispatchKey::MkldnnCPU})),
+      op.schema().name(), " has only a GPU", remedy);
 }
 
 std::string reason_to_stay(const Engine& engine, const c10::OperatorHandle& op, const Plan& plan,

@@ -51,6 +51,10 @@ Plan::Plan(const c10::OperatorHandle& op) {
   touches_bytes = !is_one_of(schema.name(), {"set_", "is_set_to", "_efficientzerotensor"});
   looks_up = is_one_of(schema.name(), {"index_select", "index", "gather", "embedding"});
   may_draw = !is_torchs || op.hasTag(at::Tag::nondeterministic_seeded);
+  if (is_torchs && !op.hasKernelForDispatchKey(c10::DispatchKey::CPU)) {
+    stand_in = c10::Dispatcher::singleton().findSchema(
+        {"unimem" + schema.name().substr(schema.name().find(':')), schema.overload_name()});
+  }
   const std::optional<int> training = schema.argumentIndexWithName("training");
   training_ = training.value_or(0);
   for (const c10::Argument& argument : schema.arguments()) {

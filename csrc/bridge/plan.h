@@ -31,6 +31,8 @@ class Plan {
   bool may_draw;       // It may draw random numbers.
   bool looks_up;       // It reads the rows of its first argument that its indices name.
   std::optional<size_t> generator;  // The position of that argument.
+  // For an engine with no kernel. See torch_unimem/stand_ins.
+  std::optional<c10::OperatorHandle> stand_in;
 
  private:
   struct Parameter {

@@ -45,6 +45,17 @@ void bridge_unless(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   op.callBoxedForDispatchKey(DispatchKey::CompositeExplicitAutograd, *stack);
 }
 
+// Before 2.5, torch took one value in each int32. gpt-fast still passes them so.
+void pack_int4(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  c10::IValue& weights = torch::jit::peek(*stack, 0, 2);
+  if (const at::Tensor values = weights.toTensor();
+      values.scalar_type() == at::kInt && values.dim() == 2) {
+    const at::Tensor pairs = values.to(at::kByte).unflatten(1, {-1, 2});
+    weights = pairs.select(2, 1).add(pairs.select(2, 0), /*alpha=*/16).contiguous();
+  }
+  bridge(op, keys, stack);
+}
+
 void register_special_bridges() {
   for (const auto& [host, device] : kLayouts) {
     kernels_for("aten", device).impl("copy_", boxed<&bridge_copy>());
@@ -69,6 +80,7 @@ void register_special_bridges() {
   for (const char* name : {"convolution", "_convolution"}) {
     dense.impl(name, boxed<&bridge_unless<&user_convolves>>());
   }
+  dense.impl("_convert_weight_to_int4pack", boxed<&pack_int4>());
   dense.impl("convolution_backward", boxed<&bridge_unless<&user_convolves_backward>>());
 }
 

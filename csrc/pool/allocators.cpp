@@ -52,7 +52,8 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   }
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
     resolve_index(device);
-    const SystemMemory memory = system_memory();
+    SystemMemory memory = system_memory();
+    memory.available -= std::min(memory.available, pool::untouched_bytes());
     const auto [limit, used] = pending::working_set();
     if (limit == 0) return {memory.available, memory.total};
     return {std::min(memory.available, limit - std::min(limit, used)),

@@ -50,6 +50,9 @@ c10::DeviceIndex set_on_device(void* block, bool on_device);
 // For other bytes, of which the device's tensors held `before` and now hold `after`.
 void count_moved(c10::DeviceIndex device, size_t before, size_t after);
 
+// The bytes of large tensors that the system takes for free, since nothing has touched them yet.
+size_t untouched_bytes();
+
 c10::CachingDeviceAllocator::DeviceStats stats(c10::DeviceIndex device);
 void reset_peak_stats(c10::DeviceIndex device);
 void reset_accumulated_stats(c10::DeviceIndex device);

@@ -97,6 +97,17 @@ DeviceStats stats(c10::DeviceIndex device) {
   return stats;
 }
 
+size_t untouched_bytes() {
+  const size_t page = base_page_size();
+  size_t nbytes = 0;
+  for (const Locked pool; const auto& [data, allocation] : pool->live) {
+    const ByteRange inside = whole_pages_in(ByteRange::at(data, allocation.block->size), page);
+    if (inside.size() < kMiB) continue;  // Each is a question to the kernel.
+    nbytes += inside.size() - resident_bytes(const_cast<char*>(inside.begin), inside.size());
+  }
+  return nbytes;
+}
+
 void reset_peak_stats(c10::DeviceIndex device) {
   for_each_stat(device, [](auto& stat) { stat.reset_peak(); });
 }

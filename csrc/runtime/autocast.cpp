@@ -106,8 +106,13 @@ class Cast final : public c10::OperatorKernel {
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                   torch::jit::Stack* stack) {
     const c10::DeviceType type = meant_device();
-    if (!is_cast_on(type, op))
-      return op.redispatchBoxed(keys - c10::autocast_dispatch_keyset, stack);
+    if (!is_cast_on(type, op)) {
+      // Under the Python dispatcher, `keys` still has those that have run.
+      constexpr auto next =
+          c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, DispatchKey::AutocastPrivateUse1)
+              .add(DispatchKey::PythonDispatcher);
+      return op.redispatchBoxed((keys & next) - c10::autocast_dispatch_keyset, stack);
+    }
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(
         c10::DispatchKeySet({DispatchKey::AutocastPrivateUse1, DispatchKey::AutocastCPU}));
     apply(type == c10::kCPU ? on_cpu_ : on_gpu_, op.schema(), *stack);

@@ -12,6 +12,7 @@
 // CPU storages, the later does.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
 #include <c10/util/SmallVector.h>
 
 #include "storage/buffer.h"

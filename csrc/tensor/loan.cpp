@@ -3,6 +3,7 @@
 #include "engines/engine.h"
 #include "engines/queue.h"
 #include "pool/allocators.h"
+#include "storage/origins.h"
 #include "storage/write_hook.h"
 #include "tensor/parts.h"
 
@@ -12,7 +13,7 @@ Loan::Loan(Engine* engine, Term term)
     : engine_(engine),
       device_(engine ? engine->device() : c10::kCPU),
       term_(term),
-      spares_(term == Term::Open ? nullptr : &SpareAliases::of_this_thread()),
+      spares_(is_open_ended() ? nullptr : &SpareAliases::of_this_thread()),
       first_spare_(spares_ ? spares_->taken() : 0) {
   if (term == Term::Open) queue::fence();
 }
@@ -85,7 +86,7 @@ void Loan::declare(const at::Tensor& owner, Role role) {
     return;
   }
   tensors_.add({owner.unsafeGetTensorImpl(), role, storage});
-  if (term_ == Term::Open) extras().tensors.push_back(owner);
+  if (is_open_ended()) extras().tensors.push_back(owner);
 }
 
 size_t Loan::declare_storage(const c10::Storage& owner, Intent intent, size_t itemsize) {
@@ -105,7 +106,7 @@ size_t Loan::declare_storage(const c10::Storage& owner, Intent intent, size_t it
   }
   Access::Use& use = access_.uses.emplace_back(Access::Use{impl, intent});
   if (engine_) locations_.push_back({itemsize});
-  if (term_ == Term::Open) extras().storages.push_back(owner);
+  if (is_open_ended()) extras().storages.push_back(owner);
   if (term_ == Term::OtherKernel) [[unlikely]] {
     // Its alias tells of a write that the schema does not, where torch has a hook for that.
     if (engine_ || !internals::kHasMaterializers) {
@@ -136,7 +137,7 @@ void Loan::open(bool leaves_bytes_alone) {
       }
     }
   }
-  if (term_ == Term::Open) make_aliases_holders();
+  if (is_open_ended()) make_aliases_holders();
 }
 
 void Loan::open_for_engine() {
@@ -162,7 +163,7 @@ void Loan::point_alias(LentStorage& lent, NativeBytes bytes) {
   internals::pointer_of(alias).unsafe_set_device(device_);
   alias.set_nbytes(bytes.offset + lent.owner->nbytes());
   // Some kernels grow a storage without asking whether it is resizable.
-  const bool may_grow = term_ != Term::Open && resizable && bytes.offset == 0;
+  const bool may_grow = !is_open_ended() && resizable && bytes.offset == 0;
   alias.set_allocator(!engine_   ? host_allocator()
                       : may_grow ? engine_->allocator()
                                  : refusing_allocator());
@@ -181,7 +182,7 @@ void Loan::make_aliases_holders() {
       keep_alive(lent.made, block);
       if (access_.uses[i].intent == Intent::Read) continue;
       block->may_be_replica = false;
-      extras().written_blocks.emplace_back(block);
+      if (term_ == Term::Open) extras().written_blocks.emplace_back(block);
       continue;
     }
     const bool reads = access_.uses[i].intent == Intent::Read;
@@ -204,7 +205,7 @@ const at::Tensor& Loan::alias_of(const at::Tensor& owner) {
   } else {
     lent.made = new_alias(owner, storage);
   }
-  if (term_ != Term::Open) mirror_requires_grad(owner, lent.alias());
+  if (!is_open_ended()) mirror_requires_grad(owner, lent.alias());
   return lent.alias();
 }
 
@@ -238,6 +239,19 @@ at::Tensor Loan::structured_alias(const at::Tensor& owner) {
   return sparse_alias_on(owner, device_, of_part, spares_->take_shell(owner));
 }
 
+// Whether after_launch() has nothing to guard for this storage.
+bool Loan::may_forget(size_t position) {
+  if (!engine_) return true;
+  const Location& location = locations_[position];
+  if (term_ == Term::Open || !location.bytes) return false;
+  if (location.block) return !location.is_uploading;
+  const Ownership lock;
+  c10::StorageImpl& storage = *storages_[position].owner;
+  const Holder* holder = holder_of(lock, storage);
+  return holder && holder->buffer->heap && holder->buffer->holders_on_host == 0 &&
+         !is_exported(lock, storage) && access_.uses[position].intent == Intent::Read;
+}
+
 void Loan::keep_only(const std::vector<at::Tensor>& owners) {
   Extras& kept = extras();
   std::unordered_set<const void*> wanted;
@@ -247,8 +261,11 @@ void Loan::keep_only(const std::vector<at::Tensor>& owners) {
   for (LentTensor& lent : tensors_) {
     if (!wanted.contains(lent.owner)) lent.made.reset();
   }
-  for (LentStorage& lent : storages_) {
+  for (size_t i = 0; i < storages_.size(); ++i) {
+    LentStorage& lent = storages_[i];
+    if (!may_forget(i)) wanted.insert(lent.owner);
     if (wanted.contains(lent.owner)) continue;
+    if (engine_) locations_[i] = {};
     kept.forgotten.push_back(lent.owning().getWeakStorageImpl());
     kept.forgotten.push_back(std::exchange(lent.made, {}).getWeakStorageImpl());
   }
@@ -277,7 +294,7 @@ std::vector<at::Tensor> lend_all(Loan& loan, const std::vector<at::Tensor>& tens
     if (returned.contains(aliases.size())) kept.push_back(tensor);
     aliases.push_back(loan.alias_of(tensor));
   }
-  if (!engine) loan.keep_only(kept);
+  loan.keep_only(kept);
   return aliases;
 }
 

@@ -25,8 +25,9 @@ class Loan {
   enum class Term {
     TorchKernel,  // One call of torch's own code, for which an alias need not own its bytes.
     OtherKernel,  // One call of code that may move an operand, or write one without saying so.
-    Open,         // For work that we do not launch. It starts and ends with a wait, aliases own
-                  // their bytes and cannot grow on a GPU, and it may end on another thread.
+    // In the open-ended ones, aliases own their bytes and cannot grow on a GPU.
+    Queued,  // Any work that is queued on the engine's stream, under a queue::Launch.
+    Open,    // Work on any stream. It starts and ends with a wait, and may end on another thread.
   };
   enum class Outcome { Returned, Threw };
   // What the kernel does with an operand.
@@ -61,7 +62,7 @@ class Loan {
   const at::Tensor& alias_of(const at::Tensor& owner);
   const c10::Storage& alias_of(const c10::Storage& owner);
 
-  // For an open-ended loan on the cpu engine: lets all other tensors be freed before it ends.
+  // For an open-ended loan: lets other tensors be freed before it ends, where that is safe.
   void keep_only(const std::vector<at::Tensor>& owners);
 
   // Call it once the kernel has returned or thrown. It waits for a GPU if the host could otherwise
@@ -114,6 +115,8 @@ class Loan {
     Access readers;  // Of an open-ended loan's aliases, which are holders.
   };
 
+  bool is_open_ended() const { return term_ >= Term::Queued; }
+  bool may_forget(size_t position);
   Extras& extras() { return *(extras_ ? extras_ : extras_ = std::make_unique<Extras>()); }
   size_t declare_storage(const c10::Storage& owner, Intent intent, size_t itemsize);
   void point_alias(LentStorage& lent, NativeBytes bytes);
@@ -146,7 +149,7 @@ class Loan {
 // An open-ended loan's two ends, for lend() and for compiled graphs.
 
 // `written` has the positions of the tensors that may be written, and `returned` of those that a
-// result may view. On the cpu engine the loan does not keep the others alive.
+// result may view. The loan need not keep the others alive.
 std::vector<at::Tensor> lend_all(Loan& loan, const std::vector<at::Tensor>& tensors,
                                  const std::unordered_set<size_t>& written,
                                  const std::unordered_set<size_t>& returned);

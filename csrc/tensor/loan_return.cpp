@@ -22,7 +22,7 @@ void Loan::finish(Outcome outcome) {
   if (extras_) [[unlikely]] {
     for (const auto& stage : std::exchange(extras_->stages, {})) stage->write_back();
   }
-  if (term_ == Term::Open) {
+  if (is_open_ended()) {
     is_finished_ = true;
     if (extras_) extras_->readers.end(), extras_->written_blocks.clear();
     return access_.end();

@@ -23,7 +23,10 @@ PROGRAMS = {
         name = torch.ones(1).cuda().device.type
         assert name == "cuda" == name and name == "unimem" and name in ("cuda", "xpu")
         assert not name != "cuda" and name != "cpu" and name != "mps"
-        assert torch.device("cpu").type != "cuda"
+        assert torch.device("cpu").type != "cuda" and name in {"cuda"} and {"cuda": 1}[name]
+        text = str(torch.ones(1).cuda().device)
+        assert text == "cuda:0" and text == "unimem:0" and text != "cuda:1"
+        assert "cuda" in text and text.startswith("cuda") and "cpu" not in text
         with torch.autocast(name, torch.bfloat16), torch.random.fork_rng(device_type=name):
             assert (torch.eye(2, device=name) @ torch.eye(2).cuda()).dtype == torch.bfloat16
         assert torch.amp.GradScaler(name).is_enabled()
@@ -33,11 +36,19 @@ PROGRAMS = {
         device, name = x.device, x.device.type
         def branches(x):
             asked = (x.device.type == "cuda", device.type == "cuda", name == "cuda", x.is_cuda)
+            asked += (x.device.type in {"cuda"}, "cuda" in str(x.device), x.is_mps, x.is_xpu)
             with torch.autocast(x.device.type, torch.bfloat16):
-                y = x[None] @ x[None]
+                y = x[None] @ x[None] + torch.is_autocast_enabled()
             return y + sum(asked) + (x.device.type == "unimem") + (x.device.type != "cuda")
         found = torch.compile(branches, backend="aot_eager", fullgraph=True)(x)
-        assert (found.item(), found.dtype) == (5, torch.bfloat16) and branches(x).item() == 5
+        assert (found.item(), found.dtype) == (8, torch.bfloat16) and branches(x).item() == 8
+    """,
+    "compiled autocast passes an op that only another device casts": """
+        x, labels = torch.zeros(4, 8).half().cuda(), torch.zeros(4).long().cuda()
+        entropy = torch.nn.functional.cross_entropy
+        loss = torch.compile(lambda x: entropy(x, labels), backend="eager")
+        with torch.autocast("cuda"):
+            assert abs(loss(x).exp().item() - 8) < 0.01
     """,
     "a kernel for cuda is not given host memory": """
         torch.library.define("quantized_as::double", "(Tensor x) -> Tensor")
@@ -73,6 +84,41 @@ PROGRAMS = {
         manual_seed(7)
         assert torch.unimem.initial_seed() == 7
         assert torch.equal(get_rng_state(), torch.unimem.get_rng_state())
+    """,
+    "autocast's state, with no device named": """
+        with torch.autocast("cuda", torch.bfloat16):
+            assert torch.is_autocast_enabled() and not torch.is_autocast_enabled("cpu")
+            assert torch.get_autocast_gpu_dtype() == torch.bfloat16
+        assert not torch.is_autocast_enabled()
+        torch.jit.script(torch.nn.MultiheadAttention(4, 2))  # It asks the same.
+    """,
+    "a forked random state": """
+        for options in ({}, {"device_type": "cuda", "devices": [0]}):
+            with torch.random.fork_rng(**options):
+                inside = torch.rand(4, device="cuda").tolist()
+            assert torch.rand(4, device="cuda").tolist() == inside
+    """,
+    "device times in the profiler": """
+        from torch.profiler import ProfilerActivity as Activity, profile
+        x = torch.ones(256, 256).cuda()
+        for activities in ([Activity.CPU, Activity.CUDA], [Activity.CUDA]):
+            with profile(activities=activities) as trace:
+                x @ x
+            assert sum(row.device_time_total for row in trace.key_averages()) > 0
+            assert "aten::mm" in trace.key_averages().table(sort_by="cuda_time_total")
+    """,
+    "free memory falls before the pages are touched": """
+        torch.cuda.empty_cache()
+        before = torch.cuda.mem_get_info()[0]
+        block = torch.empty(2**31, dtype=torch.uint8, device="cuda")
+        assert before - torch.cuda.mem_get_info()[0] > 2**30
+        del block
+    """,
+    "what a library probes at its import": """
+        assert int(torch.version.cuda.split(".")[0]) >= 12
+        assert callable(torch._C._cuda_getCurrentRawStream)
+        stream = torch.cuda.current_stream()
+        assert (stream.cuda_stream, stream.priority) == (0, 0)
     """,
     "running out of memory has CUDA's words": """
         torch.cuda.set_per_process_memory_fraction(0.0)

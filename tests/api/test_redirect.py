@@ -9,7 +9,7 @@ from helpers import run, run_script
 
 from torch_unimem.cli import main
 
-SUMMARY = r"torch-unimem[^:]*: (.+) not copied, (.+) copied, (\d+) ops on the CPU"
+SUMMARY = r"torch-unimem[^:]*: (.+) not copied, (.+) copied, (\d+) ops on the cpu engine"
 
 EVERYDAY = """
     import io
@@ -143,7 +143,7 @@ def test_a_spawned_worker_is_redirected_and_one_line_sums_up(script):
         import sys, torch
 
         def work(_):
-            print(torch.ones(1).cuda().device, torch.unimem.get_flags()["strict_devices"])
+            print(torch.ones(2**18).cuda().device, torch.unimem.get_flags()["strict_devices"])
 
         if __name__ == "__main__":
             torch.multiprocessing.spawn(work)
@@ -154,7 +154,19 @@ def test_a_spawned_worker_is_redirected_and_one_line_sums_up(script):
     """)
     done = run("-m", "torch_unimem", "run", "--discrete", "job.py")
     assert (done.returncode, done.stdout) == (7, "unimem:0 True\n"), done.stderr
-    assert re.fullmatch(SUMMARY, done.stderr.strip()).groups() == ("2 MiB", "1 MiB", "1")
+    assert re.fullmatch(SUMMARY, done.stderr.strip()).groups() == ("3 MiB", "1 MiB", "1")
+
+
+def test_the_line_counts_the_children_of_a_launcher_that_never_imports_torch(script, tmp_path):
+    script("""
+        import subprocess, sys
+        for _ in range(2):
+            subprocess.run([sys.executable, "-c", "import torch; torch.ones(2**18).cuda().neg()"])
+    """)
+    (temporary := tmp_path / "temporary").mkdir()
+    done = run("-m", "torch_unimem", "run", "job.py", env={"TMPDIR": str(temporary)})
+    assert re.fullmatch(SUMMARY, done.stderr.strip()).groups() == ("2 MiB", "0 B", "2")
+    assert list(temporary.iterdir()) == []
 
 
 @pytest.mark.slow

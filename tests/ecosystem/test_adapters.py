@@ -136,3 +136,36 @@ def test_a_quantizer_with_no_device_map_chooses_unimem(we_come_first):
         print(json.dumps([str(found[""]) for found in maps]))
     """
     assert run_script(body, backend=we_come_first) == ["unimem:0", "cpu"]
+
+
+def test_tf32_and_a_pipelines_device_map_take_cuda(tmp_path):
+    body = f"""
+        torch_unimem.redirect()
+        from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
+        from transformers import TrainingArguments
+
+        blocks = dict(down_block_types=["DownBlock2D"], up_block_types=["UpBlock2D"])
+        unet = UNet2DModel(8, block_out_channels=[32], **blocks)
+        DDPMPipeline(unet, DDPMScheduler()).save_pretrained(folder := {str(tmp_path)!r})
+        loaded = DDPMPipeline.from_pretrained(folder, device_map="cuda")
+        arguments = TrainingArguments(folder, tf32=True, report_to=[])
+        print(json.dumps([loaded.unet.device.type, arguments.device.type]))
+    """
+    assert run_script(body) == ["unimem", "unimem"]
+
+
+def test_an_offloaded_cache_gives_the_cpus_tokens():
+    expected, found = run_script("""
+        from transformers import LlamaConfig, LlamaForCausalLM
+
+        torch.manual_seed(0)
+        sizes = dict(hidden_size=16, intermediate_size=16, num_attention_heads=2)
+        model = LlamaForCausalLM(LlamaConfig(vocab_size=99, num_hidden_layers=3, **sizes))
+        generate = lambda **how: model.generate(
+            torch.arange(3, 7, device=model.device)[None], max_new_tokens=6, **how
+        ).tolist()
+        expected = generate()
+        model.to("unimem")
+        print(json.dumps([expected, generate(cache_implementation="offloaded")]))
+    """)
+    assert found == expected

@@ -129,3 +129,17 @@ def test_a_rank_that_dies_is_an_error_and_leaves_no_file():
     assert exit_codes(one_rank_dies) == [0, -signal.SIGKILL]
     left = set(Path("/dev/shm").glob("torch_*")) - before
     assert not [file for file in left if not Path("/proc", file.name.split("_")[1]).exists()]
+
+
+def normalize_across_ranks(rank):
+    mine, whole = slice(3 * rank, 3 + 5 * rank), data(8, 3).requires_grad_()
+    expected = torch.nn.BatchNorm1d(3)(whole)
+    expected.backward(data(8, 3, seed=1))
+    rows = data(8, 3)[mine].to(U).requires_grad_()
+    found = torch.nn.SyncBatchNorm(3).to(U)(rows)
+    found.backward(data(8, 3, seed=1)[mine].to(U))
+    torch.testing.assert_close([found.cpu(), rows.grad.cpu()], [expected[mine], whole.grad[mine]])
+
+
+def test_sync_batch_norm_uses_the_rows_of_both_ranks():
+    assert exit_codes(normalize_across_ranks) == [0, 0]

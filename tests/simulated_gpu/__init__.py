@@ -5,6 +5,9 @@
 
 import ctypes
 import os
+import runpy
+import sys
+from pathlib import Path
 
 MODES = ("counting", "computing")
 MACHINES = ("coherent", "registered", "discrete", "coherent_discrete")
@@ -14,13 +17,30 @@ COUNTERS += ("uploaded beside kernels",)
 MODE, MACHINE = (os.environ.get(f"SIMULATED_GPU_{name}") for name in ("MODE", "MACHINE"))
 
 
+def from_the_package(path):
+    """Return a module's names. A run on the stock device must not import the package."""
+    return runpy.run_path(str(Path(__file__).parents[2] / "torch_unimem" / path))
+
+
+def _give_the_interpreter_expm1(libdevice):
+    """Triton's interpreter, which runs kernels in computing mode, has none of libdevice."""
+    libdevice.expm1 = lambda x: sys.modules["triton.language"].exp(x) - 1
+
+
 def start():
     """torch calls this at the end of its import, as it does for any backend's entry point."""
     import torch
 
     torch.backends.cudnn.enabled = False  # It has no convolutions. Tests of RNNs turn it on.
     if MODE == "computing":
-        ctypes.CDLL(os.environ["SIMULATED_GPU_KERNELS"]).simulated_gpu_replace_kernels()
+        kernels = ctypes.CDLL(os.environ["SIMULATED_GPU_KERNELS"])
+        kernels.simulated_gpu_replace_kernels()
+        after_import = from_the_package("after_import.py")["after_import"]
+        after_import("triton.language.extra.libdevice", _give_the_interpreter_expm1)
+        for library in ("torchvision", "bitsandbytes"):
+            after_import(
+                library, lambda m: kernels.simulated_gpu_replace_kernels_of(m.__name__.encode())
+            )
         from simulated_gpu import fused_kernels  # noqa: F401
 
 

@@ -32,13 +32,13 @@ def environment(mode, machine):
         "SIMULATED_GPU_MODE": mode,
         "SIMULATED_GPU_MACHINE": machine,
         "TORCH_UNIMEM_ENGINE": "cuda",
-        "TORCH_DISABLE_NATIVE_JIT": "1",  # It runs no Triton.
+        "TORCH_DISABLE_NATIVE_JIT": "1",  # Eager ops launch what they do with no Triton.
     }
     if mode == "counting":
         return found | {"TORCH_UNIMEM_SELF_CHECK": "0"}
     flags = ["-O1", "-DAT_PER_OPERATOR_HEADERS", *torch_flags()]
     kernels = library("simulated-kernels", [HERE / "kernels.cpp"], flags)
-    return found | {"SIMULATED_GPU_KERNELS": kernels}
+    return found | {"SIMULATED_GPU_KERNELS": kernels, "TRITON_INTERPRET": "1"}
 
 
 parser = argparse.ArgumentParser("python -m simulated_gpu")

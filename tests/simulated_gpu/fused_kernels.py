@@ -4,6 +4,8 @@ import warnings
 
 import torch
 
+from simulated_gpu import from_the_package
+
 _library = torch.library.Library("aten", "IMPL")
 
 
@@ -12,8 +14,13 @@ def kernel(name):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # That it replaces another.
             _library.impl(name, function, "CUDA")
+        return function
 
     return register
+
+
+for _name, _function in from_the_package("stand_ins/kernels.py")["STAND_INS"].items():
+    kernel(_name)(_function)
 
 
 def _wide(tensor):
@@ -115,6 +122,14 @@ def flash_backward(grad, query, key, value, *rest, scale=None):
     return tuple(
         _Attention(query, key, value, None, dropout, causal, scale, seed).backward(grad)[:3]
     )
+
+
+@kernel("_scaled_dot_product_cudnn_attention")
+def cudnn(
+    query, key, value, bias, with_logsumexp, dropout=0.0, causal=False, _=False, *, scale=None
+):
+    *results, seed, offset = efficient(query, key, value, bias, True, dropout, causal, scale=scale)
+    return *results, None, None, query.size(2), key.size(2), seed, offset, query.new_empty(0)
 
 
 def _biased(gates, bias):

@@ -164,7 +164,7 @@ bool depends_on_values(const c10::OperatorHandle& op, const Stack& arguments) {
   }
   return op.hasTag(at::Tag::dynamic_output_shape) || op.hasTag(at::Tag::data_dependent_output) ||
          name.find("unique") != name.npos || name.find("_ctc_loss") != name.npos ||
-         name.starts_with("aten::_nested");
+         name.starts_with("aten::_nested") || name.ends_with("nms");
 }
 
 // Returns the operands as the kernel left them, and its results.
@@ -326,7 +326,28 @@ bool stays(const c10::OperatorHandle& op) {
   return view || names.contains(op.schema().name());
 }
 
+void run_composite(const c10::OperatorHandle& op, Stack* stack) {
+  op.callBoxedForDispatchKey(DispatchKey::CompositeExplicitAutograd, *stack);
+}
+
 }  // namespace
+
+// Another library's composite is preferred, since its CPU kernel may need Python's lock.
+extern "C" void simulated_gpu_replace_kernels_of(const char* library) {
+  using torch::CppFunction;
+  const unimem::ReplacingKernels replacing;
+  auto& dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    const auto op = dispatcher.findSchema(name);
+    if (!op || name.getNamespace() != library || !op->hasKernelForDispatchKey(DispatchKey::CUDA))
+      continue;
+    unimem::kernels_for(library, DispatchKey::CUDA)
+        .impl(c10::toString(name).c_str(),
+              op->hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd)
+                  ? CppFunction::makeFromBoxedFunction<&run_composite>()
+                  : CppFunction::makeFromBoxedFunction<&simulate>());
+  }
+}
 
 extern "C" void simulated_gpu_replace_kernels() {
   using torch::CppFunction;

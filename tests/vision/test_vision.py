@@ -52,3 +52,14 @@ def test_a_detection_model_over_a_pretrained_backbone_detects_and_trains():
     for ours, theirs in zip(outcome(U), outcome("cpu"), strict=True):
         assert theirs.numel() > 0
         assert_same(ours, theirs)
+
+
+def test_under_autocast_its_ops_compute_in_float32():
+    def outcome(device):
+        narrow, image = boxes().bfloat16().to(device), data(1, 2, 32, 32).bfloat16().to(device)
+        with torch.autocast(device, torch.bfloat16):
+            kept = torchvision.ops.nms(narrow, narrow[:, 0], 0.5)
+            return kept, torchvision.ops.roi_align(image, [narrow], 2)
+
+    for ours, theirs in zip(outcome(U), outcome("cpu"), strict=True):
+        assert_same(ours, theirs)

@@ -26,11 +26,18 @@ LIBRARIES = (
     "peft",
     "safetensors",
     "sentence_transformers",
+    "torchvision",
     "transformers",
 )
+_OTHER_NAMES = {"lightning_fabric": "lightning", "pytorch_lightning": "lightning"}
 VARIABLE = "TORCH_UNIMEM_ADAPTERS"
 applied: set[str] = set()
 always = False  # Set by redirect().
+
+
+def is_adapted(package: str) -> bool:
+    """Return whether a top-level package has its adapter."""
+    return _OTHER_NAMES.get(package, package) in applied
 
 
 def should_choose_unimem() -> bool:

@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from torch_unimem import adapters
 from torch_unimem.adapters import choosing_first
+from torch_unimem.engines.gpus import GPUS
 
 
 def _choose(module: Any) -> None:
@@ -11,4 +13,13 @@ def _choose(module: Any) -> None:
     backend._detect_device_type = staticmethod(choosing_first(backend._detect_device_type))
 
 
-CHANGES = {"diffusers.utils.torch_utils": _choose}
+def _device_maps(module: Any) -> None:
+    """A pipeline's `device_map` may name only the device that was chosen at the import."""
+    names = ("unimem", *(GPUS if adapters.always else ()))
+    module.SUPPORTED_DEVICE_MAP += [n for n in names if n not in module.SUPPORTED_DEVICE_MAP]
+
+
+CHANGES = {
+    "diffusers.pipelines.pipeline_utils": _device_maps,
+    "diffusers.utils.torch_utils": _choose,
+}

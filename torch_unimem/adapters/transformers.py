@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from torch_unimem import adapters
 from torch_unimem.adapters import should_choose_unimem
-from torch_unimem.device import rng
+from torch_unimem.device import rng, streams
 from torch_unimem.device.selection import resolve
 
 
@@ -42,6 +43,8 @@ def _trainer(module: Any) -> None:
         return resolve(state.device)
 
     setup.func = setup_devices
+    stock_tf32 = module.is_torch_tf32_available
+    module.is_torch_tf32_available = lambda: should_choose_unimem() or stock_tf32()
     module.is_torch_bf16_gpu_available = lambda: should_choose_unimem() or stock_bf16()
 
 
@@ -101,6 +104,19 @@ def _quantizers(module: Any) -> None:
     module.HfQuantizer.__init_subclass__ = classmethod(place_on_unimem)
 
 
+def _offloaded_cache(_: Any) -> None:
+    """It asks `torch.cuda` for the default stream of any device."""
+    stock = torch.cuda.default_stream
+
+    @functools.wraps(stock)
+    def default_stream(device: Any = None) -> Any:
+        is_ours = isinstance(device, torch.device) and device.type == "unimem"
+        return streams.default_stream(device) if is_ours else stock(device)
+
+    if not adapters.always:
+        torch.cuda.default_stream = default_stream
+
+
 def _no_hub_kernels(module: Any) -> None:
     """They are built for the stock GPUs, and the `kernels` package refuses any other device."""
     if not (stock := getattr(module, "_kernels_kernelize", None)):
@@ -117,6 +133,7 @@ def _no_hub_kernels(module: Any) -> None:
 
 
 CHANGES = {
+    "transformers.cache_utils": _offloaded_cache,
     "transformers.integrations.hub_kernels": _no_hub_kernels,
     "transformers.pipelines.base": _pipelines,
     "transformers.quantizers.base": _quantizers,

@@ -1,5 +1,6 @@
 """Runs a natively compiled graph on unimem tensors."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -69,10 +70,11 @@ class LentGraph(OutputCode):  # type: ignore[misc]
         for position in self._mutated:
             if _C.has_sharers(inputs[position]):
                 _refuse_shared_bytes(inputs[position], inputs)
-        loan = _C.Loan(choice.open_engine(self._engine))
+        loan = _C.Loan(choice.open_engine(self._engine), True)
         try:
             self._lend(loan, inputs)
-            results = list(_C.call_with_results_on(loan, self._device, self._compiled, inputs))
+            run = functools.partial(self._compiled, inputs)
+            results = list(_C.launch(loan, "compiled graph", self._device, run))
             for device, positions in self._outputs.items():
                 adopted = loan.take_back([results[position] for position in positions], device)
                 for position, result in zip(positions, adopted, strict=True):

@@ -8,9 +8,11 @@ import torch
 from torch.fx import GraphModule
 from torch.fx.node import map_aggregate
 
+from torch_unimem.stand_ins import STAND_INS, overload_of
 from torch_unimem.torch_internals import (
     FakeTensor,
     copy_sign_bits,
+    has_kernel,
     tree_leaves,
     tree_map,
     with_meta_kernels,
@@ -48,12 +50,20 @@ def _on(device: torch.device, value: Any) -> Any:
     return FakeTensor(value.fake_mode, meta, device)
 
 
+def _runnable_on(device: torch.device, target: Any) -> Any:
+    name = str(target).removeprefix("aten.").removesuffix(".default")
+    if not callable(target) or name not in STAND_INS or has_kernel(target, device.type):
+        return target
+    return overload_of(torch.ops.unimem, name)
+
+
 def retarget(root: GraphModule, inputs: Sequence[Any], device: torch.device) -> list[Any]:
     """Change the graph in place, and return its example inputs on `device`."""
     convert = functools.partial(_on, device)
     for module in _graphs(root):
         for node in module.graph.nodes:
             node.args, node.kwargs = map_aggregate((node.args, node.kwargs), convert)
+            node.target = _runnable_on(device, node.target)
             if "val" in node.meta:
                 node.meta["val"] = tree_map(convert, node.meta["val"])
             if node.op == "get_attr":

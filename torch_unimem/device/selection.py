@@ -13,6 +13,8 @@ def resolve(device: DeviceLike) -> torch.device:
     """Return the unimem device that `device` names; None and "unimem" name the current one."""
     if isinstance(device, str):
         device = torch.device(device)
+    if isinstance(device, torch.device) and device == getattr(_C.chosen_engine(), "device", None):
+        device = None  # A kernel that has been lent a tensor asks about that.
     if isinstance(device, torch.device):
         if device.type != "unimem":
             raise ValueError(f'Expected a unimem device, such as "unimem:0", but got {device}.')

@@ -28,6 +28,21 @@ class Stream(torch.Stream):
     def __init__(self, device: DeviceLike = None, priority: int = 0, **kwargs: Any) -> None:
         pass  # torch.Stream is complete after __new__.
 
+    @property
+    def priority(self) -> int:
+        """Zero: no stream's work overtakes another's."""
+        return 0
+
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        """Return the least and the greatest priority."""
+        return 0, 0
+
+    @property
+    def cuda_stream(self) -> int:
+        """The handle of CUDA's default stream, on which the `cuda` engine queues all work."""
+        return 0
+
 
 class _EventType(type):
     def __instancecheck__(cls, instance: object) -> bool:

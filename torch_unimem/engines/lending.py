@@ -9,6 +9,11 @@ from torch_unimem import _C
 from torch_unimem.engines import choice
 
 
+def runs_triton() -> bool:
+    """Return whether Triton compiles for the active engine."""
+    return choice.resolve() in ("cuda", "xpu")
+
+
 def made_current(engine: _C.Engine | None) -> contextlib.AbstractContextManager[object]:
     """Return a context in which kernels that name no GPU, such as Triton's, take the engine's."""
     if engine and engine.device.type == "cuda":
@@ -30,7 +35,7 @@ def lend(*tensors: torch.Tensor, engine: str | None = None) -> Iterator[tuple[to
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"lend() takes tensors, not {type(tensor).__name__}: lend(a, b).")
     opened = choice.open_engine(choice.resolve(engine))
-    loan = _C.Loan(opened)
+    loan = _C.Loan(opened, False)
     try:
         with made_current(opened):
             yield tuple(loan.lend(tensors, set(range(len(tensors))), set()))

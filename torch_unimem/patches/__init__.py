@@ -1,4 +1,4 @@
-"""Every change that the import makes to torch's Python, each with its reason."""
+"""Every change that the import makes to torch's and Triton's Python, each with its reason."""
 
 from torch_unimem.patches import (
     accelerator,
@@ -9,6 +9,7 @@ from torch_unimem.patches import (
     dlpack,
     host_calls,
     storages,
+    triton,
 )
 
 
@@ -23,5 +24,6 @@ def apply() -> None:
         dlpack,
         host_calls,
         storages,
+        triton,
     ):
         subject.apply()

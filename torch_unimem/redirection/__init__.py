@@ -1,22 +1,21 @@
 """Runs a program that was written for "cuda", "mps" or "xpu" on unimem."""
 
-import atexit
 import contextlib
 import os
-import sys
 from pathlib import Path
 
 from torch_unimem import adapters, settings
 from torch_unimem.auditing import AuditReport, audit
 from torch_unimem.engines.gpus import GPUS
-from torch_unimem.units import format_bytes
 
-# startup/sitecustomize.py reads the first and the last as well.
+# startup/sitecustomize.py reads the first and the last two as well.
 VARIABLE = "TORCH_UNIMEM_REDIRECT"
 KIND = "TORCH_UNIMEM_REDIRECT_AS"
 REPORTER = "TORCH_UNIMEM_REDIRECT_REPORTER"  # The process that `torch-unimem run` became.
+TOTALS = "TORCH_UNIMEM_REDIRECT_TOTALS"  # The file in which its descendants leave their counts.
 STARTUP = str(Path(__file__).with_name("startup"))
 _auditing = contextlib.ExitStack()
+_report: AuditReport | None = None
 
 
 def redirect_child_processes(discrete: bool, kind: str) -> None:
@@ -27,16 +26,13 @@ def redirect_child_processes(discrete: bool, kind: str) -> None:
     os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([STARTUP, *path]))
 
 
-def _summarize(report: AuditReport, process: int) -> None:
-    if os.getpid() == process:
-        rank = f" (rank {os.environ['RANK']})" if "RANK" in os.environ else ""
-        up, down = format_bytes(report.uploaded_bytes), format_bytes(report.downloaded_bytes)
-        traffic = f", {up} uploaded, {down} downloaded" if report.traffic else ""
-        print(
-            f"torch-unimem{rank}: {format_bytes(report.retagged_bytes)} not copied, "
-            f"{format_bytes(report.copied_bytes)} copied, {report.cpu_ops} ops on the CPU{traffic}",
-            file=sys.stderr,
-        )
+def totals() -> dict[str, int]:
+    """Return what this process has done, for the line that startup/sitecustomize.py prints."""
+    if not _report:
+        return {}
+    names = ("retagged_bytes", "copied_bytes", "launches", "uploaded_bytes", "downloaded_bytes")
+    on_the_cpu = "fallbacks" if _report.launches or _report.fallbacks else "cpu_ops"
+    return {name: getattr(_report, name) for name in names} | {on_the_cpu: _report.cpu_ops}
 
 
 def redirect(discrete: bool = False, kind: str | None = None) -> None:
@@ -56,17 +52,24 @@ def redirect(discrete: bool = False, kind: str | None = None) -> None:
         )
     kind = kind or (os.environ[KIND] if adapters.always else "cuda")
     if not adapters.always:
-        from torch_unimem.redirection import modules, names, refusals, saving, tensor_types
+        from torch_unimem.redirection import (
+            features,
+            modules,
+            names,
+            refusals,
+            saving,
+            tensor_types,
+        )
 
         for part in (names, modules, saving):
             part.apply(kind)
+        features.apply()
         refusals.apply()
         tensor_types.apply()
         adapters.always = True
-        # Under `run`, the process that the user started reports, and so does each of torchrun's.
-        is_a_rank = os.environ.get(REPORTER) == str(os.getppid()) and "RANK" in os.environ
-        if is_a_rank or os.environ.get(REPORTER) == str(os.getpid()):
-            atexit.register(_summarize, _auditing.enter_context(audit()), os.getpid())
+        if REPORTER in os.environ:
+            global _report
+            _report = _auditing.enter_context(audit())
     if discrete:
         settings.set_flags(strict_devices=True)
     for name in ("transfer", "random"):

@@ -4,11 +4,13 @@ import argparse
 import os
 import shutil
 import sys
+import tempfile
+import uuid
 from typing import NoReturn
 
 from torch_unimem.engines.gpus import GPUS
 from torch_unimem.errors import CommandError
-from torch_unimem.redirection import REPORTER, redirect_child_processes
+from torch_unimem.redirection import REPORTER, TOTALS, redirect_child_processes
 
 USAGE = "torch-unimem run [--discrete] [--as KIND] (SCRIPT | -m MODULE) [ARGS]"
 
@@ -44,5 +46,6 @@ def run(discrete: bool, kind: str, arguments: list[str]) -> NoReturn:
         arguments = [found, *arguments[1:]]
     redirect_child_processes(discrete, kind)
     os.environ[REPORTER] = str(os.getpid())
+    os.environ[TOTALS] = os.path.join(tempfile.gettempdir(), f"torch-unimem-{uuid.uuid4()}")
     is_python = arguments[0] != target and os.path.basename(target).startswith("python")
     os.execv(sys.executable, [sys.executable, *arguments[is_python:]])

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import operator
 import sys
 import uuid
 from collections.abc import Callable, Iterator
@@ -12,7 +13,7 @@ from typing import Any
 
 import torch
 
-from torch_unimem import adapters, torch_internals
+from torch_unimem import _C, adapters, torch_internals
 from torch_unimem import device as unimem
 from torch_unimem.call_site import is_installed
 from torch_unimem.device.properties import DeviceProperties
@@ -71,6 +72,31 @@ def _no_range(*_: Any, **__: Any) -> Iterator[None]:
     yield
 
 
+def _left_to_the_gpu(name: str, stock: Any) -> Any:
+    """Return what stands for a name that only a real GPU can answer, or None for torch's own."""
+    is_a_class = isinstance(stock, type)
+    home = getattr(stock, "__module__", "") or ""
+    if not callable(stock) or not home.startswith("torch.cuda") or name in _NEED_NO_GPU:
+        return None
+    if is_a_class and issubclass(stock, Exception):
+        return None
+    refuse = refusal(f"torch.cuda.{name}")
+    if name in _NEVER_REDIRECTED or not torch.cuda.is_available():
+        return _as_class(name, refuse) if is_a_class else refuse
+    return None if is_a_class else _on_the_engines_gpu(stock)
+
+
+def _on_the_engines_gpu(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if "device" not in inspect.signature(stock).parameters:
+            return stock(*args, **kwargs)
+        given, engine = inspect.signature(stock).bind(*args, **kwargs), _C.active_engine()
+        given.arguments["device"] = engine.device if engine else None
+        return stock(*given.args, **given.kwargs)
+
+    return call
+
+
 def _as_class(name: str, make: Callable[..., Any]) -> type:
     """Annotations such as `torch.cuda.CUDAGraph | None` need one."""
     return type(name, (), {"__new__": lambda _, *args, **kwargs: make(*args, **kwargs)})
@@ -81,27 +107,27 @@ _DEVICE |= TYPES
 _DEVICE |= {
     "current_allocated_memory": unimem.memory_allocated,
     "driver_allocated_memory": unimem.memory_reserved,
+    "device_memory_used": lambda device=None: operator.sub(*unimem.mem_get_info(device)[::-1]),
+    "get_allocator_backend": lambda: "native",
+    "get_arch_list": lambda: torch.cuda.get_arch_list() or ["sm_80"],
     "get_device_capability": _capability,
     "get_device_properties": _properties,
     "ipc_collect": _nothing,
+    "is_tf32_supported": lambda: _capability() >= (8, 0),
+    "max_memory_cached": unimem.max_memory_reserved,
     "memory": unimem.memory,
     "memory_cached": unimem.memory_reserved,
     "recommended_max_memory": lambda: unimem.mem_get_info()[1],
     "reset_max_memory_cached": unimem.reset_peak_memory_stats,
 }
 del _DEVICE["amp"]  # torch.cuda's own passes "cuda" on, and has more in it.
-for _name in (
-    "CUDAGraph",
-    "graph",
-    "make_graphed_callables",
-    "cudart",
-    torch_internals.CUDA_KERNEL_COMPILER,
-):
-    _DEVICE[_name] = _as_class(_name, refusal(f"torch.cuda.{_name}"))
+_NEVER_REDIRECTED = ("CUDAGraph", "graph", "make_graphed_callables")
+_NEED_NO_GPU = ("cudaStatus", "get_gencode_flags")
 _NVTX: dict[str, Any] = dict.fromkeys(("mark", "range_push", "range_pop", "range_end"), _nothing)
 _NVTX |= {"range": _no_range, "range_start": lambda _: 0}
 _AVAILABLE = {"is_available": unimem.is_available, "is_built": unimem.is_available}
-_ABSENT = {"is_available": lambda: False, "device_count": lambda: 0}
+_ABSENT = {"is_available": lambda: False, "device_count": lambda: 0, "cuda": None}
+_CUDA_VERSION = "12.8"  # A program that has found CUDA may parse torch.version.cuda.
 
 
 _QUERIES = ("is_", "get_device_", "device_count")
@@ -117,7 +143,7 @@ def _choose(name: str, caller: FrameType, ours: Any, stock: Any, to_libraries: b
         return ours if name.startswith(_QUERIES) else stock  # It evaluates the program's call.
     if (package := module.partition(".")[0]) in TRUTHFUL:
         return stock
-    guided = package in adapters.applied or (not to_libraries and is_installed(caller))
+    guided = adapters.is_adapted(package) or (not to_libraries and is_installed(caller))
     return _ABSENT.get(name, ours) if guided else ours
 
 
@@ -150,9 +176,14 @@ def _show(module: ModuleType, names: dict[str, Any], to_libraries: bool) -> None
 
 def apply(kind: str) -> None:
     """Redirect the modules. Only `kind`, and any GPU that the machine has, is available."""
+    others = {*torch.cuda.__all__, torch_internals.CUDA_KERNEL_COMPILER} - _DEVICE.keys()
+    left = {name: _left_to_the_gpu(name, getattr(torch.cuda, name, None)) for name in others}
     for gpu in ("cuda", "mps", "xpu"):
         names = {n: value for n, value in _DEVICE.items() if gpu == kind or n not in _ABSENT}
+        names |= {name: value for name, value in left.items() if value and gpu == "cuda"}
         _show(getattr(torch, gpu), names, to_libraries=gpu == kind)
+    if kind == "cuda" and not torch.backends.cuda.is_built():
+        _show(torch.version, {"cuda": _CUDA_VERSION}, to_libraries=True)
     if kind != "xpu":
         _show(getattr(torch.backends, kind), _AVAILABLE, to_libraries=kind == "mps")
     for module in (torch.cuda.random, torch.cuda.memory):

@@ -5,6 +5,7 @@ import functools
 import re
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -13,9 +14,10 @@ from torch_unimem import _C, adapters, torch_internals
 from torch_unimem.after_import import after_import
 from torch_unimem.call_site import is_installed
 from torch_unimem.engines.gpus import GPUS
+from torch_unimem.engines.lending import runs_triton
 
-# These packages see the machine as it is.
-TRUTHFUL = ("torch", "torch_unimem", "triton", "importlib", "inspect")
+# These packages see the machine as it is. bitsandbytes loads its CUDA library if it finds a GPU.
+TRUTHFUL = ("torch", "torch_unimem", "triton", "bitsandbytes", "importlib", "inspect")
 # This code drives the real GPU, for our engines among others.
 _DRIVERS = (
     *(f"torch.{gpu}." for gpu in GPUS),
@@ -32,48 +34,88 @@ def _means_the_gpu() -> bool:
     return frame is not None and f"{frame.f_globals.get('__name__')}.".startswith(_DRIVERS)
 
 
-def _ours(value: Any) -> Any:
+def as_unimem(value: Any) -> Any:
+    """Return "unimem" for the name of any GPU, and any other value as it is."""
     is_a_name = isinstance(value, str) and (value.partition(":")[0] in GPUS or value == "unimem")
     return "unimem" if is_a_name else value
 
 
-def _type_of_device(kind: str) -> property:
-    """Return `torch.device.type`, by which a program asks whether it has got its GPU.
+class _TwoNames(str):
+    """A name that prints as unimem's, and passes the tests for that one and for the meant GPU's.
 
-    torch and the libraries with an adapter choose their kernels by it, so they get the plain name.
+    A value has one hash, and the program's sets and keys were written for the GPU.
     """
-    stock = vars(torch.device)["type"]
 
-    class Name(str):
-        __hash__ = str.__hash__
+    kind = "cuda"
 
-        def __eq__(self, other: object) -> bool:
-            return str.__eq__(self, other) is True or (isinstance(other, str) and other == kind)
+    @property
+    def meant(self) -> str:
+        return self.replace("unimem", self.kind)
 
-        def __ne__(self, other: object) -> bool:
-            return not self == other
+    def __hash__(self) -> int:
+        return hash(self.meant)
 
-        def __reduce__(self) -> tuple[Any, ...]:
-            # A plain string, through the one function that makes one under `weights_only`.
-            return codecs.encode, (codecs.encode(kind, "rot13"), "rot13")
+    def __eq__(self, other: object) -> bool:
+        return str.__eq__(self, other) is True or str.__eq__(self.meant, other) is True
 
-    both = Name("unimem")
-    torch_internals.when_loaded(
-        "compiler_constant_types", lambda _: torch_internals.compiler_constant_types.add(Name)
-    )
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __contains__(self, part: Any) -> bool:
+        return str.__contains__(self, part) or part in self.meant
+
+    def startswith(self, *prefix: Any) -> bool:
+        return str.startswith(self, *prefix) or self.meant.startswith(*prefix)
+
+    def __str__(self) -> str:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A plain string, through the one function that makes one under `weights_only`.
+        return codecs.encode, (codecs.encode(self.meant, "rot13"), "rot13")
+
+
+def _name_for(caller: FrameType, name: str) -> str:
+    """Code that chooses kernels by the name gets the plain one.
+
+    That is torch, a library with an adapter, and one whose Triton kernels could not run.
+    """
+    frame = torch_internals.traced_frame(caller)
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    if package in TRUTHFUL or adapters.is_adapted(package):
+        return name
+    would_fail = "triton" in frame.f_globals and is_installed(frame) and not runs_triton()
+    return name if would_fail else _TwoNames(name)
+
+
+def _yaml(module: Any) -> None:
+    for dumper in (module.SafeDumper, module.Dumper, module.representer.SafeRepresenter):
+        dumper.add_representer(_TwoNames, lambda self, name: self.represent_str(name.meant))
+
+
+def _give_devices_both_names(kind: str) -> None:
+    """A program asks by `device.type` or `str(device)` whether it has got its GPU."""
+    stock_type, stock_text = vars(torch.device)["type"], vars(torch.device)["__str__"]
+    _TwoNames.kind = kind
 
     def type_of(self: torch.device) -> str:
-        if (name := stock.__get__(self)) != "unimem":
+        if (name := stock_type.__get__(self)) != "unimem":
             return str(name)
-        frame, for_is_cuda = torch_internals.traced_read(sys._getframe(1))
-        if for_is_cuda:
-            return "unimem" if is_installed(frame) else "cuda"
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
-        return "unimem" if package in TRUTHFUL or package in adapters.applied else both
+        return _name_for(sys._getframe(1), name)
 
-    torch_internals.never_compile(type_of)
-    torch_internals.never_compile(torch_internals.traced_read)
-    return property(type_of)
+    def text_of(self: torch.device) -> str:
+        if stock_type.__get__(self) != "unimem":
+            return str(stock_text(self))
+        return _name_for(sys._getframe(1), stock_text(self))
+
+    torch_internals.when_loaded(
+        "compiler_constant_types", lambda _: torch_internals.compiler_constant_types.add(_TwoNames)
+    )
+    for function in (type_of, text_of, _name_for, torch_internals.traced_frame):
+        torch_internals.never_compile(function)
+    _C.set_type_attribute(torch.device, "type", property(type_of))
+    _C.set_type_attribute(torch.device, "__str__", text_of)
+    after_import("yaml", _yaml)
 
 
 def _rename_first(stock: Callable[..., Any], keyword: str, default: Any = None) -> Any:
@@ -82,7 +124,7 @@ def _rename_first(stock: Callable[..., Any], keyword: str, default: Any = None) 
     @functools.wraps(stock)
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         first = args[0] if args else kwargs.pop(keyword, default)
-        return stock(self, _ours(first), *args[1:], **kwargs)
+        return stock(self, as_unimem(first), *args[1:], **kwargs)
 
     return method
 
@@ -104,11 +146,15 @@ def _is_on(gpu: str) -> property:
         ours = self.device.type == "unimem" and not is_installed(sys._getframe(1))
         return ours or stock.__get__(self)
 
+    def is_on_when_traced(device: torch.device, frame: Any) -> bool:
+        return device.type == gpu or (device.type == "unimem" and not is_installed(frame))
+
+    torch_internals.trace_tensor_attribute(f"is_{gpu}", is_on_when_traced)
     return property(is_on)
 
 
 def _cast_for_custom_fwd(stock: Any) -> Any:
-    return lambda value, device_type, dtype: stock(value, _ours(device_type), dtype)
+    return lambda value, device_type, dtype: stock(value, as_unimem(device_type), dtype)
 
 
 def _distributed(module: Any) -> None:
@@ -134,11 +180,10 @@ def apply(kind: str) -> None:
         )
     _C.note_use()
     _C.stand_for(kind)
-    _C.set_type_attribute(torch.device, "type", _type_of_device(kind))
+    _give_devices_both_names(kind)
     tensor: Any = torch.Tensor
     tensor.cuda = tensor.xpu = _move
-    for gpu in GPUS:
-        setattr(tensor, f"is_{gpu}", _is_on(gpu))
+    setattr(tensor, f"is_{kind}", _is_on(kind))
     autocast: Any = torch.amp.autocast
     scaler: Any = torch.amp.GradScaler
     autocast.__init__ = _rename_first(autocast.__init__, "device_type")

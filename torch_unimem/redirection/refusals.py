@@ -1,13 +1,14 @@
 """What needs the real GPU, and so cannot be redirected."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 
 from torch_unimem import torch_internals
-from torch_unimem.after_import import after_import
+from torch_unimem.redirection.names import TRUTHFUL
 
 
 def refusal(what: str) -> Callable[..., NoReturn]:
@@ -35,20 +36,18 @@ def _extensions(stock: Any) -> Any:
     return compile_and_load
 
 
-def _triton(module: Any) -> None:
-    stock = module.JITFunction.run
-
-    @functools.wraps(stock)
-    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
-        given = (value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor))
-        if any(tensor.device.type == "unimem" for tensor in given):
-            refusal(f"The Triton kernel {self.__name__!r}")()
-        return stock(self, *args, **kwargs)
-
-    module.JITFunction.run = run
+def _raw_stream(name: str) -> Any:
+    """Libraries bind it at their import. torch asks for it to learn whether it has CUDA."""
+    package = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
+    if name != torch_internals.RAW_STREAM_GETTER or package in TRUTHFUL:
+        raise AttributeError(
+            f"module {torch_internals.extension.__name__!r} has no attribute {name!r}"
+        )
+    return refusal("A raw CUDA stream")
 
 
 def apply() -> None:
     """Put the messages in place."""
+    if not torch.backends.cuda.is_built():
+        torch_internals.extension.__getattr__ = _raw_stream
     torch_internals.replace("build_extension", _extensions)
-    after_import("triton.runtime.jit", _triton)
