@@ -71,6 +71,11 @@ test-arm: $(VENV)/.torch-$(TORCH)
 STEPS = --deadline $(DEADLINE) --only '$(ONLY)'
 HAS_GPU = import torch; assert any(m.is_available() for m in (torch.cuda, torch.mps, torch.xpu))
 GPU_PYTHON = $(or $(PYTHON),python3)
+ifeq ($(shell uname -s),Darwin)
+# Every Mac has its GPU, and the simulated one is for Linux.
+test-gpu: build $(VENV)/.extra-test
+	$(BIN)/python tools/gpu_report.py $(STEPS) $(REPORT)
+else
 test-gpu:
 	@if $(GPU_PYTHON) -c '$(HAS_GPU)' 2>/dev/null; then \
 	  $(if $(PREBUILT),,$(GPU_PYTHON) setup.py --quiet build_ext --inplace &&) \
@@ -79,6 +84,7 @@ test-gpu:
 	  echo "$(GPU_PYTHON) has no torch that finds a GPU, so this runs on the simulated one."; \
 	  $(MAKE) test-simulated QUICK=; \
 	fi
+endif
 
 # These run in build/, where Python finds the installed copy and not the one that was built in place.
 QUICK = --quick

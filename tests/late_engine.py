@@ -22,6 +22,7 @@ LIBRARY.late_engine_open.restype = ctypes.py_object
 
 
 opened = []  # The GPUs that this process has opened.
+limits = []  # Those that its allocator has been given.
 
 
 @functools.cache
@@ -38,6 +39,7 @@ gpus.GPUS[name] = dataclasses.replace(
     count=lambda: int(os.environ.get("LATE_ENGINE_COUNT", 1)),
     survey=lambda index: late_engine(index).facts,
     open=lambda index: opened.append(index) or late_engine(index),
+    limit_results=limits.append,
     name_of=lambda _: "Late",
 )
 if not os.environ.get("TORCH_UNIMEM_ENGINE"):

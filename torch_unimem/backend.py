@@ -1,5 +1,7 @@
 """Registers the device with torch."""
 
+import sys
+
 import torch
 
 from torch_unimem import (
@@ -32,6 +34,7 @@ def register() -> None:
     settings.load_environment()
     adapters.load_environment()
     _C.register_backend(may_find_a_gpu())
+    _C.set_cpu_needs_alignment(sys.platform == "darwin")
     owners.register()
     stand_ins.register()
     torch.utils.rename_privateuse1_backend("unimem")

@@ -12,6 +12,7 @@ from rich.console import Console
 
 from torch_unimem import __version__, settings
 from torch_unimem.bench import command as bench
+from torch_unimem.bench import whole_report
 from torch_unimem.conformance import command as conformance
 from torch_unimem.engines.choice import NAMES
 from torch_unimem.errors import CommandError
@@ -21,7 +22,12 @@ from torch_unimem.reports import check_writable
 from torch_unimem.tables import as_markdown, print_blocks
 from torch_unimem.units import printable
 
-_COMMANDS: dict[str, Any] = {"info": info, "bench": bench, "conformance": conformance}
+_COMMANDS: dict[str, Any] = {
+    "info": info,
+    "bench": bench,
+    "report": whole_report,
+    "conformance": conformance,
+}
 
 
 class _Parser(argparse.ArgumentParser):

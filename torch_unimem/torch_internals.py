@@ -158,6 +158,11 @@ def has_sound_mps_kernels() -> bool:
     return torch.__version__ >= OLDEST_MPS_TORCH
 
 
+def flex_attention_knows_us() -> bool:
+    """Return whether it accepts an out-of-tree device."""
+    return torch.__version__ >= "2.16"
+
+
 def has_unspecified_output(op: Any) -> bool:
     """Return whether an OpInfo is marked so. torch 2.11 has no such mark."""
     return getattr(op, "has_nondeterministic_output", False)

@@ -22,6 +22,7 @@ struct Hooks {
   void (*keep)(std::shared_ptr<void> bytes, size_t nbytes);
   WorkingSet (*working_set)();
   void (*empty_cache)();
+  size_t (*cached)();
 };
 
 inline std::atomic<const Hooks*> hooks{nullptr};  // Null until a GPU engine has been active.
@@ -44,7 +45,13 @@ inline void keep(std::shared_ptr<void> bytes, size_t nbytes) {
   if (const Hooks* current = hooks) current->keep(std::move(bytes), nbytes);
 }
 
-// Has a GPU with memory of its own give back what its allocator has cached.
+// What the allocator has cached of an engine that keeps its results there.
+inline size_t cached_by_engine() {
+  const Hooks* current = hooks;
+  return current ? current->cached() : 0;
+}
+
+// Has the GPU give back what its allocator has cached.
 inline void empty_gpu_cache() {
   if (const Hooks* current = hooks) current->empty_cache();
 }

@@ -1,8 +1,11 @@
 #include "base/torch_internals.h"
 
 #include <ATen/SavedTensorHooks.h>
+#include <ATen/TensorIterator.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/native/Copy.h>
 #include <ATen/native/transformers/attention.h>
+#include <dlfcn.h>
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/autograd/generated/Functions.h>
 #include <torch/csrc/autograd/variable.h>
@@ -58,6 +61,28 @@ void record_as_copy(const at::Tensor& source, const at::Tensor& result) {
 
 bool has_saved_tensor_hooks() {
   return !at::SavedTensorDefaultHooks::get_tls_state().stack.empty();
+}
+
+void copy_on_cuda_by_a_kernel_if(bool (*is_wanted)()) {
+  static const auto stock = reinterpret_cast<at::native::copy_fn>(
+      reinterpret_cast<at::native::DispatchStubImpl&>(at::native::copy_stub).cuda_dispatch_ptr);
+  static const auto elementwise = [] {
+    Dl_info home;
+    void* library = dladdr(reinterpret_cast<void*>(stock), &home)
+                        ? dlopen(home.dli_fname, RTLD_LAZY | RTLD_NOLOAD)
+                        : nullptr;
+    return reinterpret_cast<void (*)(at::TensorIteratorBase&)>(
+        dlsym(library, "_ZN2at6native23direct_copy_kernel_cudaERNS_18TensorIteratorBaseE"));
+  }();
+  static const auto wanted = is_wanted;
+  if (!elementwise) return;
+  at::native::copy_stub.set_cuda_dispatch_ptr([](at::TensorIterator& copy, bool non_blocking) {
+    const at::TensorBase &to = copy.tensor_base(0), &from = copy.tensor_base(1);
+    const bool is_plain = to.device() == from.device() && to.dtype() == from.dtype() &&
+                          to.is_conj() == from.is_conj() && to.is_neg() == from.is_neg() &&
+                          to.scalar_type() != at::kFloat4_e2m1fn_x2;
+    is_plain&& copy.is_contiguous() && wanted() ? elementwise(copy) : stock(copy, non_blocking);
+  });
 }
 
 void set_flatten_indices(at::Tensor (*kernel)(const at::Tensor&, c10::IntArrayRef)) {

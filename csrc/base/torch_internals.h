@@ -6,6 +6,7 @@
 #include <c10/core/TensorImpl.h>
 #include <c10/core/impl/COW.h>
 #include <c10/core/impl/COWDeleter.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/util/intrusive_ptr.h>
 #include <torch/version.h>
 
@@ -132,6 +133,16 @@ bool has_names(const auto& tensor) {
 // Before 2.14, native_group_norm's derivative makes its operands contiguous on other devices.
 constexpr bool kOnlyCpuGroupNormKeepsLayout = !UNIMEM_TORCH_AT_LEAST(2, 14);
 
+constexpr bool kMpsListsItsDtypes = UNIMEM_TORCH_AT_LEAST(2, 13);
+constexpr bool kCanQueryMpsStream = UNIMEM_TORCH_AT_LEAST(2, 16);
+
+// A guard for a device whose streams are all in one order.
+struct GuardWithOneQueue : c10::impl::DeviceGuardImplInterface {
+#if UNIMEM_TORCH_AT_LEAST(2, 16)
+  void waitStream(const c10::Stream&, const c10::Stream&) const final {}
+#endif
+};
+
 // Gives `result` the history that `_to_copy` of `source` would have.
 void record_as_copy(const at::Tensor& source, const at::Tensor& result);
 
@@ -142,6 +153,10 @@ bool has_saved_tensor_hooks();
 // The two keys above autograd that torch leaves free.
 constexpr c10::DispatchKey kDisguiseKey = c10::DispatchKey::TESTING_ONLY_GenericMode;
 constexpr c10::DispatchKey kDrawingKey = c10::DispatchKey::TESTING_ONLY_GenericWrapper;
+
+// Has a plain copy_ within a CUDA device launch torch's elementwise kernel, and call no memcpy,
+// whenever `is_wanted`. Kernels make such copies too, past the bridge.
+void copy_on_cuda_by_a_kernel_if(bool (*is_wanted)());
 
 // torch calls these two past the dispatcher.
 void set_flatten_indices(at::Tensor (*kernel)(const at::Tensor&, c10::IntArrayRef));

@@ -51,6 +51,7 @@ void bind_engines(py::module_& module) {
       .def_property_readonly("has_own_routes", &Engine::has_own_routes)
       .def_property_readonly("holds_results", &residency::is_on)
       .def_property_readonly("lost", &queue::is_lost)
+      .def("prefer_own_memory", &Engine::prefer_own_memory)
       .def("supports", &Engine::supports);
   module.def("gpu_kinds", [] {
     std::vector<std::string> names;

@@ -170,6 +170,8 @@ std::exception_ptr run_on(Engine* engine, const Call& call) {
     declare_operands(call, arguments, loan);
     if (engine && call.plan.looks_up)
       loan.note_lookup(arguments[0].toTensor(), bytes_looked_up(call, arguments));
+    if (engine && call.plan.takes_any_address) loan.takes_any_address();
+    if (engine && call.plan.filters) loan.note_filters(arguments[*call.plan.filters].toTensor());
     const bool leaves_bytes_alone =
         !call.plan.touches_bytes &&
         (!arguments[0].isTensor() || on_unimem(arguments[0].toTensor())) &&

@@ -45,11 +45,15 @@ class Engine {
 
   // Whether kernels are fastest on memory from allocator(), which the host cannot touch.
   virtual bool has_own_memory() const { return false; }
+  // Says that they are, of a GPU that uses the host's DRAM. An engine may ignore it.
+  virtual void prefer_own_memory() {}
 
-  // A storage at any other address is out of its kernels' reach.
+  // What its most demanding kernels need of an address.
   virtual size_t alignment() const { return 1; }
   // The allocator that its kernels take memory from.
   virtual c10::Allocator* allocator() const = 0;
+  // Whether results stay in that allocator, where the host sees them.
+  virtual bool keeps_results() const { return false; }
   // The host's address of a storage that a kernel allocated, or null if the host cannot see it.
   virtual void* host_address(const c10::Storage&) const { return nullptr; }
 

@@ -119,10 +119,8 @@ Buffer& buffer_of(const c10::Storage& storage) {
 // The whole Buffer is mapped, so that the next slice of it needs no mapping.
 const Mapping* mapping_of_buffer(Engine& engine, c10::StorageImpl& storage) {
   Buffer& buffer = buffer_of(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(&storage));
-  if (buffer.file && !engine.mapper().rules().sees_all_memory &&
-      !buffer.file->prepare_for_driver()) {
-    return nullptr;
-  }
+  const bool pins = !engine.mapper().rules().sees_all_memory;
+  if (buffer.file && !buffer.file->prepare_for_driver(pins)) return nullptr;
   return mapping_of(engine, [&](Visit visit) {
     const Ownership lock;
     buffer.mapped = true;
@@ -140,18 +138,16 @@ const Mapping* mapping_of_storage(Engine& engine, c10::StorageImpl& storage) {
 
 }  // namespace
 
-std::optional<NativeBytes> locate(Engine& engine, c10::StorageImpl& storage, size_t itemsize) {
+std::optional<NativeBytes> locate(Engine& engine, c10::StorageImpl& storage, size_t alignment) {
   const void* data = storage.data();
   if (!data || storage.nbytes() == 0) return NativeBytes{nullptr, 0};
-  if (reinterpret_cast<uintptr_t>(data) % std::max(engine.alignment(), itemsize) != 0) {
-    return std::nullopt;
-  }
+  if (reinterpret_cast<uintptr_t>(data) % alignment != 0) return std::nullopt;
   const Mapping* mapping = mapping_of_storage(engine, storage);
   return mapping ? mapping->locate(data) : std::nullopt;
 }
 
-void pin(Engine& engine, c10::StorageImpl& storage) {
-  mapping_of_storage(engine, storage);
+bool pin(Engine& engine, c10::StorageImpl& storage) {
+  return mapping_of_storage(engine, storage);
 }
 
 std::optional<NativeBytes> locate_in_pool(Engine& engine, const void* block) {

@@ -9,12 +9,13 @@ namespace unimem {
 
 class Engine;
 
-// Empty if the engine cannot reach the bytes in place, as elements of `itemsize`. The storage is
-// new, or in an Access.
-std::optional<NativeBytes> locate(Engine& engine, c10::StorageImpl& storage, size_t itemsize = 1);
+// Empty if the engine cannot reach the bytes in place, or they lack the `alignment`. The storage
+// is new, or in an Access.
+std::optional<NativeBytes> locate(Engine& engine, c10::StorageImpl& storage, size_t alignment = 1);
 
-// Has the driver pin the storage's pages, if it can, so that uploads need no staging.
-void pin(Engine& engine, c10::StorageImpl& storage);
+// Has the driver pin the storage's pages, if it can, so that uploads need no staging. False
+// for a file's pages that cannot be made fit for it.
+bool pin(Engine& engine, c10::StorageImpl& storage);
 
 // As locate(), for a block of the pool.
 std::optional<NativeBytes> locate_in_pool(Engine& engine, const void* block);

@@ -72,6 +72,10 @@ void lend_pool_to(c10::Allocator& allocator) {
 NativeResults::NativeResults(Engine* engine, c10::Device device)
     : engine(engine), device(device), innermost_(innermost, this) {}
 
+Engine* NativeResults::current_engine() {
+  return innermost ? innermost->engine : nullptr;
+}
+
 c10::DataPtr allocate_natively(Engine& engine, size_t nbytes) {
   const NativeResults not_ours(/*engine=*/nullptr, c10::kCPU);
   c10::DataPtr bytes;

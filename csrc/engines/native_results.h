@@ -28,6 +28,9 @@ class NativeResults {
  public:
   NativeResults(Engine* engine, c10::Device device);
 
+  // That of this thread's innermost, if there is one.
+  static Engine* current_engine();
+
   Engine* const engine;
   const c10::Device device;
 

@@ -1,5 +1,6 @@
 #include "engines/queue.h"
 
+#include <c10/core/CachingDeviceAllocator.h>
 #include <pthread.h>
 
 #include <set>
@@ -90,6 +91,26 @@ void keep(std::shared_ptr<void> bytes, size_t nbytes) {
   if (kept.is_crowded()) crowded = true;
 }
 
+// Null unless results stay in an allocator that has statistics.
+c10::DeviceAllocator* keeper_of_results() {
+  Engine* engine = active;
+  return engine && engine->keeps_results()
+             ? dynamic_cast<c10::DeviceAllocator*>(engine->allocator())
+             : nullptr;
+}
+
+size_t cached() {
+  c10::DeviceAllocator* keeper = keeper_of_results();
+  if (!keeper) return 0;
+  const auto stats = keeper->getDeviceStats(0);
+  return stats.reserved_bytes[0].current - stats.allocated_bytes[0].current;
+}
+
+void empty_cache() {
+  if (c10::DeviceAllocator* keeper = keeper_of_results()) keeper->emptyCache();
+  residency::empty_cache();
+}
+
 pending::WorkingSet working_set() {
   Engine* engine = active;
   if (!engine) return {};
@@ -97,7 +118,9 @@ pending::WorkingSet working_set() {
     const auto [free, total] = eviction::memory_info(*engine);
     return {total, total - free};
   }
-  return {engine->facts().working_set_bytes, mapped_bytes(*engine)};
+  c10::DeviceAllocator* keeper = keeper_of_results();
+  const size_t results = keeper ? keeper->getDeviceStats(0).reserved_bytes[0].current : 0;
+  return {engine->facts().working_set_bytes, mapped_bytes(*engine) + results};
 }
 
 // A child gets finished bytes, and the cpu engine: no GPU driver survives a fork.
@@ -122,7 +145,7 @@ void in_child() {
 void watch_forks_and_frees() {
   // Registered after the locks' handlers, so it runs before they are taken.
   [[maybe_unused]] static const int once = pthread_atfork(before_fork, nullptr, in_child);
-  static constexpr pending::Hooks hooks{&fence, &keep, &working_set, &residency::empty_cache};
+  static constexpr pending::Hooks hooks{&fence, &keep, &working_set, &empty_cache, &cached};
   pending::hooks = &hooks;
 }
 

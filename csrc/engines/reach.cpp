@@ -6,6 +6,7 @@
 #include "engines/link.h"
 #include "engines/locate.h"
 #include "engines/residency.h"
+#include "pool/allocators.h"
 #include "pool/pool.h"
 #include "storage/mapped_file.h"
 #include "storage/origins.h"
@@ -16,14 +17,20 @@ namespace {
 
 constexpr std::string_view kRehomed = "re-homed once, since the engine cannot reach these bytes";
 
+constexpr std::string_view kOwnBuffer = "weight given a buffer of its own, once, for convolutions";
+
+bool is_in_place(const Location& location) {
+  return location.bytes && !(location.wants_own_buffer && location.bytes->offset != 0);
+}
+
 bool locate_all(Engine& engine, const Access& access, std::span<Location> locations) {
   if (engine.has_own_memory()) residency::find_blocks(engine, access, locations);
   bool all = true;
   for (size_t i = 0; i < locations.size(); ++i) {
     const BlockRef& block = locations[i].block;
     locations[i].bytes = block ? NativeBytes{block->native.get(), 0}
-                               : locate(engine, *access.uses[i].storage, locations[i].itemsize);
-    all &= locations[i].bytes.has_value();
+                               : locate(engine, *access.uses[i].storage, locations[i].alignment);
+    all &= is_in_place(locations[i]);
   }
   return all;
 }
@@ -40,7 +47,17 @@ void bring_within_reach(c10::StorageImpl& storage) {
   if (pool::heap_of(data) && !is_slice) return;  // Another block would be out of reach too.
   const audit::Span span("re-home");
   audit::note_copy(kRehomed, storage.nbytes());
-  relocate(storage, data);
+  // Unlike a device's heap, that one seldom has a block that queued kernels may still use.
+  relocate(storage, data, *pinned_allocator());
+}
+
+void give_own_buffer(c10::StorageImpl& storage) {
+  if (!can_relocate(Ownership(), storage)) {
+    return audit::note_copy("the engine copies a shared weight for a convolution",
+                            storage.nbytes());
+  }
+  audit::note_copy(kOwnBuffer, storage.nbytes());
+  relocate(storage, storage.data(), *page_allocator());
 }
 
 // False if only waiting now would keep the host from racing the kernel.
@@ -78,10 +95,15 @@ void for_engine(Engine& engine, Access& access, std::span<Location> locations) {
   if (locate_all(engine, access, locations) || !engine.facts().maps_host_memory) return;
   access.end();
   for (size_t i = 0; i < locations.size(); ++i) {
-    if (!locations[i].bytes) bring_within_reach(*access.uses[i].storage);
+    if (is_in_place(locations[i])) continue;
+    (locations[i].bytes ? give_own_buffer : bring_within_reach)(*access.uses[i].storage);
   }
   access.begin();
   locate_all(engine, access, locations);
+}
+
+void realign(c10::StorageImpl& storage, size_t alignment) {
+  if (reinterpret_cast<uintptr_t>(storage.data()) % alignment != 0) bring_within_reach(storage);
 }
 
 void after_launch(const Access& access, std::span<const Location> locations) {

@@ -19,17 +19,21 @@ class Engine;
 
 // Where an engine finds one storage of an Access.
 struct Location {
-  size_t itemsize = 1;   // Of the widest element that is read from it.
+  size_t alignment = 1;  // What the kernel needs of its address.
   size_t used = 0;       // The bytes of the operands on it.
   size_t looked_up = 0;  // If the kernel only looks rows up in it, the bytes that it will read.
   std::optional<NativeBytes> bytes = {};  // Empty if it has to be staged.
   BlockRef block = {};                    // If they are in the GPU's own memory.
   bool is_uploading = false;
+  bool wants_own_buffer = false;  // At an offset in a buffer object, the kernel would copy it.
 };
 
 // Fills in a location for each of the access's uses. Bytes that the engine cannot reach, such as a
 // checkpoint's at an odd address, first move into the pool for good, if they may.
 void for_engine(Engine& engine, Access& access, std::span<Location> locations);
+
+// Gives a storage, if it may be moved, other bytes for good: at a multiple of `alignment`.
+void realign(c10::StorageImpl& storage, size_t alignment);
 
 // For a kernel that has just been queued, before its access ends. It waits for the GPU if nothing
 // else would keep the host from racing that kernel.

@@ -80,6 +80,9 @@ BlockRef uploaded(Engine& engine, const c10::Storage& storage, Crossing why) {
   const BlockRef block = streams ? streaming::upload_again(engine, impl, holder)
                                  : eviction::allocate_block(engine, impl.nbytes(), uses);
   if (!block) return {};
+  if (buffer.file && engine.mapper().rules().sees_all_memory && !pin(engine, impl)) {
+    buffer.file->leave_file("mapped file that the host may write, and a GPU reads");
+  }
   if (!streams) {
     upload(impl.data(), *block, impl.nbytes());
     audit::note_crossing(why, impl.nbytes());
@@ -128,7 +131,7 @@ bool reads_in_place(Engine& engine, c10::StorageImpl& storage, Holder& holder, L
     return holder.looked_up = 0, false;
   lock.unlock();
   // A large one that cannot be reached where it is, is worth a new place in the host's memory.
-  return locate(engine, storage, location.itemsize) ||
+  return locate(engine, storage, location.alignment) ||
          (engine.facts().maps_host_memory && eviction::is_large(engine, storage.nbytes()));
 }
 
@@ -145,7 +148,7 @@ void replicate(Engine& engine, c10::StorageImpl& storage, Location& location) {
   if (reads_in_place(engine, storage, holder, location)) return;
   // An upload of all of it at every op would cost more than the kernel's reads of a part.
   if (!lasts && 2 * location.used < storage.nbytes() &&
-      locate(engine, storage, location.itemsize)) {
+      locate(engine, storage, location.alignment)) {
     return;
   }
   location.block =

@@ -40,7 +40,7 @@ void pin_pages(Engine& engine, c10::StorageImpl& storage, const Buffer& buffer) 
       2 * storage.nbytes() < buffer.size) {
     return;
   }
-  if (buffer.file && !buffer.file->prepare_for_driver()) {
+  if (buffer.file && !buffer.file->prepare_for_driver(/*pins=*/true)) {
     buffer.file->leave_file("streamed weights leave their file, to be pinned");
   }
   pin(engine, storage);

@@ -84,6 +84,11 @@ void register_special_bridges() {
   dense.impl("convolution_backward", boxed<&bridge_unless<&user_convolves_backward>>());
 }
 
+bool is_view(const c10::OperatorHandle& op) {
+  const auto& returns = op.schema().returns();
+  return !returns.empty() && returns[0].alias_info() && !returns[0].alias_info()->isWrite();
+}
+
 // A composite kernel outranks a backend's fallback. Where the CPU or a GPU has a kernel of its own
 // as well, only a registration by name reaches it.
 void register_bridge_over_composites() {
@@ -98,7 +103,8 @@ void register_bridge_over_composites() {
     });
     for (const auto& [host, device] : kLayouts) {
       if (has(device)) continue;
-      const bool only_on_a_gpu = on_a_gpu && host == DispatchKey::CPU && !has(host);
+      const bool only_on_a_gpu =
+          on_a_gpu && host == DispatchKey::CPU && !has(host) && !is_view(*op);
       if (only_on_a_gpu && has(DispatchKey::CompositeImplicitAutograd)) {
         register_gpu_kernel_or_composite(name);
       } else if (only_on_a_gpu || has(host)) {

@@ -22,8 +22,9 @@ c10::DataPtr from_pool(c10::DeviceIndex heap, size_t nbytes, c10::Device device)
 
 // See Note [Freed bytes may still be in use].
 c10::DataPtr from_pool_for_host(c10::DeviceIndex heap, size_t nbytes) {
-  c10::DataPtr bytes = from_pool(heap, nbytes, c10::kCPU);
-  if (bytes) pending::wait();
+  void* data = pool::allocate(heap, nbytes, /*for_host=*/true);
+  c10::DataPtr bytes(data, data, &pool::free, c10::kCPU);
+  if (bytes) pending::wait_for(heap == pool::kPinned ? pool::last_pinned_free.load() : UINT64_MAX);
   return bytes;
 }
 
@@ -48,7 +49,11 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   }
   void recordStream(const c10::DataPtr&, c10::Stream) override {}
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override {
-    return pool::stats(resolve_index(device));
+    auto stats = pool::stats(resolve_index(device));
+    auto& reserved = stats.reserved_bytes[0];
+    reserved.current += static_cast<int64_t>(pending::cached_by_engine());
+    reserved.peak = std::max(reserved.peak, reserved.current);
+    return stats;
   }
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
     resolve_index(device);
@@ -88,6 +93,19 @@ class PinnedAllocator final : public at::HostAllocator {
     return from_pool_for_host(pool::kPinned, nbytes);
   }
   c10::DeleterFnPtr raw_deleter() const override { return &pool::free; }
+  void copy_data(void* dest, const void* src, size_t count) const override {
+    default_copy_data(dest, src, count);
+  }
+};
+
+class PageAllocator final : public c10::Allocator {
+ public:
+  c10::DataPtr allocate(size_t nbytes) override {
+    void* data = std::aligned_alloc(base_page_size(), round_up(nbytes, base_page_size()));
+    TORCH_CHECK_WITH(OutOfMemoryError, data, "unimem is out of memory. It tried to allocate ",
+                     nbytes, " bytes outside its pool. Free some tensors.");
+    return {data, data, &std::free, c10::kCPU};
+  }
   void copy_data(void* dest, const void* src, size_t count) const override {
     default_copy_data(dest, src, count);
   }
@@ -146,6 +164,11 @@ c10::Allocator* device_allocator(c10::DeviceIndex index) {
 c10::Allocator* pinned_allocator() {
   static auto* const allocator = new PinnedAllocator();
   return allocator;
+}
+
+c10::Allocator* page_allocator() {
+  static PageAllocator allocator;
+  return &allocator;
 }
 
 c10::Allocator* host_allocator() {

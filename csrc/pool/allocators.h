@@ -11,6 +11,8 @@ namespace unimem {
 // Allocates on one device, whichever is current.
 c10::Allocator* device_allocator(c10::DeviceIndex index);
 c10::Allocator* pinned_allocator();
+// Whole pages, outside the pool.
+c10::Allocator* page_allocator();
 // torch's CPU allocator, except inside a ResultScope.
 c10::Allocator* host_allocator();
 

@@ -2,6 +2,7 @@
 
 #include <sys/resource.h>
 
+#include "base/left_in_parent.h"
 #include "base/pending.h"
 #include "pool/devices.h"
 #include "pool/history.h"
@@ -119,7 +120,7 @@ void or_out_of_memory(c10::DeviceIndex index, size_t nbytes, const Attempt& atte
 
 }  // namespace
 
-[[gnu::flatten]] void* allocate(c10::DeviceIndex index, size_t nbytes) {
+[[gnu::flatten]] void* allocate(c10::DeviceIndex index, size_t nbytes, bool for_host) {
   if (nbytes == 0) return nullptr;
   Recorded recorded(history::Action::Alloc);
   Block* block = nullptr;
@@ -128,6 +129,7 @@ void or_out_of_memory(c10::DeviceIndex index, size_t nbytes, const Attempt& atte
                    [&](Heap& heap, PagePolicy policy, Heap::IsAvailable is_available) {
                      block = heap.allocate(nbytes, policy, is_available);
                      if (!block) return false;
+                     block->for_host = for_host;
                      state_unsafe().live.emplace(block->data, Allocation{block, index});
                      recorded.note(index, *block);
                      in_use = heap.allocated();
@@ -147,8 +149,11 @@ void or_out_of_memory(c10::DeviceIndex index, size_t nbytes, const Attempt& atte
     const Locked pool;
     const auto found = pool->live.find(data);
     if (found == pool->live.end()) return false;
+    if (is_left_in_parent(data)) [[unlikely]]
+      return true;
     Block* block = found->second.block;
     index = found->second.heap;
+    if (index == kPinned) last_pinned_free = pending::queued.load();
     size = block->size;
     pool->live.erase(found);
     Heap& heap = pool->heap(index);

@@ -18,10 +18,13 @@ namespace unimem::pool {
 constexpr c10::DeviceIndex kPinned = -1;
 
 // Throws c10::OutOfMemoryError. Zero bytes give null.
-void* allocate(c10::DeviceIndex heap, size_t nbytes);
+void* allocate(c10::DeviceIndex heap, size_t nbytes, bool for_host = false);
 // False, with nothing done, if `data` did not come from allocate().
 bool try_free(void* data);
 void free(void* data);
+
+// The position in the GPU's queue at which a pinned block was last freed.
+inline std::atomic<uint64_t> last_pinned_free{0};
 
 // Waits for a GPU engine first.
 void empty_cache();

@@ -59,9 +59,10 @@ struct Block {
   Segment* segment;
   char* data;
   size_t size;
-  size_t requested = 0;  // Zero unless a caller holds the block.
-  bool counted = false;  // In its device's statistics: a unimem tensor holds it.
-  bool free = false;     // In its arena's free set, where neighbours merge.
+  size_t requested = 0;   // Zero unless a caller holds the block.
+  bool counted = false;   // In its device's statistics: a unimem tensor holds it.
+  bool for_host = false;  // A CPU tensor may hold it, with no Buffer to say so.
+  bool free = false;      // In its arena's free set, where neighbours merge.
   Block* previous = nullptr;
   Block* next = nullptr;
   std::optional<std::list<Block*>::iterator> idle_position = std::nullopt;

@@ -31,7 +31,7 @@ Stream stream_on(Device device, c10::StreamId id) {
   return Stream(Stream::UNSAFE, resolve_device(device.index()), id);
 }
 
-class Guard final : public c10::impl::DeviceGuardImplInterface {
+class Guard final : public internals::GuardWithOneQueue {
  public:
   c10::DeviceType type() const override { return kUnimem; }
   c10::DeviceIndex deviceCount() const noexcept override {

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "base/audit.h"
+#include "base/left_in_parent.h"
 #include "base/pending.h"
 #include "base/scoped.h"
 #include "pool/allocators.h"
@@ -215,6 +216,7 @@ void separate(c10::StorageImpl& storage, Access* overwriter) {
 }
 
 void Access::begin() {
+  for (const Use& use : uses) refuse_if_left_in_parent(use.storage->data());
   if (any_wasteful.load(std::memory_order_relaxed)) compact_buffers();
   for (Ownership lock;; lock.lock()) {
     const Use* unready = nullptr;
@@ -313,11 +315,24 @@ bool can_relocate(const Ownership& lock, c10::StorageImpl& storage) {
          holder->buffer->origin != Origin::Foreign && (!holder->on_host() || holder->only_reads);
 }
 
-bool relocate(c10::StorageImpl& storage, const void* expected) {
+bool relocate(c10::StorageImpl& storage, const void* expected, c10::Allocator& from) {
+  uint64_t last_use = 0;
   const auto is_needed = [&](const Ownership& lock) {
+    const Holder* holder = holder_of(lock, storage);
+    last_use = holder ? holder->buffer->last_use : pending::queued.load();
     return storage.data() == expected && !is_on_gpu(storage) && can_relocate(lock, storage);
   };
-  return exchange_bytes(storage, {is_needed});
+  const auto make = [&] {
+    c10::DataPtr bytes = from.allocate(storage.nbytes());
+    pending::wait_for(last_use);
+    std::memcpy(bytes.get(), expected, storage.nbytes());
+    return bytes;
+  };
+  const c10::Storage whole(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(&storage));
+  const auto count = [&](const Ownership& lock) {
+    recount(lock, *ensure_holder(lock, whole, Origin::Private).buffer);
+  };
+  return exchange_bytes(storage, {is_needed, Exchange::Patience::Waits, make, count});
 }
 
 void replace_bytes(const c10::Storage& storage, c10::DataPtr bytes, size_t nbytes,

@@ -85,9 +85,10 @@ bool is_being_written(const Ownership&, const c10::StorageImpl& storage);
 // Whether relocate() may be called: no export and no sharing holder would stay behind.
 bool can_relocate(const Ownership&, c10::StorageImpl& storage);
 
-// Gives the storage bytes of its own, with the same values. False if it has been given others than
-// `expected` meanwhile, or may no longer be.
-bool relocate(c10::StorageImpl& storage, const void* expected);
+// Gives the storage bytes of its own, with the same values, `from` an allocator whose bytes the
+// host may touch at once. False if it has been given others than `expected` meanwhile, or may no
+// longer be.
+bool relocate(c10::StorageImpl& storage, const void* expected, c10::Allocator& from);
 
 // How a storage gets new bytes with its present values.
 struct Exchange {

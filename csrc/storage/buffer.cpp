@@ -154,6 +154,10 @@ bool is_alone(const Ownership&, Holder& holder) {
   return holder.alone = true;
 }
 
+c10::IntrusiveList<Buffer>& all_buffers_unsafe() {
+  return buffers;
+}
+
 void mark_batches_as_forked() {
   for (Buffer& buffer : buffers) {
     if (!buffer.batch || buffer.origin != Origin::Private) continue;

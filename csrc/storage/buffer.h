@@ -94,9 +94,9 @@ struct Holder : c10::IntrusiveListHook {
   bool is_evicted = false;
   GpuBlock* replica = nullptr;  // It holds a reference.
   UseTimes uses;
-  std::array<std::shared_ptr<size_t>, 2>
-      sizes_of_next_upload;  // See Note [The next upload's place is made early].
-  size_t looked_up = 0;      // The bytes that lookups have read from it in place.
+  // See Note [The next upload's place is made early].
+  std::array<std::shared_ptr<size_t>, 2> sizes_of_next_upload;
+  size_t looked_up = 0;  // The bytes that lookups have read from it in place.
 };
 
 struct Buffer : c10::IntrusiveListHook {
@@ -153,6 +153,9 @@ constexpr size_t kMostHoldersCompared = 4096;
 
 // Whether the holder overlaps no other. It may say no of one among thousands.
 bool is_alone(const Ownership&, Holder& holder);
+
+// For code that runs while a fork holds every lock.
+c10::IntrusiveList<Buffer>& all_buffers_unsafe();
 
 // Call it on both sides of a fork.
 void mark_batches_as_forked();

@@ -266,21 +266,20 @@ bool MappedFile::leave_file_locked(std::string_view reason) {
   return has_left_ = true;
 }
 
-// A driver would go on reading the file's pages after the lease has been broken.
-bool MappedFile::prepare_for_driver() {
+// A driver that pins would go on reading the file's pages after the lease has been broken. A write
+// to our own mapping passes separate() first, which replaces the pages.
+bool MappedFile::prepare_for_driver(bool pins) {
   const std::lock_guard lock(mutex_for(Lock::Files));
-  return has_left_ || (file_->for_lease < 0 &&
+  return has_left_ || (is_ours && !(pins && file_->for_lease >= 0) &&
                        mprotect(const_cast<char*>(pages_.begin), pages_.size(), PROT_READ) == 0);
 }
 
-void drop_file_pages([[maybe_unused]] ByteRange bytes) {
-#ifdef __linux__
-  const ByteRange around = pages_around(bytes);
-  const ByteRange inside{around.begin + base_page_size(), around.end - base_page_size()};
-  if (inside.begin < inside.end && is_unwritten(inside)) {
-    discard_pages(const_cast<char*>(inside.begin), inside.size());
+// The advice loses nothing of a file's page. Linux drops it at once, and macOS when it needs room.
+void drop_file_pages(ByteRange bytes) {
+  const ByteRange inside = whole_pages_in(bytes, base_page_size());
+  if (inside.size() > 0 && is_unwritten(inside)) {
+    madvise(const_cast<char*>(inside.begin), inside.size(), MADV_DONTNEED);
   }
-#endif
 }
 
 void register_mapped_files() {

@@ -37,9 +37,9 @@ class MappedFile : public c10::IntrusiveListHook {
 
   bool has_left() const { return has_left_; }
 
-  // Makes the pages fit for a driver to pin, which copies those that are writable. False if they
-  // would have to leave the file for that.
-  bool prepare_for_driver();
+  // Makes the pages read-only, since a GPU's driver takes writable ones for written and has the
+  // system copy each. False if they have to leave the file instead, as for a driver that `pins`.
+  bool prepare_for_driver(bool pins);
 
   const ByteRange bytes;
   const bool is_ours;

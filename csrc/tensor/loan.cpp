@@ -1,5 +1,6 @@
 #include "tensor/loan.h"
 
+#include "base/flags.h"
 #include "engines/engine.h"
 #include "engines/queue.h"
 #include "pool/allocators.h"
@@ -95,9 +96,12 @@ size_t Loan::declare_storage(const c10::Storage& owner, Intent intent, size_t it
     const size_t position = lent - storages_.begin();
     Intent& known = access_.uses[position].intent;
     if (known != Intent::Read || intent != Intent::Read) known = Intent::Write;
-    if (engine_) locations_[position].itemsize = std::max(locations_[position].itemsize, itemsize);
+    if (engine_)
+      locations_[position].alignment = std::max(locations_[position].alignment, itemsize);
     return position;
   }
+  if (!engine_ && flags::cpu_needs_alignment.load(std::memory_order_relaxed))
+    realign(*impl, itemsize);
   LentStorage& lent = storages_.add({impl});
   if (spares_ && spares_->has_more()) [[likely]] {
     lent.spare = &spares_->take();
@@ -123,6 +127,12 @@ void Loan::note_lookup(const at::Tensor& table, size_t nbytes) {
   if (lent && engine_) locations_[lent->storage].looked_up = std::max<size_t>(nbytes, 1);
 }
 
+// Metal's convolutions copy a weight that has a storage offset.
+void Loan::note_filters(const at::Tensor& weight) {
+  const LentTensor* lent = tensors_.of_owner(weight.unsafeGetTensorImpl());
+  if (lent && weight.storage_offset() == 0) locations_[lent->storage].wants_own_buffer = true;
+}
+
 void Loan::open(bool leaves_bytes_alone) {
   if (engine_) {
     open_for_engine();
@@ -141,6 +151,8 @@ void Loan::open(bool leaves_bytes_alone) {
 }
 
 void Loan::open_for_engine() {
+  const size_t least = takes_any_address_ ? 1 : engine_->alignment();
+  for (Location& location : locations_) location.alignment = std::max(location.alignment, least);
   for_engine(*engine_, access_, locations_);
   for (size_t i = 0; i < storages_.size(); ++i) {
     LentStorage& lent = storages_[i];

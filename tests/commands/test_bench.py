@@ -1,6 +1,8 @@
 import contextlib
 import copy
+import functools
 import json
+import operator
 import shlex
 import subprocess
 import sys
@@ -293,3 +295,36 @@ def test_a_step_with_other_values_fails_the_gpu_suite(ours, status, monkeypatch,
     shown = capsys.readouterr().out
     assert "One warm step on unimem" in shown
     assert ("gave other values than the stock device" in shown) == bool(status)
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "words"),
+    [
+        (
+            ("suites", "transfer", "moves", 1, "bytes"),
+            "4k",
+            "suites.transfer.moves[1].bytes must be a number",
+        ),
+        (("suites", "transfer", "moves", 0, "seconds"), 3, "moves[0].seconds must be an object"),
+        (("suites", "transfer", "notes"), [None], "suites.transfer.notes[0] must be text"),
+        (("suites", "\x1b[2J"), [], "suites.\\x1b[2J must be an object"),
+        (("machine", "cores"), None, "machine.cores must be a number"),
+        (("version",), "1", "field version must be a number"),
+    ],
+)
+def test_a_field_of_the_wrong_type_is_named(field, value, words, tmp_path, capsys):
+    report = json.loads((ROOT / "tests/formats/bench-1.json").read_text())
+    functools.reduce(operator.getitem, field[:-1], report)[field[-1]] = value
+    (file := tmp_path / "theirs.json").write_text(json.dumps(report))
+    for command in (["show", str(file)], ["compare", str(file), str(file)]):
+        assert main(["bench", *command]) == 2
+        assert words in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_one_command_gives_a_report_to_post_which_opens_again(tmp_path):
+    done = run("-m", "torch_unimem", "report", "--quick", "--json", file := tmp_path / "mine.json")
+    assert done.returncode == 0, done.stderr
+    for title in ("**Engines**", "**A new source's move", "**From process start to first token"):
+        assert title in done.stdout
+    assert run("-m", "torch_unimem", "bench", "show", file).returncode == 0

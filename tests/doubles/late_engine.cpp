@@ -4,6 +4,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty_like.h>
 #include <c10/core/CPUAllocator.h>
+#include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/util/ScopeExit.h>
 #include <pthread.h>
@@ -132,6 +133,48 @@ at::Tensor bare(const at::Tensor& tensor) {
   return alias;
 }
 
+// As torch's MPS allocator, it takes freed buffers for a cache until it is told to drop that.
+class CachingAllocator final : public c10::DeviceAllocator {
+ public:
+  c10::DataPtr allocate(size_t nbytes) override {
+    return c10::GetDefaultCPUAllocator()->allocate(nbytes);
+  }
+  void copy_data(void* to, const void* from, size_t size) const override {
+    default_copy_data(to, from, size);
+  }
+  bool initialized() override { return true; }
+  void recordStream(const c10::DataPtr&, c10::Stream) override {}
+  void resetAccumulatedStats(c10::DeviceIndex) override {}
+  void resetPeakStats(c10::DeviceIndex) override {}
+
+  void emptyCache(c10::MempoolId_t) override { reserved_ = in_use(); }
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override {
+    c10::CachingDeviceAllocator::DeviceStats stats;
+    stats.allocated_bytes[0].current = in_use();
+    stats.reserved_bytes[0].current = reserved_;
+    return stats;
+  }
+
+  void note_result(const c10::Storage& result) {
+    const std::lock_guard lock(mutex_);
+    results_.emplace_back(result.getWeakStorageImpl(), result.nbytes());
+    in_use();
+  }
+
+ private:
+  size_t in_use() {
+    const std::lock_guard lock(mutex_);
+    std::erase_if(results_, [](const auto& result) { return result.first.expired(); });
+    size_t nbytes = 0;
+    for (const auto& result : results_) nbytes += result.second;
+    return reserved_ = std::max(reserved_.load(), nbytes), nbytes;
+  }
+
+  std::recursive_mutex mutex_;
+  std::vector<std::pair<c10::weak_intrusive_ptr<c10::StorageImpl>, size_t>> results_;
+  std::atomic<size_t> reserved_{0};
+};
+
 class LateEngine final : public unimem::Engine {
  public:
   LateEngine(Kind kind, bool unified) : kind_(kind), unified_(unified), mapper_(kind) {
@@ -146,7 +189,8 @@ class LateEngine final : public unimem::Engine {
             working_set ? std::stoul(working_set) : 0};
   }
   unimem::Mapper& mapper() override { return mapper_; }
-  c10::Allocator* allocator() const override { return c10::GetDefaultCPUAllocator(); }
+  c10::Allocator* allocator() const override { return &allocator_; }
+  bool keeps_results() const override { return kind_ == Kind::Buffers; }
   bool supports(c10::ScalarType dtype) const override {
     return kind_ != Kind::Buffers || dtype != at::kDouble;
   }
@@ -154,6 +198,7 @@ class LateEngine final : public unimem::Engine {
     if (kind_ != Kind::Buffers) return nullptr;
     const std::lock_guard lock(mutex_);
     buffers_.push_back(storage);
+    allocator_.note_result(storage);
     return const_cast<void*>(storage.data());
   }
 
@@ -246,6 +291,7 @@ class LateEngine final : public unimem::Engine {
   const Kind kind_;
   const bool unified_;
   TwinMapper mapper_;
+  mutable CachingAllocator allocator_;
   mutable std::mutex mutex_;
   mutable std::vector<c10::Storage> buffers_;  // Metal keeps its own until their kernels are done.
   std::condition_variable changed_;

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import json
+import sys
 import tempfile
 
 import pytest
@@ -32,6 +33,9 @@ def fall_behind():
     """Make the next kernels late. Only a real GPU would otherwise keep up."""
     if HARDWARE:
         torch.cuda._sleep(100_000_000)
+    elif not simulated_gpu.MODE and "late_engine" not in sys.modules:  # A real mps or xpu.
+        gpu = importlib.import_module("torch_unimem._C").active_engine().device
+        torch.ones(4096, 4096, device=gpu).matrix_power(16)
 
 
 def on_device(*shape, seed=0, dtype=torch.float32):
@@ -73,7 +77,10 @@ def asked_of_the_gpu():
             events = json.load(file)["traceEvents"]
     calls = sorted((e["ts"], e["name"]) for e in events if e.get("cat") == "cuda_runtime")
     end = max(time for time, name in calls if name == "cudaMemGetInfo")
-    found["kernels"] = sum(e.get("cat") in ("kernel", "gpu_memset") for e in events)
+    found["kernels"] = sum(
+        e.get("cat") in ("kernel", "gpu_memset") or e.get("name", "").startswith("Memcpy DtoD")
+        for e in events
+    )
     found["waits"] = sum(name.endswith("Synchronize") for time, name in calls if time < end)
     copies = [e for e in events if e.get("cat") == "gpu_memcpy"]
     for name, way in {"copied bytes": "", "uploaded": "HtoD", "downloaded": "DtoH"}.items():

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import simulated_gpu
 import torch
-from gpu_helpers import NOT_CACHED, PRETRAINED, can_load
+from gpu_helpers import NOT_CACHED, PRETRAINED, asked_of_the_gpu, can_load, has_own_memory
 from helpers import U, run, run_script
 from torch import nn
 
@@ -117,3 +117,24 @@ def test_a_composite_that_the_gpu_has_a_kernel_for_takes_it():
     """
     names = ["linear", "max_pool2d", "max_pool2d_backward", "linear_backward"]
     assert run_script(body, backend=False) == [names, U]
+
+
+def test_a_clone_is_no_wait():
+    source = torch.ones(2**16, device=U)
+    source.clone()
+    with asked_of_the_gpu() as asked:
+        source.clone()
+    assert asked["waits"] == 0
+    assert has_own_memory() or (asked["kernels"], asked["copied bytes"]) == (1, 0)
+
+
+@simulated
+def test_a_view_launches_nothing_though_the_gpu_has_a_kernel_for_it():
+    """MPS has one for permute."""
+    body = """
+        kernels = torch.library.Library("aten", "IMPL")
+        kernels.impl("permute", lambda *_: sys.exit("It was launched."), "CUDA")
+        import torch_unimem
+        print(json.dumps(torch.ones(2, 3, device="unimem").permute(1, 0).stride()))
+    """
+    assert run_script(body, backend=False) == [1, 3]

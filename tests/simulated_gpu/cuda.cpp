@@ -8,7 +8,6 @@
 
 #include <atomic>
 #include <cerrno>
-#include <chrono>
 #include <cstring>
 #include <memory>
 #include <utility>
@@ -19,8 +18,6 @@
 using namespace simulated;
 
 namespace {
-
-using Clock = std::chrono::steady_clock;
 
 const size_t kMemory = [] {
   const char* mebibytes = getenv("SIMULATED_GPU_MEMORY_MIB");
@@ -119,7 +116,7 @@ cudaError_t release(Memory kind, void* address) {
 struct Event {
   uint64_t position = 0;
   bool is_on_another_stream = false;
-  std::shared_ptr<Clock::time_point> reached = std::make_shared<Clock::time_point>();
+  double milliseconds = 0;
 };
 
 Event& event_of(cudaEvent_t handle) {
@@ -271,7 +268,8 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
 }
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   event_of(event).is_on_another_stream = stream;
-  submit([reached = event_of(event).reached] { return *reached = Clock::now(), 0; });
+  event_of(event).milliseconds = milliseconds_of_work();
+  submit(nullptr);
   event_of(event).position = submitted();
   return status();
 }
@@ -286,8 +284,7 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
 }
 cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
   if (!poll(std::max(event_of(start).position, event_of(end).position))) return cudaErrorNotReady;
-  const auto elapsed = *event_of(end).reached - *event_of(start).reached;
-  return answer(milliseconds, std::chrono::duration<float, std::milli>(elapsed).count());
+  return answer(milliseconds, event_of(end).milliseconds - event_of(start).milliseconds);
 }
 
 // ---- Memory
@@ -321,10 +318,15 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* found, const void* a
                                                        : cudaMemoryTypeHost);
 }
 
-// A pageable source is read at once, and a pageable target is written before the call returns.
+// A pageable source is read at once, and a pageable target is written before the call returns. A
+// copy within the host's memory is synchronous.
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyKind kind,
                             cudaStream_t stream) {
   count_copy(to, from, size);
+  if (range_at(to).kind != Memory::Device && range_at(from).kind != Memory::Device) {
+    wait_until(submitted());
+  }
+  if (kind == cudaMemcpyDeviceToDevice) count(kKernels);  // It is a launch like any other.
   if (!computes() && stream && range_at(from).kind == Memory::Registered) {
     return submit_upload_beside(size, nullptr, nullptr), status();
   }

@@ -45,6 +45,8 @@ def rms_norm_backward(grad, x, shape, scale, weight, wanted):
 
 class _Attention:
     def __init__(self, query, key, value, bias, dropout, causal, scale, seed):
+        for tensor in (query, key, value):
+            assert tensor.untyped_storage().data_ptr() % 16 == 0, "CUDA error: misaligned address"
         self.repeats = query.size(1) // key.size(1)
         self.query = query.float()
         self.key, self.value = (t.float().repeat_interleave(self.repeats, 1) for t in (key, value))

@@ -77,7 +77,6 @@ c10::Storage bare(const c10::Storage& bytes) {
 c10::Storage reached(const c10::Storage& bytes) {
   void* host = bytes.nbytes() ? simulated::reach(bytes.data(), bytes.nbytes()) : nullptr;
   check(host || bytes.nbytes() == 0 ? 0 : simulated::kIllegalAddress);
-  check(reinterpret_cast<uintptr_t>(host) % 16 == 0 ? 0 : simulated::kMisalignedAddress);
   return {{}, bytes.nbytes(), {host, c10::kCPU}, c10::GetDefaultCPUAllocator(), true};
 }
 
@@ -114,6 +113,8 @@ class Call {
     seed_ = c10::get_hash(generator.current_seed(), generator.get_offset());
     generator.set_offset(generator.get_offset() + 4);
   }
+
+  std::string_view name() const { return op_.schema().name(); }
 
   Stack run_on_cpu(Stack stack) const {
     const c10::impl::ForceDispatchKeyGuard no_modes(c10::default_included_set,
@@ -183,7 +184,18 @@ std::pair<Stack, Stack> rehearse(const c10::OperatorHandle& op, const Call& call
   return {operands, call.run_on_cpu(operands)};
 }
 
+// cuDNN and other libraries want 16 bytes. fused_kernels.py has that for attention.
+void check_alignment(std::string_view name, const Stack& arguments) {
+  const bool is_strict = name.find("convolution") != name.npos || !name.starts_with("aten::");
+  for (const at::Tensor& tensor : tensors_in(arguments)) {
+    const auto address = reinterpret_cast<uintptr_t>(tensor.storage().data());
+    const bool fits = !tensor.is_cuda() || address % (is_strict ? 16 : tensor.itemsize()) == 0;
+    check(fits ? 0 : simulated::kMisalignedAddress);
+  }
+}
+
 int run_late(const Call& call, const Stack& arguments, const Stack& results) try {
+  check_alignment(call.name(), arguments);
   at::internal::lazy_init_num_threads();
   const c10::NoGradGuard no_grad;
   const Stack operands = with_storages(arguments, reached);
@@ -206,7 +218,7 @@ int run_late(const Call& call, const Stack& arguments, const Stack& results) try
 
 // The least that crosses the link: each tensor once, and of a table only the rows that are looked
 // up.
-void count_touched_on_host(std::string_view name, const Stack& arguments, const Stack& results) {
+void count_bytes_used(std::string_view name, const Stack& arguments, const Stack& results) {
   std::vector<at::Tensor> tensors = tensors_in(arguments);
   const std::vector<at::Tensor> made = tensors_in(results);
   const bool looks_up =
@@ -214,12 +226,9 @@ void count_touched_on_host(std::string_view name, const Stack& arguments, const 
   tensors.insert(tensors.end(), made.begin(), made.end());
   std::set<const void*> seen;
   for (const at::Tensor& tensor : tensors) {
-    if (!tensor.is_cuda() || !seen.insert(tensor.unsafeGetTensorImpl()).second ||
-        simulated::range_at(tensor.storage().data()).kind == simulated::Memory::Device) {
-      continue;
-    }
+    if (!tensor.is_cuda() || !seen.insert(tensor.unsafeGetTensorImpl()).second) continue;
     const size_t nbytes = (looks_up && seen.size() == 1 ? made[0] : tensor).nbytes();
-    simulated::count(simulated::kTouchedOnHost, std::min(nbytes, tensor.storage().nbytes()));
+    simulated::count_use(tensor.storage().data(), std::min(nbytes, tensor.storage().nbytes()));
   }
 }
 
@@ -255,7 +264,7 @@ void simulate(const c10::OperatorHandle& op, Stack* stack) {
     });
   }
   simulated::count(simulated::kKernels);
-  count_touched_on_host(name, arguments, results);
+  count_bytes_used(name, arguments, results);
   simulated::submit([call, in = with_storages(arguments, bare),
                      out = with_storages(results, bare)] { return run_late(call, in, out); });
   stack->insert(stack->end(), results.begin(), results.end());

@@ -1,5 +1,8 @@
 #include "machine.h"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <atomic>
 #include <condition_variable>
 #include <cstdlib>
@@ -18,6 +21,16 @@ namespace {
 constexpr uintptr_t kElsewhere = uintptr_t{1} << 60;
 
 std::atomic<int64_t> counters[kCounters];
+
+std::atomic<double> nanoseconds{0};
+
+// NVIDIA's driver serves a GPU's read of a writable mapping as a write, which copies a file's page.
+void fault_in(const void* bytes, size_t size) {
+  constexpr int kPopulateWrite = 23;
+  const size_t lead = reinterpret_cast<uintptr_t>(bytes) % getpagesize();
+  if (computes())
+    madvise(static_cast<char*>(const_cast<void*>(bytes)) - lead, lead + size, kPopulateWrite);
+}
 
 bool is_set(const char* variable, std::string_view value) {
   const char* found = std::getenv(variable);
@@ -120,7 +133,20 @@ bool computes() {
   return answer;
 }
 
+void count_use(const void* address, size_t size) {
+  constexpr double kBytesPerNanosecond = 1000;
+  static const char* const host_share = std::getenv("SIMULATED_GPU_HOST_SPEED");
+  const bool on_host = range_at(address).kind != Memory::Device;
+  if (on_host) count(kTouchedOnHost, size);
+  nanoseconds += size / kBytesPerNanosecond / (on_host && host_share ? std::atof(host_share) : 1);
+}
+
+double milliseconds_of_work() {
+  return 1e-3 * counters[kKernels] + 1e-6 * nanoseconds;
+}
+
 void count_copy(const void* to, const void* from, size_t size) {
+  if (is_coherent() && range_at(from).kind == Memory::Pageable) fault_in(from, size);
   count(kCopiedBytes, size);
   const Memory target = range_at(to).kind, source = range_at(from).kind;
   if ((target == Memory::Device) == (source == Memory::Device)) return;
@@ -215,7 +241,9 @@ void* device_address(const void* host) {
 void* reach(const void* device, size_t size) {
   char* host = host_address(device);
   const Range range = range_at(host);
-  if (is_coherent() && range.kind != Memory::Device && host == device) return host;
+  if (is_coherent() && range.kind != Memory::Device && host == device) {
+    return fault_in(host, size), host;
+  }
   const bool inside = range.kind != Memory::Pageable && host + size <= range.host + range.size;
   return inside && device_address(host) == device ? host : nullptr;
 }

@@ -26,6 +26,11 @@ enum Counter {
 void count(Counter counter, int64_t amount = 1);
 // Counts a copy, and its way over the link if it has one.
 void count_copy(const void* to, const void* from, size_t size);
+// Counts a kernel's use of some bytes, and the time that it takes.
+void count_use(const void* address, size_t size);
+// The time that the work which has been submitted takes, by its bytes and the speed of their
+// memory.
+double milliseconds_of_work();
 
 bool computes();     // Otherwise kernels are only counted.
 bool is_discrete();  // Its memory is its own, at addresses that the host cannot follow.

@@ -1,12 +1,17 @@
 """The load suite: time and peak memory, from the start of a process to a model's first token."""
 
 import argparse
+import ctypes
+import mmap
 import os
 import re
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from typing import Any
+
+import numpy as np
 
 from torch_unimem.bench.contest import STOCK, UNIMEM, Path
 from torch_unimem.bench.probes.loading import FORMATS, weight_files
@@ -17,20 +22,34 @@ from torch_unimem.reports import progress_bar
 from torch_unimem.tables import Block, Table
 from torch_unimem.units import format_bytes, format_seconds
 
+_MS_INVALIDATE = 2
+DIRECT = ", read straight to it"  # The best stock path, with `device_map` or its like.
 MODES = {UNIMEM: "cow", "unimem share": "share", "unimem copy": "copy"}
+
+
+def _invalidate(descriptor: int) -> None:
+    """MacOS drops a file's cached pages when a mapping of them is invalidated."""
+    with mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) as mapping:
+        address = ctypes.c_void_p(np.frombuffer(mapping, np.uint8).ctypes.data)
+        if ctypes.CDLL(None).msync(address, ctypes.c_size_t(len(mapping)), _MS_INVALIDATE) != 0:
+            raise RowFailed("the file cannot be dropped from the cache")
 
 
 def _evict(checkpoint: str) -> None:
     for file in weight_files(checkpoint):
         with file.open("rb") as opened:
             os.fsync(opened.fileno())
-            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            if sys.platform == "linux":
+                os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            else:
+                _invalidate(opened.fileno())
 
 
-def _once(checkpoint: str, path: Path, tiny: bool | None) -> dict[str, Any]:
+def _once(checkpoint: str, name: str, path: Path, tiny: bool | None) -> dict[str, Any]:
     start = time.perf_counter()
     with measuring_process(path.backend, path.environment | {"USE_HUB_KERNELS": "0"}) as process:
-        found: dict[str, Any] = process.ask("load", "first_token", checkpoint, path.device, tiny)
+        how = path.device, tiny, name.endswith(DIRECT)
+        found: dict[str, Any] = process.ask("load", "first_token", checkpoint, *how)
         return found | {"seconds": time.perf_counter() - start}
 
 
@@ -60,7 +79,7 @@ def _measure(
     tiny = None if options.model else options.quick
     size = sum(file.stat().st_size for file in weight_files(checkpoint))
     runs: dict[str, dict[str, list[dict[str, Any]]]] = {name: {} for name in paths}
-    starts = ["warm"] if options.quick else ["cold"] * hasattr(os, "posix_fadvise") + ["warm"] * 3
+    starts = ["cold"] + ["warm"] * (1 if options.quick else 3)
     with progress_bar() as progress:
         for start in progress.track(starts, description=f"load: {work}"):
             for name in list(runs):
@@ -68,14 +87,14 @@ def _measure(
                 with row(result, f"{work} on {name}", paths[name].backend):
                     if start == "cold":
                         _evict(checkpoint)
-                    earlier.setdefault(start, []).append(_once(checkpoint, paths[name], tiny))
+                    earlier.setdefault(start, []).append(_once(checkpoint, name, paths[name], tiny))
                     runs[name] = earlier
     for name, found in runs.items():
         result["seconds"].setdefault(work, {})[name] = summarize(
             [r["seconds"] for r in found["warm"]]
         )
         largest = max(found["warm"], key=lambda r: r["peak_host_bytes"] + r["peak_device_bytes"])
-        cold = found["cold"][0]["seconds"] if "cold" in found else None
+        cold = found["cold"][0]["seconds"]
         head = {"work": work, "path": name, "checkpoint_bytes": size, "cold_seconds": cold}
         result["loads"].append(head | {key: largest[key] for key in largest if key != "seconds"})
 
@@ -89,7 +108,8 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         checkpoints = {}
         with measuring_process(backend=False) as helper:
             with row(result, "the stock GPUs", ours=False):
-                paths |= {gpu: Path(gpu) for gpu in helper.ask("stock_gpus")}
+                gpus = helper.ask("stock_gpus")
+                paths |= {gpu + how: Path(gpu) for gpu in gpus for how in ("", DIRECT)}
             if options.model:
                 checkpoints[options.model] = _locate(options.model, helper)
             for kind in () if options.model else FORMATS:

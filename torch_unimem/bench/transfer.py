@@ -158,6 +158,25 @@ def blocks(result: dict[str, Any]) -> Iterator[Block]:
         )
 
 
+def _headline(moves: list[dict[str, Any]]) -> Table:
+    """Stock is the fastest path of a stock GPU or, without one, a copy on the host."""
+    fresh = {(m["bytes"], m["path"]): m["fresh_with_read_seconds"]["median"] for m in moves}
+    has_gpu = any(path in GPUS for _, path in fresh)
+    rows = []
+    for move in moves:
+        size, cells = move["bytes"], _row(move, {})
+        stocks = [
+            seconds
+            for (nbytes, path), seconds in fresh.items()
+            if nbytes == size and (path.split()[0] in GPUS if has_gpu else path == "host copy")
+        ]
+        seconds = fresh[size, move["path"]]
+        ratio = f"{seconds / min(stocks):.2f}" if stocks else "-"
+        rows.append((*cells[:2], format_seconds(seconds), ratio, cells[2], cells[7]))
+    columns = ("size", "path", "move + read", "x stock", "move alone", "added memory")
+    return Table("A new source's move to the device, and its first read", columns, rows, labels=2)
+
+
 def summary(result: dict[str, Any]) -> Iterator[Block]:
     """Yield the verdicts, and the smallest and the largest move that every path made."""
     found = list(verdicts(result).items())
@@ -165,13 +184,16 @@ def summary(result: dict[str, Any]) -> Iterator[Block]:
     moves = [move for move in result["moves"] if move["direction"] == "to device"]
     sizes = sorted({move["bytes"] for move in moves})
     shown = [*sizes[:1], *[size for size in sizes if size <= LARGEST_FOR_ALL][-1:]]
-    rows = [_row(move, {}) for move in moves if move["bytes"] in shown]
-    yield Table(
-        "Moves to the device. A use reads and writes every element.",
-        ("size", "path", "move", "+ use", "added memory"),
-        [(*cells[:3], cells[4], cells[7]) for cells in rows],
-        labels=2,
-    )
+    if all("fresh_with_read_seconds" in move for move in moves):
+        yield _headline([move for move in moves if move["bytes"] in shown])
+    else:  # A report without them.
+        rows = [_row(move, {}) for move in moves if move["bytes"] in shown]
+        yield Table(
+            "Moves to the device, of one source. A use reads and writes every element.",
+            ("size", "path", "move", "+ use", "added memory"),
+            [(*cells[:3], cells[4], cells[7]) for cells in rows],
+            labels=2,
+        )
     for what, prefix in (("A unimem move", ""), ("A tensor's first move", "first_")):
         if ratios := [
             move[f"{prefix}seconds"]["median"] / move[f"{prefix}detach_seconds"]["median"]

@@ -21,6 +21,8 @@ from torch_unimem.device.statistics import (
     reset_accumulated_memory_stats,
     reset_peak_memory_stats,
 )
+from torch_unimem.engines import choice
+from torch_unimem.engines.gpus import GPUS
 from torch_unimem.units import parse_bytes
 
 __all__ = [
@@ -51,7 +53,7 @@ _fractions: dict[int, float] = {}
 
 
 def empty_cache() -> None:
-    """Give every unused page of the pool back to the system, reserved ones included."""
+    """Give every unused page of the pool and of the GPU's cache back, reserved ones too."""
     accelerator().empty_cache()
 
 
@@ -83,6 +85,8 @@ def set_per_process_memory_fraction(fraction: float, device: DeviceLike = None) 
     on_gpu = (engine := _C.chosen_engine()) and engine.holds_results
     _C.set_gpu_cap(limit if on_gpu else 2**63)
     _C.set_limit(index, 2**63 if on_gpu else limit)
+    if _C.active_engine():
+        GPUS[choice.resolve()].limit_results(float(fraction))
     _fractions[index] = float(fraction)
 
 

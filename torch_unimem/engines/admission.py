@@ -75,7 +75,10 @@ def admit(
         engine = kind.open(index)
         if engine.facts.driver_version != version:  # What was on disk is stale.
             version = survey(name, fresh=True)[index].driver_version
-            return (checked and _failed_check(name, index, version)) or engine
+            if checked and (obstacle := _failed_check(name, index, version)):
+                return obstacle
+        if checked and verdict_on(name, index, version).finds_host_memory_slow:
+            engine.prefer_own_memory()
         return engine
     except RuntimeError as error:
         return driver_obstacle(step, error)

@@ -11,6 +11,7 @@ import torch
 
 from torch_unimem import _C, torch_internals
 
+_MPS_DEFAULT_LIMIT = 1.7  # Times the recommended working set.
 OLDEST_MACOS = 15
 
 
@@ -35,6 +36,8 @@ class Gpu:
     open: Callable[[int], _C.Engine]
     name_of: Callable[[torch.device], str]
     known_fault: Callable[[], Obstacle | None] = lambda: None
+    # Limits the GPU's own allocator to a share of its memory, where results stay in that.
+    limit_results: Callable[[float], None] = lambda _: None
 
     def missing(self) -> Obstacle | None:
         """Return what this machine lacks for the engine, or None."""
@@ -83,6 +86,10 @@ _PARTICULARS: dict[str, dict[str, Any]] = {
         "is_built": torch.backends.mps.is_built,
         "name_of": lambda _: torch.backends.mps.get_name(),
         "known_fault": _mps_fault,
+        # To torch, 0 is no limit.
+        "limit_results": lambda share: torch.mps.set_per_process_memory_fraction(
+            max(share, 1e-9) if share < 1 else _MPS_DEFAULT_LIMIT
+        ),
     },
     "cuda": {"toolkit": "CUDA or ROCm", "is_built": torch.backends.cuda.is_built},
     "xpu": {

@@ -15,6 +15,7 @@ import torch
 
 from torch_unimem import _C
 from torch_unimem.auditing import audit
+from torch_unimem.engines import speeds
 from torch_unimem.engines.gpus import GPUS
 from torch_unimem.sharing import share
 
@@ -134,7 +135,8 @@ def examine(name: str, index: int, say: Callable[..., None]) -> None:
                 say(step=(step := f"{op} in {place} memory"))
                 if fault := _fault(check, make(), engine.holds_results):
                     return say(step=step, failure=fault, lasting=True)
-        say(step="", failure=None, lasting=True)
+        say(step=(step := "timing its memory"))
+        say(step="", failure=None, lasting=True, speeds=speeds.measure(engine))
     except Exception as error:  # A GPU that is busy or full raises too, so this may not last.
         say(step=step, failure=str(error).strip().partition("\n")[0] or repr(error), lasting=False)
 

@@ -18,6 +18,10 @@ from torch_unimem import _C
 from torch_unimem.engines.gpus import GPUS
 
 TIMEOUT_SECONDS = 120
+# Below this share of the stock device's speed, the engine computes in the GPU's own memory.
+LEAST_RATIO = 0.7
+# By kernel, then by "unimem" or "stock": the bytes of its operands and its result, per second.
+Speeds = dict[str, dict[str, float]]
 _DRIVER_FILES = ("/proc/driver/nvidia/version", "/sys/module/amdgpu/version")
 _SELECTORS = (
     "CUDA_DEVICE_ORDER",
@@ -48,6 +52,12 @@ class Verdict:
 
     failure: str | None
     step: str = ""
+    speeds: Speeds = dataclasses.field(default_factory=dict)
+
+    @property
+    def finds_host_memory_slow(self) -> bool:
+        """Whether either kernel loses too much there."""
+        return any(of["unimem"] < LEAST_RATIO * of["stock"] for of in self.speeds.values())
 
 
 def _cache_file(subject: str) -> Path:
@@ -110,7 +120,7 @@ def _ask_child(name: str, index: int) -> tuple[Verdict, bool]:
     for line in output.splitlines():
         said |= json.loads(line) if line.startswith('{"step"') else {}
     if "failure" in said:
-        return Verdict(said["failure"], said["step"]), said["lasting"]
+        return Verdict(said["failure"], said["step"], said.get("speeds", {})), said["lasting"]
     words = errors.strip().rpartition("\n")[2]
     if child.returncode >= 0:
         return Verdict(words or f"it ended with status {child.returncode}", said["step"]), False

@@ -9,7 +9,7 @@ from torch_unimem.engines.admission import gpu_index
 from torch_unimem.engines.gpus import GPUS
 from torch_unimem.engines.verdicts import survey, verdict_on
 from torch_unimem.tables import Block, Table
-from torch_unimem.units import format_bytes
+from torch_unimem.units import format_bytes, format_rate
 
 
 def _examine(name: str) -> dict[str, Any]:
@@ -43,8 +43,11 @@ def _why(name: str, active: str, flag: str) -> dict[str, Any]:
 
 def describe() -> dict[str, dict[str, Any]]:
     """Return each engine's part of the report."""
+    found: dict[str, dict[str, Any]]
     found = {"cpu": {"usable": True, "self_check": None}} | {name: _examine(name) for name in GPUS}
     active, flag = choice.resolve(), choice.selected()
+    if engine := choice.open_engine(active):
+        found[active]["holds_results"] = engine.holds_results
     return {
         name: {"used": name == active} | _why(name, active, flag) | facts
         for name, facts in found.items()
@@ -72,3 +75,17 @@ def blocks(engines: dict[str, dict[str, Any]]) -> Iterator[Block]:
     yield Table("Engines", ("engine", "used", "why"), rows, labels=3)
     rows = [(name, *detail) for name, engine in engines.items() for detail in _details(engine)]
     yield Table("How far each got", ("engine", "what", "found"), rows, labels=3)
+    for name, engine in engines.items():
+        if speeds := (engine["self_check"] or {}).get("speeds"):
+            rows = [
+                (
+                    kernel,
+                    *(format_rate(of[place]) for place in ("unimem", "stock")),
+                    f"{of['unimem'] / of['stock']:.2f}x",
+                )
+                for kernel, of in speeds.items()
+            ]
+            columns = ("kernel", "on host memory", f"on {name}'s own", "ratio")
+            yield Table(f"The speed of memory on the {name} engine", columns, rows)
+            where = "the GPU's own" if engine.get("holds_results") else "the host's"
+            yield from [f"Kernels run on {where} memory."] * engine["used"]

@@ -7,18 +7,25 @@ import torch
 
 from torch_unimem import _C, torch_internals
 from torch_unimem.after_import import after_import
+from torch_unimem.engines import choice
 from torch_unimem.torch_internals import tree_map_only
 
 
 def _give_optimizers_the_engines_default() -> None:
-    """Make optimizers default to the for-loop on the cpu engine, and to foreach on a GPU.
+    """Make optimizers choose between the for-loop and foreach as on the engine's own device.
 
-    torch picks foreach for any out-of-tree device, which is slower on CPU kernels. It also refuses
-    the CPU state of an optimizer that took steps before its model was moved, so that follows.
+    torch picks foreach for any out-of-tree device, which loses on the CPU and on MPS. It also
+    refuses the CPU state of an optimizer that took steps before its model was moved, so that
+    follows.
     """
 
     def devices(stock: Any) -> Any:
-        return lambda: [name for name in stock() if name != "unimem" or _C.chosen_engine()]
+        def with_foreach() -> list[str]:
+            names: list[str] = stock()
+            is_listed = _C.chosen_engine() and choice.resolve() in names
+            return [name for name in names if name != "unimem" or is_listed]
+
+        return with_foreach
 
     def group(stock_group: Any, lists: Any, with_indices: bool = False) -> Any:
         try:
@@ -121,5 +128,6 @@ def apply() -> None:
         )
     torch_internals.replace("averaging_devices", _average_models_as_on_the_cpu)
     after_import("torch.nn.parallel.data_parallel", _keep_data_parallel_to_one_device)
-    torch_internals.replace("attention_devices", _allow_flex_attention)
+    if not torch_internals.flex_attention_knows_us():
+        torch_internals.replace("attention_devices", _allow_flex_attention)
     torch_internals.when_loaded("masked_ops", _move_masked_tensors_in_place)

@@ -1,9 +1,12 @@
 // NVIDIA and AMD GPUs, both of which torch calls "cuda".
 #include <ATen/Context.h>
 
+#include "base/torch_internals.h"
 #include "engines/cuda/mapper.h"
 #include "engines/native_results.h"
+#include "engines/pinned_at_fork.h"
 #include "engines/registry.h"
+#include "engines/residency.h"
 #include "engines/torch_gpu.h"
 
 namespace unimem {
@@ -22,16 +25,27 @@ EngineFacts cuda_facts(const drivers::HostRegistration::Facts& gpu) {
           std::to_string(gpu.driver_version)};
 }
 
+// Between two runs of the host's memory, cudaMemcpyAsync is synchronous. A kernel is not.
+bool copies_within_host_memory() {
+  const Engine* engine = NativeResults::current_engine();
+  return engine && !residency::is_on(engine);
+}
+
 class CudaEngine final : public TorchGpuEngine {
  public:
   explicit CudaEngine(c10::DeviceIndex index)
       : TorchGpuEngine({c10::kCUDA, index}), mapper_(open_driver(index)) {
     lend_pool_to(*allocator());
+    internals::copy_on_cuda_by_a_kernel_if(&copies_within_host_memory);
+    if (!mapper_.rules().sees_all_memory) keep_pinned_tensors_from_children();
   }
 
   EngineFacts facts() const override { return cuda_facts(mapper_.facts()); }
   Mapper& mapper() override { return mapper_; }
-  bool has_own_memory() const override { return !mapper_.facts().integrated; }
+  bool has_own_memory() const override {
+    return prefers_own_memory_ || !mapper_.facts().integrated;
+  }
+  void prefer_own_memory() override { prefers_own_memory_ = true; }
   size_t alignment() const override { return 16; }  // cuDNN and attention fault on less.
 
   // HIP shows the host coarse-grained memory after a synchronization, which a query is not.
@@ -39,6 +53,7 @@ class CudaEngine final : public TorchGpuEngine {
 
  private:
   CudaMapper mapper_;
+  std::atomic<bool> prefers_own_memory_{false};
 };
 
 }  // namespace

@@ -7,6 +7,7 @@
 
 #include <mutex>
 
+#include "base/torch_internals.h"
 #include "engines/mps/mapper.h"
 #include "engines/registry.h"
 #include "engines/torch_gpu.h"
@@ -35,10 +36,12 @@ class MpsEngine final : public TorchGpuEngine {
 
   bool supports(c10::ScalarType dtype) const override {
     if (dtype == at::kDouble || dtype == at::kComplexDouble) return false;
+    if (c10::isFloat8Type(dtype)) return is_listed(dtype);
     return c10::isIntegralType(dtype, /*includeBool=*/true) || c10::isComplexType(dtype) ||
            dtype == at::kFloat || dtype == at::kHalf || dtype == at::kBFloat16;
   }
 
+  bool keeps_results() const override { return true; }
   // Results are in shared storage from torch 2.12, and in private storage before.
   void* host_address(const c10::Storage& storage) const override {
     return mapper_.driver().shared_contents(const_cast<void*>(storage.data()));
@@ -57,9 +60,20 @@ class MpsEngine final : public TorchGpuEngine {
     const std::lock_guard lock(mutex_);
     return TorchGpuEngine::record(timed);
   }
-  bool idle() override { return Engine::idle(); }  // An MPS stream cannot be queried.
+  bool idle() override {
+    const std::lock_guard lock(mutex_);
+    return internals::kCanQueryMpsStream ? TorchGpuEngine::idle() : Engine::idle();
+  }
 
  private:
+  bool is_listed(c10::ScalarType dtype) const {
+    if (!internals::kMpsListsItsDtypes) return false;
+    bool found = false;
+    c10::impl::VirtualGuardImpl(c10::kMPS).getDeviceCapability(device()).forEachSupportedScalarType(
+        [&](c10::ScalarType listed) { found |= listed == dtype; });
+    return found;
+  }
+
   MpsMapper mapper_;
   // torch's synchronize commits the command buffer outside the stream's serial queue.
   std::recursive_mutex mutex_;

@@ -23,7 +23,10 @@ class XpuEngine final : public TorchGpuEngine {
 
   EngineFacts facts() const override { return xpu_facts(mapper_.facts()); }
   Mapper& mapper() override { return mapper_; }
-  bool has_own_memory() const override { return !mapper_.facts().integrated; }
+  bool has_own_memory() const override {
+    return prefers_own_memory_ || !mapper_.facts().integrated;
+  }
+  void prefer_own_memory() override { prefers_own_memory_ = true; }
   size_t alignment() const override { return 16; }  // Its vector loads want that, as CUDA's do.
 
   bool supports(c10::ScalarType dtype) const override {
@@ -32,6 +35,7 @@ class XpuEngine final : public TorchGpuEngine {
 
  private:
   XpuMapper mapper_;
+  std::atomic<bool> prefers_own_memory_{false};
 };
 
 }  // namespace

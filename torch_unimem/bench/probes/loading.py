@@ -46,12 +46,12 @@ def weight_files(path: str) -> list[Path]:
     return next(filter(None, (sorted(Path(path).glob(f"*{end}")) for end in _WEIGHTS)), [])
 
 
-def _read(path: str) -> Any:
+def _read(path: str, device: str) -> Any:
     if not path.endswith(".safetensors"):
-        return torch.load(path, map_location="cpu")
+        return torch.load(path, map_location=device)
     from safetensors.torch import load_file
 
-    return load_file(path)
+    return load_file(path, device)
 
 
 def _tensors_in(value: Any) -> list[torch.Tensor]:
@@ -69,11 +69,13 @@ def _peak() -> int:
     return int(status.partition("VmHWM:")[2].split()[0]) * 1024
 
 
-def first_token(path: str, device: str, tiny: bool | None) -> dict[str, Any]:
+def first_token(path: str, device: str, tiny: bool | None, is_direct: bool) -> dict[str, Any]:
     """Load, move and use a checkpoint. `tiny` is None unless `make` saved it.
 
-    A file of the user's comes with no model, so there each tensor is read once.
+    A file of the user's comes with no model, so there each tensor is read once. With `is_direct`
+    the weights are read straight to the device.
     """
+    place = device if is_direct else "cpu"
     model: Any = None
     if os.path.isdir(path):
         import transformers
@@ -87,13 +89,18 @@ def first_token(path: str, device: str, tiny: bool | None) -> dict[str, Any]:
     resident = psutil.Process().memory_info().rss
     with torch.no_grad():
         if os.path.isdir(path):
-            model = model.from_pretrained(path, dtype="auto").to(device)
+            model = model.from_pretrained(
+                path, dtype="auto", **{"device_map": place} if is_direct else {}
+            )
+            model = model.to(device)
             result = model(prompt).logits[0, -1].argmax()
         elif model is not None:
-            model.load_state_dict(_read(path), assign=True)
+            model.load_state_dict(_read(path, place), assign=True)
             result = model.to(device).generate(prompt, 1).argmax()
         else:
-            moved = [tensor.to(device) for tensor in _tensors_in(_read(path)) if tensor.numel()]
+            moved = [
+                tensor.to(device) for tensor in _tensors_in(_read(path, place)) if tensor.numel()
+            ]
             result = torch.stack([tensor.max().float() for tensor in moved]).argmax()
     found = {"token": result.item(), "peak_host_bytes": _peak() - resident, "peak_device_bytes": 0}
     if device not in ("cpu", "unimem"):

@@ -25,6 +25,17 @@ def _shot(route: Route, source: Any) -> tuple[float, float]:
     return arrived - start, time.perf_counter() - start
 
 
+def _fresh_shot(route: Route, nbytes: int) -> float:
+    """Return the seconds of a new source's move and first read, as of a batch or a weight.
+
+    No driver has seen the source's pages, and whatever it has to do for them is in the time.
+    """
+    move = route.mover(route.source(nbytes // 4))
+    start = time.perf_counter()
+    route.read(move())
+    return time.perf_counter() - start
+
+
 def _first_move(route: Route, source: Any, nbytes: int) -> dict[str, Any]:
     """Move a new source for the first time, weigh the move, and check what arrives."""
     move, process = route.mover(source), psutil.Process()
@@ -74,11 +85,13 @@ def _new_sources(route: Route, nbytes: int) -> dict[str, Any]:
 def _measure(route: Route, nbytes: int) -> dict[str, Any]:
     route.select()
     _shot(route, route.source(1))  # Start-up costs are no part of a move.
+    count = max(1, min(15, 768 * MIB // nbytes))
+    fresh = summarize([_fresh_shot(route, nbytes) for _ in range(max(count, 3))])
     if route.device == "unimem":
         torch.get_device_module("unimem").empty_cache()
     source = route.source(nbytes // 4)
     found = _first_move(route, source, nbytes)
-    shots = [_shot(route, source) for _ in range(max(1, min(15, 768 * MIB // nbytes)))]
+    shots = [_shot(route, source) for _ in range(count)]
     seconds = [alone for alone, _ in shots]
     calls = [route.mover(source)]
     if max(seconds) < 10 * QUICK_MOVE_SECONDS and time_round(calls[0], 1) < QUICK_MOVE_SECONDS:
@@ -91,7 +104,8 @@ def _measure(route: Route, nbytes: int) -> dict[str, Any]:
     if route.mode == "cow" and nbytes <= LARGEST_NEW_SOURCE:
         found |= _new_sources(route, nbytes)
     with_use = summarize([both for _, both in shots])
-    return found | {"seconds": summarize(seconds), "with_use_seconds": with_use}
+    times = {"seconds": summarize(seconds), "with_use_seconds": with_use}
+    return found | times | {"fresh_with_read_seconds": fresh}
 
 
 def route_names(unimem: bool, outward: bool) -> list[str]:

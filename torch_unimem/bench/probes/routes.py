@@ -49,6 +49,11 @@ class Route:
         moved.mul_(1)
         synchronize(self.device)
 
+    def read(self, moved: Any) -> None:
+        """Read every element, where it has arrived."""
+        moved.sum()
+        synchronize(self.device)
+
     def device_bytes(self) -> int:
         """Return what a GPU's allocator holds, which the process's resident memory leaves out."""
         if self.device == "mps":
@@ -86,6 +91,10 @@ class MlxRoute(Route):
         if self.outward:
             return lambda: self._done(self.mx.array(source))
         return lambda: self.np.asarray(source)
+
+    def read(self, moved: Any) -> None:
+        """Read every element, where it has arrived."""
+        self.mx.eval(moved.sum()) if self.outward else moved.sum()
 
     def use(self, moved: Any) -> None:  # noqa: D102
         moved *= 1
