@@ -1,4 +1,4 @@
-"""A Triton kernel on unimem tensors, through lend().
+"""A Triton kernel on unimem tensors.
 
 Without a GPU engine, run it in Triton's interpreter: TRITON_INTERPRET=1 python triton_kernel.py
 """
@@ -28,10 +28,10 @@ def main() -> None:
     x, y = torch.randn(5000), torch.randn(5000)
     expected = 2 * x + y
     x, y = x.to("unimem"), y.to("unimem")
-    with torch_unimem.audit() as report, torch_unimem.lend(x, y) as (native_x, native_y):
-        scale_and_add[(triton.cdiv(len(x), BLOCK),)](native_x, native_y, 2.0, len(x), BLOCK)
+    with torch_unimem.audit() as report:
+        scale_and_add[(triton.cdiv(len(x), BLOCK),)](x, y, 2.0, len(x), BLOCK)
     torch.testing.assert_close(y.cpu(), expected)
-    print(f"The kernel ran on {native_x.device} and matches the CPU. {report}")
+    print(f"The kernel ran on {y.device} and matches the CPU. {report}")
 
 
 if __name__ == "__main__":

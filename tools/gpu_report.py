@@ -22,6 +22,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 TESTS = ROOT / "tests"
 JOBS = str(min(8, os.cpu_count() or 1))
+IN_PARALLEL = ["-n", JOBS, "--dist", "loadgroup"]
 DTYPES = ["--dtype", "float32,int64,bfloat16", "--most-samples", "4", "--jobs", JOBS]
 # These hold on any engine: they use no op whose result depends on the order of a sum.
 CONTRACT = [TESTS / "storage" / "test_lifetime.py", TESTS / "move" / "test_autograd.py"]
@@ -30,6 +31,7 @@ ORDERING = TESTS / "gpu" / "test_ordering.py"
 TRAFFIC = TESTS / "gpu" / "test_traffic.py"
 RESIDENCY = TESTS / "gpu" / "test_residency.py"
 DIFFERENTIAL = TESTS / "move" / "test_differential.py"
+GRAPHS, NCCL = TESTS / "gpu" / "test_graphs.py", TESTS / "gpu" / "test_nccl.py"
 PRETRAINED = TESTS / "gpu" / "test_pretrained.py"
 CROWDED_MEBIBYTES = 26  # cuBLAS's workspace takes a segment of 20.
 Report = dict[str, Any]
@@ -112,7 +114,7 @@ class Machine:
     def contract(self, turn: Turn) -> Report:
         """Run all other tests that need kernels to compute."""
         others = [f"--ignore={path}" for path in (COUNTS, ORDERING, PRETRAINED, TRAFFIC)]
-        return self.tests(turn, TESTS / "gpu", *CONTRACT, *others, "-n", JOBS)
+        return self.tests(turn, TESTS / "gpu", *CONTRACT, *others, *IN_PARALLEL)
 
     def traffic(self, turn: Turn) -> Report:
         """Count what crosses the link for models that fit, and for large ones that do not."""
@@ -120,7 +122,7 @@ class Machine:
 
     def residency(self, turn: Turn) -> Report:
         """Run the tests of a GPU with memory of its own."""
-        return self.tests(turn, RESIDENCY, ORDERING, "-n", JOBS)
+        return self.tests(turn, RESIDENCY, ORDERING, GRAPHS, NCCL, *IN_PARALLEL)
 
     def values(self, turn: Turn) -> Report:
         """Run the tests that hold on any engine, however little of its memory is ours."""

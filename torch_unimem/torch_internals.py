@@ -58,7 +58,11 @@ PLACES = {
     "foreach_devices": "torch.optim.optimizer:_get_foreach_kernels_supported_devices",
     "group_by_device": "torch.optim.optimizer:Optimizer._group_tensors_by_device_and_dtype",
     "is_cuda_source": "torch.utils.cpp_extension:_is_cuda_file",
+    "new_group": "torch.distributed.distributed_c10d:_new_process_group_helper",
     # The compiler.
+    "aoti_compile": "torch._inductor:aoti_compile_and_package",
+    "aoti_model": "torch.export.pt2_archive._package:AOTICompiledModel",
+    "cudagraphify": "torch._inductor.compile_fx:cudagraphify",
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
     "OutputCode": "torch._inductor.output_code:OutputCode",
     "compile_outer": "torch._inductor.compile_fx:compile_fx",
@@ -85,6 +89,7 @@ if hasattr(torch.nn, "LinearCrossEntropyOptions"):  # New in torch 2.13.
 OLDEST_MPS_TORCH = "2.16"
 
 # Code that is known by its name, on the stack.
+GROUP_MAKER = "torch.distributed.distributed_c10d."
 COMPILER_DRIVERS = ("torch._dynamo.device_interface.", "torch._inductor.")
 KERNEL_REGISTRARS = ("torch.library.", "torch._library.")
 COMPILER_EVALUATORS = "torch._dynamo.variables."

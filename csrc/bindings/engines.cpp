@@ -1,5 +1,6 @@
 #include "base/audit.h"
 #include "bindings/bindings.h"
+#include "engines/capture.h"
 #include "engines/engine.h"
 #include "engines/generator.h"
 #include "engines/native_results.h"
@@ -16,21 +17,20 @@ namespace {
 
 py::handle engine_chooser;
 
-// Calls code that runs kernels on a loan's aliases. What those allocate belongs to `device`, or
-// without one to the engine's own allocator.
-py::object launch(const Loan& loan, const std::string& name, std::optional<c10::Device> device,
+// Calls code that runs kernels on a loan's aliases. What those allocate belongs to `device`.
+py::object launch(const Loan& loan, const std::string& name, c10::Device device,
                   const py::function& call) {
   const audit::Span span(name);
   Engine* engine = loan.engine();
   audit::note_kernels(/*on_a_gpu=*/engine);
   if (!engine) {
-    const ResultScope results(*device);
-    const DrawingScope drawing(*device);
+    const ResultScope results(device);
+    const DrawingScope drawing(device);
     return call();
   }
   py::object result;
   const queue::Launch queueing(*engine);
-  const NativeResults results(device ? engine : nullptr, device.value_or(c10::kCPU));
+  const NativeResults results(loan.is_graphed() ? nullptr : engine, device);
   engine->on_its_stream([&] { result = call(); });
   return result;
 }
@@ -82,6 +82,7 @@ void bind_engines(py::module_& module) {
         return new Loan(engine, engine && is_queued ? Loan::Term::Queued : Loan::Term::Open);
       }))
       .def("lend", checked(lend_all))
+      .def("try_graphing", &Loan::try_graphing)
       .def("take_back", checked(take_back_all))
       .def("finish", [](Loan& loan) {
         const audit::Span span("end of a loan");
@@ -89,6 +90,18 @@ void bind_engines(py::module_& module) {
         loan.finish(Loan::Outcome::Returned);
       });
   module.def("launch", &launch);
+  py::class_<Capture>(module, "Capture")
+      .def(py::init([](Engine* engine, int64_t stream, c10::Device device) {
+        const py::gil_scoped_release while_waiting;
+        return new Capture(engine, c10::Stream(c10::Stream::UNSAFE, device, stream));
+      }))
+      .def("end", &Capture::end)
+      .def("replay", checked([](Capture& capture, const py::function& launch) {
+             const audit::Span span("CUDA graph");
+             audit::note_kernels(/*on_a_gpu=*/true);
+             capture.replay([&] { launch(); });
+           }));
+  module.def("is_capturing", [] { return running_capture != 0; });
 }
 
 }  // namespace unimem

@@ -7,6 +7,7 @@
 #include "engines/engine.h"
 #include "engines/native_results.h"
 #include "engines/queue.h"
+#include "engines/side_work.h"
 #include "pool/devices.h"
 
 namespace unimem {
@@ -58,6 +59,9 @@ void download_now(const GpuBlock& from, void* to, size_t nbytes) {
               "This unimem tensor was only in the GPU's memory, which a forked child cannot reach. "
               "Before the fork, move it with .cpu() or call share_memory_(). Or use the \"spawn\" "
               "start method.");
+  refuse_in_capture("A copy between the host and the device");
+  refuse_if_overwritten(from);
+  join_side_work();
   queue::wait_until(engine, queue::position(), [&] {
     copy_bytes(engine, borrowed(to, nbytes, c10::kCPU),
                borrowed(from.native.get(), nbytes, engine.device()), /*non_blocking=*/false);

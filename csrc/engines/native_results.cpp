@@ -3,6 +3,7 @@
 #include <cstring>
 #include <utility>
 
+#include "engines/capture.h"
 #include "engines/engine.h"
 #include "engines/link.h"
 #include "engines/locate.h"
@@ -42,6 +43,9 @@ size_t slot_of_allocate() {
 c10::DataPtr allocate_for_kernel(c10::Allocator* self, size_t nbytes) {
   const NativeResults* scope = innermost;
   if (scope && scope->engine && nbytes > 0 && scope->engine->allocator() == self) {
+    if (Capture* capture = Capture::current()) {
+      return capture->allocate(nbytes, scope->device, scope->engine->device());
+    }
     if (residency::is_on(scope->engine)) {
       c10::DataPtr bytes =
           residency::allocate(*scope->engine, nbytes, scope->device, scope->engine->device());

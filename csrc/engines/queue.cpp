@@ -9,11 +9,13 @@
 #include "base/audit.h"
 #include "base/locks.h"
 #include "base/pending.h"
+#include "engines/capture.h"
 #include "engines/engine.h"
 #include "engines/eviction.h"
 #include "engines/kept_bytes.h"
 #include "engines/locate.h"
 #include "engines/residency.h"
+#include "engines/side_work.h"
 
 namespace unimem::queue {
 namespace {
@@ -139,6 +141,7 @@ void in_child() {
   active = nullptr;
   pending_chooser = nullptr;
   launching = 0;
+  forget_side_work();
   finished = queued.load();
 }
 
@@ -197,6 +200,12 @@ Launch::~Launch() {
 }
 
 void fence() {
+  // A wait for the whole device would end the capture.
+  if (const Capture* capture = Capture::current(); capture && capture->engine && has_work()) {
+    Engine& engine = *capture->engine;
+    return wait_until(engine, queued, [&] { engine.record(/*timed=*/false)->synchronize(); });
+  }
+  join_side_work();
   if (!has_work()) [[likely]]
     return;
   Engine& engine = *busy;
@@ -204,6 +213,7 @@ void fence() {
 }
 
 bool idle() {
+  join_side_work();
   if (!has_work()) return true;
   Engine& engine = *busy;
   return has_reached(engine, queued, [&] { return engine.idle(); });

@@ -2,10 +2,12 @@
 
 #include "base/audit.h"
 #include "base/pending.h"
+#include "engines/capture.h"
 #include "engines/engine.h"
 #include "engines/link.h"
 #include "engines/locate.h"
 #include "engines/residency.h"
+#include "engines/side_work.h"
 #include "pool/allocators.h"
 #include "pool/pool.h"
 #include "storage/mapped_file.h"
@@ -24,7 +26,8 @@ bool is_in_place(const Location& location) {
 }
 
 bool locate_all(Engine& engine, const Access& access, std::span<Location> locations) {
-  if (engine.has_own_memory()) residency::find_blocks(engine, access, locations);
+  if (engine.has_own_memory() || gpu_blocks.bytes > 0)
+    residency::find_blocks(engine, access, locations);
   bool all = true;
   for (size_t i = 0; i < locations.size(); ++i) {
     const BlockRef& block = locations[i].block;
@@ -90,6 +93,8 @@ bool guard_from_host(const Ownership& lock, const Access::Use& use) {
 }  // namespace
 
 void for_engine(Engine& engine, Access& access, std::span<Location> locations) {
+  for (const Access::Use& use : access.uses) join_side_work(*use.storage);
+  if (Capture* capture = Capture::current()) capture->hold_operands(engine, access, locations);
   if (residency::is_on(&engine)) residency::move_written(engine, access, locations);
   access.begin();
   if (locate_all(engine, access, locations) || !engine.facts().maps_host_memory) return;
@@ -100,6 +105,17 @@ void for_engine(Engine& engine, Access& access, std::span<Location> locations) {
   }
   access.begin();
   locate_all(engine, access, locations);
+}
+
+bool are_settled(Engine& engine, const Access& access, std::span<const Location> locations) {
+  const Ownership lock;
+  for (size_t i = 0; i < locations.size(); ++i) {
+    const BlockRef& block = locations[i].block;
+    const bool lasts = block ? block->replica_of || block->owner
+                             : !residency::is_on(&engine) || access.uses[i].storage->nbytes() == 0;
+    if (!locations[i].bytes || !lasts) return false;
+  }
+  return gpu_blocks.evicted_bytes == 0 && !running_capture;
 }
 
 void realign(c10::StorageImpl& storage, size_t alignment) {

@@ -32,6 +32,9 @@ struct Location {
 // checkpoint's at an odd address, first move into the pool for good, if they may.
 void for_engine(Engine& engine, Access& access, std::span<Location> locations);
 
+// Whether the same storages would be found at the same places again.
+bool are_settled(Engine& engine, const Access& access, std::span<const Location> locations);
+
 // Gives a storage, if it may be moved, other bytes for good: at a multiple of `alignment`.
 void realign(c10::StorageImpl& storage, size_t alignment);
 

@@ -3,6 +3,7 @@
 #include <c10/core/CachingDeviceAllocator.h>
 
 #include "base/pending.h"
+#include "engines/capture.h"
 #include "engines/eviction.h"
 #include "engines/link.h"
 #include "engines/locate.h"
@@ -67,7 +68,7 @@ bool can_keep_replica(const Ownership& lock, Holder& holder, c10::StorageImpl& s
 }
 
 // A block with the values of a storage that is on the host. Null if there is no room.
-BlockRef uploaded(Engine& engine, const c10::Storage& storage, Crossing why) {
+BlockRef uploaded(Engine& engine, const c10::Storage& storage, Crossing why, BlockRef into = {}) {
   c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
   Ownership lock;
   Holder& holder =
@@ -75,10 +76,11 @@ BlockRef uploaded(Engine& engine, const c10::Storage& storage, Crossing why) {
   Buffer& buffer = *holder.buffer;
   recount(lock, buffer);
   const UseTimes uses = holder.uses;
-  const bool streams = holder.is_evicted;
+  const bool streams = holder.is_evicted && !into;
   lock.unlock();
-  const BlockRef block = streams ? streaming::upload_again(engine, impl, holder)
-                                 : eviction::allocate_block(engine, impl.nbytes(), uses);
+  const BlockRef block = into      ? into
+                         : streams ? streaming::upload_again(engine, impl, holder)
+                                   : eviction::allocate_block(engine, impl.nbytes(), uses);
   if (!block) return {};
   if (buffer.file && engine.mapper().rules().sees_all_memory && !pin(engine, impl)) {
     buffer.file->leave_file("mapped file that the host may write, and a GPU reads");
@@ -93,7 +95,8 @@ BlockRef uploaded(Engine& engine, const c10::Storage& storage, Crossing why) {
   return block;
 }
 
-void move_to_gpu(Engine& engine, const Access::Use& use, Access& access, Location& location) {
+void move_to_gpu(Engine& engine, const Access::Use& use, Access& access, Location& location,
+                 const BlockRef& into = {}) {
   c10::StorageImpl& storage = *use.storage;
   const c10::Storage whole = another_reference(storage);
   const bool overwrites = use.intent == Intent::Overwrite;
@@ -106,9 +109,9 @@ void move_to_gpu(Engine& engine, const Access::Use& use, Access& access, Locatio
     return can_relocate(lock, storage) && !(holder && holder->only_reads);
   };
   const auto make = [&] {
-    if (!location.block) {
+    if (!location.block || (into && into != location.block)) {
       location.block = overwrites ? eviction::allocate_block(engine, storage.nbytes(), uses)
-                                  : uploaded(engine, whole, Crossing::FirstUpload);
+                                  : uploaded(engine, whole, Crossing::FirstUpload, into);
     }
     return location.block ? pointer_to(location.block, storage.device(), storage.device())
                           : c10::DataPtr();
@@ -171,6 +174,9 @@ c10::DataPtr allocate(Engine& engine, size_t nbytes, c10::Device device, c10::De
 
 c10::DataPtr allocate_result(c10::Device device, size_t nbytes) {
   Engine* engine = nbytes > 0 ? queue::active_engine(device.index()) : nullptr;
+  if (Capture* capture = Capture::current(); capture && nbytes > 0) {
+    return capture->allocate(nbytes, device, device);
+  }
   c10::DataPtr bytes = is_on(engine) ? allocate(*engine, nbytes, device, device) : c10::DataPtr();
   flags::note_use();
   return bytes ? std::move(bytes) : allocate_on(device, nbytes);
@@ -183,6 +189,9 @@ c10::Storage wrap(Engine& engine, const c10::Storage& native, c10::Device device
   auto block =
       c10::make_intrusive<GpuBlock>(engine, std::move(held), native.nbytes(), !is_on_gpu(native));
   block->may_be_replica = false;
+  block->wrapped = static_cast<const c10::Storage*>(block->native.get_context());
+  block->is_in_graphs_pool =
+      is_on_gpu(native) && block_of(*native.unsafeGetStorageImpl())->is_in_graphs_pool;
   const c10::Storage wrapped(c10::Storage::use_byte_size_t(), native.nbytes(),
                              pointer_to(std::move(block), device, device), allocator_for(device),
                              /*resizable=*/true);
@@ -200,6 +209,13 @@ void move_written(Engine& engine, Access& access, std::span<Location> locations)
   }
 }
 
+void move_for_good(Engine& engine, c10::StorageImpl& storage, const BlockRef& into) {
+  if (is_on_gpu(storage)) bring_home(storage);
+  Access access;
+  Location location;
+  move_to_gpu(engine, {&storage, Intent::Write}, access, location, into);
+}
+
 void find_blocks(Engine& engine, const Access& access, std::span<Location> locations) {
   Ownership lock;
   ++UseTimes::clock;
@@ -209,6 +225,7 @@ void find_blocks(Engine& engine, const Access& access, std::span<Location> locat
     // Under placement="host", a replica stays unused.
     GpuBlock* block = is_on(&engine) ? resident(lock, storage) : block_of(storage);
     if (!block) continue;
+    refuse_if_overwritten(*block);
     locations[i].block = BlockRef::reclaim_copy(block);
     (block->replica_of ? block->replica_of->uses : block->uses).add_now();
     if (block->is_linked()) touch(lock, *block);

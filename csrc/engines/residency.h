@@ -35,6 +35,9 @@ void move_written(Engine& engine, Access& access, std::span<Location> locations)
 // Afterwards, each location gets its block, which may take an upload. The others stay on the host.
 void find_blocks(Engine& engine, const Access& access, std::span<Location> locations);
 
+// The same for one storage, whatever the placement. It takes the block `into`, if that is given.
+void move_for_good(Engine& engine, c10::StorageImpl& storage, const BlockRef& into);
+
 // Has the GPU's allocator give back what it has cached.
 void empty_cache();
 

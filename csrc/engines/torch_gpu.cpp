@@ -6,6 +6,8 @@
 #include <c10/core/StreamGuard.h>
 
 #include "base/torch_internals.h"
+#include "engines/capture.h"
+#include "engines/native_results.h"
 
 namespace unimem {
 namespace {
@@ -50,8 +52,10 @@ void TorchGpuEngine::launch_beside(c10::Event& after, const c10::OperatorHandle&
 }
 
 void TorchGpuEngine::on_its_stream(c10::function_ref<void()> call) {
-  c10::OptionalStreamGuard on_default_stream;
-  if (guard_.getStream(guard_.getDevice()) != stream_) on_default_stream.reset_stream(stream_);
+  const Capture* capture = NativeResults::current_engine() ? Capture::current() : nullptr;
+  const c10::Stream wanted = capture ? capture->stream : stream_;
+  c10::OptionalStreamGuard on_that_stream;
+  if (guard_.getStream(guard_.getDevice()) != wanted) on_that_stream.reset_stream(wanted);
   call();
 }
 

@@ -22,6 +22,7 @@
 #include "ops/gpu_routes.h"
 #include "ops/overrides.h"
 #include "ops/register.h"
+#include "ops/traced_attention.h"
 #include "pool/allocators.h"
 #include "tensor/alias.h"
 
@@ -94,6 +95,12 @@ int64_t choose_attention(const at::Tensor& query, const at::Tensor& key, const a
                          const std::optional<at::Tensor>& mask, double dropout_p, bool is_causal,
                          std::optional<double> scale, bool enable_gqa) {
   const Engine* engine = queue::active_engine();
+  const auto fused =
+      gpus_choice_when_traced(query, key, value, mask, dropout_p, is_causal, scale, enable_gqa);
+  if (fused == at::SDPBackend::efficient_attention || fused == at::SDPBackend::cudnn_attention ||
+      fused == at::SDPBackend::overrideable) {
+    return static_cast<int64_t>(*fused);
+  }
   if (engine && engine->has_own_routes() && at::globalContext().userEnabledMathSDP()) {
     return static_cast<int64_t>(at::SDPBackend::math);
   }

@@ -15,6 +15,7 @@
 #include "move/retag.h"
 #include "ops/disguise.h"
 #include "ops/overrides.h"
+#include "ops/traced_attention.h"
 
 namespace unimem {
 namespace {
@@ -55,7 +56,8 @@ bool has_own_route(const Engine& engine, const c10::OperatorHandle& op, Argument
 }
 
 void run_composite_for_gpu(const c10::OperatorHandle& op, Stack* stack) {
-  if (try_override(op, stack) || try_gpu_route(op, stack)) return;
+  if (try_override(op, stack) || try_gpu_route(op, stack) || try_traced_flash_attention(op, stack))
+    return;
   op.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, *stack);
 }
 

@@ -267,6 +267,7 @@ void Access::restore_unwritten(c10::StorageImpl& storage, size_t written) {
 }
 
 void for_host(Access& access) {
+  if (running_capture && !access.uses.empty()) refuse_in_capture("An op on the CPU");
   const auto is_away = [](const Access::Use& use) { return is_on_gpu(*use.storage); };
   for (access.begin(); std::ranges::any_of(access.uses, is_away); access.begin()) [[unlikely]] {
     access.end();

@@ -15,6 +15,15 @@ namespace unimem {
 
 class Engine;
 
+// The number of the CUDA graph that this thread is capturing, or zero. See engines/capture.h.
+inline thread_local uint64_t running_capture = 0;
+
+inline void refuse_in_capture(std::string_view what) {
+  TORCH_CHECK(running_capture == 0, what,
+              " cannot be captured in a CUDA graph, which replays only the GPU's kernels. Do this "
+              "before or after the capture. `torch-unimem info` says which engine is active.");
+}
+
 // One allocation from the GPU's own allocator. A reference beyond the first pins it.
 struct GpuBlock : c10::intrusive_ptr_target, c10::IntrusiveListHook {
   GpuBlock(Engine& engine, c10::DataPtr native, size_t nbytes, bool is_counted);
@@ -24,6 +33,9 @@ struct GpuBlock : c10::intrusive_ptr_target, c10::IntrusiveListHook {
   const c10::DataPtr native;
   const size_t nbytes;
   const bool is_counted;  // Otherwise it only holds a storage over another block.
+  const uint64_t born_in_capture = running_capture;
+  bool is_in_graphs_pool = false;         // Its bytes last as long as that graph.
+  const c10::Storage* wrapped = nullptr;  // The native storage that it holds, if it does.
 
   // Not if it holds another storage, or if an alias that was lent may go on writing it.
   std::atomic<bool> may_be_replica{true};
@@ -38,6 +50,11 @@ struct GpuBlock : c10::intrusive_ptr_target, c10::IntrusiveListHook {
   UseTimes uses;
 };
 using BlockRef = c10::intrusive_ptr<GpuBlock>;
+
+// torch raises here if the block is the output of a compiled CUDA graph that has since run again.
+inline void refuse_if_overwritten(const GpuBlock& block) {
+  if (block.wrapped) block.wrapped->data_ptr();
+}
 
 // While one lives, the block's storage cannot come home: what the loan wrote later would be lost.
 class OpenWriter {

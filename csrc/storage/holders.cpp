@@ -99,6 +99,7 @@ bool are_aliases(const c10::Storage& a, const c10::Storage& b) {
 
 LazyCopy lazy_copy(const c10::Storage& source, size_t offset, size_t nbytes, c10::Device device) {
   c10::StorageImpl& impl = *source.unsafeGetStorageImpl();
+  refuse_in_capture("A move between the host and the device");
   refuse_if_left_in_parent(impl.data());
   if (offset + nbytes > impl.nbytes()) return {{}, "the source's storage has been shrunk"};
   c10::Storage result = empty_storage(device, nbytes, /*resizable=*/true);

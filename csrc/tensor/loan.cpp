@@ -154,6 +154,7 @@ void Loan::open_for_engine() {
   const size_t least = takes_any_address_ ? 1 : engine_->alignment();
   for (Location& location : locations_) location.alignment = std::max(location.alignment, least);
   for_engine(*engine_, access_, locations_);
+  if (term_ == Term::Queued) may_be_graphed_ = are_settled(*engine_, access_, locations_);
   for (size_t i = 0; i < storages_.size(); ++i) {
     LentStorage& lent = storages_[i];
     if (locations_[i].bytes) {

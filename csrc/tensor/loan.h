@@ -67,6 +67,11 @@ class Loan {
   const at::Tensor& alias_of(const at::Tensor& owner);
   const c10::Storage& alias_of(const c10::Storage& owner);
 
+  // Says that Inductor is to replay the work as a CUDA graph, whose results stay its own. False if
+  // it must not, since an operand would have another address at the next call.
+  bool try_graphing() { return is_graphed_ = may_be_graphed_; }
+  bool is_graphed() const { return is_graphed_; }
+
   // For an open-ended loan: lets other tensors be freed before it ends, where that is safe.
   void keep_only(const std::vector<at::Tensor>& owners);
 
@@ -143,7 +148,8 @@ class Loan {
   const Term term_;
   SpareAliases* const spares_;
   const size_t first_spare_;
-  bool is_finished_ = false, takes_any_address_ = false;
+  bool is_finished_ = false, takes_any_address_ = false, may_be_graphed_ = false,
+       is_graphed_ = false;
   LoanTable<LentTensor> tensors_;
   LoanTable<LentStorage> storages_;  // The first ones are those of the access, in its order.
   c10::SmallVector<Location, 6> locations_;

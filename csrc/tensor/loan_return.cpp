@@ -131,7 +131,7 @@ at::Tensor Loan::take_back(at::Tensor result, c10::Device device) {
   if (!result.defined()) return result;
   if (const auto* lent = tensors_.of_alias(result.unsafeGetTensorImpl())) return lent->owning();
   if (device.is_cpu() || !has_plain_bytes(result) || result.device() != device_) return result;
-  if (!is_sole_holder(result) && !is_sole_holder_of_parts(result)) [[unlikely]]
+  if (is_graphed_ || (!is_sole_holder(result) && !is_sole_holder_of_parts(result))) [[unlikely]]
     return take_back_alias(result, device);
   adopt(result, device);
   return result;
@@ -145,8 +145,8 @@ at::Tensor Loan::take_back_alias(const at::Tensor& native, c10::Device device) {
       return lent->owner->device() == device ? lent->owning()
                                              : alias_storage(lent->owning(), device);
     }
-    c10::Storage owner =
-        engine_ ? take_back_bytes(*engine_, bytes, device) : alias_storage(bytes, device);
+    c10::Storage owner = engine_ ? take_back_bytes(*engine_, bytes, device, is_graphed_)
+                                 : alias_storage(bytes, device);
     // Recorded, so that results which view one buffer still do afterwards.
     storages_.add({owner.unsafeGetStorageImpl(), nullptr, bytes, bytes.data()});
     extras().storages.push_back(owner);

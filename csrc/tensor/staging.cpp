@@ -103,12 +103,15 @@ c10::DataPtr take_back_bytes(Engine& engine, c10::DataPtr native, size_t nbytes,
   return std::move(take_back_bytes(engine, holder, device).mutable_data_ptr());
 }
 
-c10::Storage take_back_bytes(Engine& engine, const c10::Storage& native, c10::Device device) {
+c10::Storage take_back_bytes(Engine& engine, const c10::Storage& native, c10::Device device,
+                             bool stays_on_gpu) {
   if (!native.data() || native.nbytes() == 0) {
     return {c10::Storage::use_byte_size_t(), 0, allocator_for(device), /*resizable=*/true};
   }
   void* address = pool_address(native.data_ptr());
-  if (!address && residency::is_on(&engine)) return residency::wrap(engine, native, device);
+  if (!address && (stays_on_gpu || is_on_gpu(native) || residency::is_on(&engine))) {
+    return residency::wrap(engine, native, device);
+  }
   if (!address) address = engine.host_address(native);
   return address ? wrap_native(engine, native, address, device) : copy_back(engine, native, device);
 }

@@ -35,6 +35,7 @@ c10::Allocator* refusing_allocator();
 c10::DataPtr take_back_bytes(Engine& engine, c10::DataPtr native, size_t nbytes,
                              c10::Device device);
 // The same for a storage that has other holders.
-c10::Storage take_back_bytes(Engine& engine, const c10::Storage& native, c10::Device device);
+c10::Storage take_back_bytes(Engine& engine, const c10::Storage& native, c10::Device device,
+                             bool stays_on_gpu = false);
 
 }  // namespace unimem

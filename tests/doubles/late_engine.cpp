@@ -236,6 +236,9 @@ class LateEngine final : public unimem::Engine {
     changed_.notify_all();
   }
 
+  // Compiled code calls the CPU's kernels itself, and at once.
+  void on_its_stream(c10::function_ref<void()> call) override { fence(), call(); }
+
   void fence() override {
     std::vector<Job> done;  // Dropped here, after the lock: on the worker it could need the GIL.
     std::vector<c10::Storage> buffers;

@@ -127,10 +127,16 @@ def test_export(strict, tmp_path):
     torch.testing.assert_close(result.cpu(), network().eval()(data(5, 3, 6, 6)))
 
 
-def test_aot_inductor_is_refused_with_a_remedy(tmp_path):
-    program = torch.export.export(nn.Linear(4, 2).to(U), (data(3, 4).to(U),))
-    with pytest.raises(Exception, match=r"cannot compile for unimem\. Export the model on the CPU"):
-        torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "model.pt2"))
+def test_an_exported_model_packages_and_runs(tmp_path):
+    model = network().eval().to(U)
+    program = torch.export.export(model, (data(5, 3, 6, 6).to(U),))
+    file = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "m.pt2"))
+    package, expected = torch._inductor.aoti_load_package(file), network().eval()(data(5, 3, 6, 6))
+    with audit(forbid_copies=True):
+        result = package(data(5, 3, 6, 6).to(U))
+    assert result.is_unimem
+    assert all(weight.is_unimem for weight in program.state_dict.values())
+    torch.testing.assert_close([result.cpu(), package(data(5, 3, 6, 6))], [expected] * 2)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the late engine needs memfd")
@@ -163,11 +169,11 @@ ON_A_GPU_ENGINE = """
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the late engine needs memfd")
 @pytest.mark.parametrize("engine", ["cuda", "xpu"])
-def test_a_gpu_engine_gets_no_cuda_graphs_and_xpu_gets_tritons_launcher(engine):
+def test_another_engine_runs_without_cuda_graphs_and_xpu_gets_tritons_launcher(engine):
     variables = {"PYTHONPATH": str(ROOT / "tests"), "TORCH_UNIMEM_ENGINE": ""}
     sums, *found = run_script(ON_A_GPU_ENGINE, variables | {"LATE_ENGINE_AS": engine})
     assert sums == pytest.approx([n * 2 * math.sin(0.5) for n in (4, 4, 8)])
-    assert found == [1, engine != "xpu", True]
+    assert found == [0, engine != "xpu", True]
 
 
 def test_a_users_kernel_is_called_also_by_a_function_that_was_compiled_before():

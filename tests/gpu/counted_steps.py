@@ -1,4 +1,4 @@
-"""Prints what one warm step of each model asks of the GPU: `counted_steps.py DEVICE`."""
+"""Prints what one warm step of each model asks of the GPU: `counted_steps.py DEVICE [compiled]`."""
 
 import gc
 import json
@@ -11,7 +11,7 @@ sys.path += [str(Path(__file__).parents[1]), str(Path(__file__).parents[2] / "to
 
 import torch
 from gpu_helpers import PRETRAINED, asked_of_the_gpu, can_load, has_own_memory
-from probes.steps import STEPS
+from probes.steps import CUDA_STEPS, STEPS
 
 
 def hugging_face_decode(device, tiny):
@@ -79,7 +79,7 @@ ALL = STEPS | {step.__name__: step for step in MORE}
 
 
 def count(step, device):
-    step(), step()
+    step(), step(), step()
     gc.collect(), torch.cuda.reset_peak_memory_stats()
     with asked_of_the_gpu() as asked:
         step()
@@ -99,4 +99,5 @@ if __name__ == "__main__":
     device = sys.argv[1]
     if device == "unimem":
         import torch_unimem  # noqa: F401
-    print(json.dumps({name: count(build(device, True), device) for name, build in ALL.items()}))
+    steps = CUDA_STEPS if sys.argv[2:] else ALL
+    print(json.dumps({name: count(build(device, True), device) for name, build in steps.items()}))

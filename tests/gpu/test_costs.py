@@ -176,9 +176,10 @@ def test_misaligned_bytes_that_the_host_holds_stay_shared(tmp_path):
     u = x.to(U)
     with audit() as report:
         u.mul_(2)
+        u.cumsum_(0)  # It is not known to take any address.
     assert any("staged" in record.reason for record in report.records)
     assert shares_memory(u, x)
-    assert torch.equal(x, data(300) * 2)
+    torch.testing.assert_close(x, (data(300) * 2).cumsum(0), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("transfer", ["share", "cow"])

@@ -12,12 +12,13 @@ from helpers import U, run, run_script
 from torch import nn
 
 from torch_unimem import audit
-from torch_unimem.bench.probes.steps import STEPS
+from torch_unimem.bench.probes.steps import CUDA_STEPS, STEPS
+from torch_unimem.bench.probes.triton_kernels import add
 
 
 @functools.cache
-def counts(device):
-    done = run(Path(__file__).with_name("counted_steps.py"), device)
+def counts(device, is_compiled):
+    done = run(Path(__file__).with_name("counted_steps.py"), device, *["compiled"] * is_compiled)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1])
 
@@ -31,12 +32,13 @@ def counts(device):
         "pretrained_decode",
         "pretrained_fine_tuning",
         "cudnn_lstm",
+        *CUDA_STEPS,
     ],
 )
 def test_a_step_is_level_with_stock(name):
     if name.startswith("pretrained") and not can_load(PRETRAINED):
         pytest.skip(NOT_CACHED)
-    stock, ours = counts("cuda")[name], counts("unimem")[name]
+    stock, ours = (counts(device, name in CUDA_STEPS)[name] for device in ("cuda", U))
     print(f"{name}\n  stock:  {stock}\n  unimem: {ours}")
     assert 0 < 0.9 * stock["kernels"] <= ours["kernels"] <= 1.05 * stock["kernels"]
     assert ours["waits"] <= stock["waits"]
@@ -44,6 +46,7 @@ def test_a_step_is_level_with_stock(name):
     assert ours["copied bytes"] <= stock["copied bytes"] + 2**16 * has_own_memory
     assert not has_own_memory or ours["gpu memory"] <= 1.05 * stock["gpu memory"]
     assert ours["on the CPU"] == []
+    assert ours.get("graph launches") == stock.get("graph launches")
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
@@ -138,3 +141,14 @@ def test_a_view_launches_nothing_though_the_gpu_has_a_kernel_for_it():
         print(json.dumps(torch.ones(2, 3, device="unimem").permute(1, 0).stride()))
     """
     assert run_script(body, backend=False) == [1, 3]
+
+
+def test_a_triton_kernel_leaves_what_it_only_reads_shared():
+    kept, total = torch.ones(2**12), torch.ones(2**12, device=U)
+    weight = kept.to(U)
+    with audit() as report:
+        add(weight, total)
+    assert (report.copies, report.waits) == (0, 0)
+    assert weight.data_ptr() == kept.data_ptr() != total.data_ptr()
+    add(total, weight)
+    assert weight.data_ptr() != kept.data_ptr()

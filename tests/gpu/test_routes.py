@@ -228,22 +228,6 @@ def test_export_decomposes_the_ops_that_have_a_route(engine):
     assert [op for op in overloads if torch.Tag.core not in op.tags] == []
 
 
-@pytest.mark.skipif(not HARDWARE, reason="the simulated GPU runs no Triton")
-@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
-@pytest.mark.filterwarnings("ignore:CUDA graphs need")
-def test_a_compiled_step_copies_nothing(mode):
-    twin = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.LayerNorm(16))
-    model = copy.deepcopy(twin).to(U)
-    compiled = torch.compile(model, mode=mode, fullgraph=True)
-    for seed in range(3):
-        x = on_device(4, 8, seed=seed)
-        with audit() as report:
-            compiled(x).sin().sum().backward()
-        twin(data(4, 8, seed=seed)).sin().sum().backward()
-    assert (report.copies, report.fallbacks) == (0, {})
-    assert_close(model[0].weight.grad, twin[0].weight.grad)
-
-
 CASTS = {
     "softmax": lambda x: x.softmax(0),
     "sum": lambda x: x.sum(),

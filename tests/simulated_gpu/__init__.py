@@ -13,7 +13,7 @@ MODES = ("counting", "computing")
 MACHINES = ("coherent", "registered", "discrete", "coherent_discrete")
 COUNTERS = ("kernels", "waits", "copied bytes", "registrations", "unregistrations")
 COUNTERS += ("uploaded", "downloaded", "touched on the host", "uploaded from pageable memory")
-COUNTERS += ("uploaded beside kernels",)
+COUNTERS += ("uploaded beside kernels", "collectives", "graph launches")
 MODE, MACHINE = (os.environ.get(f"SIMULATED_GPU_{name}") for name in ("MODE", "MACHINE"))
 
 

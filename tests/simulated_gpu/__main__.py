@@ -1,4 +1,5 @@
 import argparse
+import contextlib
 import os
 import sys
 import sysconfig
@@ -15,14 +16,27 @@ def environment(mode, machine):
     """Build the simulated GPU, and return the variables under which a process finds it."""
     packages = Path(sysconfig.get_path("purelib"))
     flags = ["-O2", f"-isystem{packages / 'nvidia/cu13/include'}", "-Wl,-soname,libcuda.so.1"]
-    sources = [HERE / f"{name}.cpp" for name in ("machine", "cuda", "cudnn", "plain_calls")]
+    flags += [f"-isystem{packages / 'nvidia/nccl/include'}"]
+    names = ("machine", "cuda", "graphs", "cudnn", "nccl", "plain_calls")
+    sources = [HERE / f"{name}.cpp" for name in names]
     driver = library("simulated-gpu", sources, flags)
     home = driver.parent / f"simulated-{machine}"
     (about := home / "simulated_gpu-0.dist-info").mkdir(parents=True, exist_ok=True)
     if not (about / "METADATA").exists():
         (about / "entry_points.txt").write_text("[torch.backends]\nstart = simulated_gpu:start\n")
         (about / "METADATA").write_text("Name: simulated_gpu\nVersion: 0\n")
+    with contextlib.suppress(FileExistsError):  # Triton and AOTInductor link against these.
+        (linked := driver.with_suffix(".d")).mkdir(exist_ok=True)
+        for name in ("libcuda.so.1", "libcuda.so"):
+            (linked / name).symlink_to(driver)
     found = {
+        "NUMBA_DISABLE_CUDA": 1,  # torch's test utilities ask it, where it is installed.
+        "CUDA_HOME": packages / "nvidia/cu13",
+        "LIBRARY_PATH": linked,
+        "TRITON_LIBCUDA_PATH": linked,
+        "TRITON_CACHE_DIR": driver.parent / "triton",
+        "TORCHINDUCTOR_CACHE_DIR": driver.parent / f"inductor-{mode}",
+        "TORCHINDUCTOR_COMPILE_THREADS": 1,
         "LD_PRELOAD": driver,
         "PYTHONPATH": os.pathsep.join(
             [str(home), str(HERE.parent), os.getenv("PYTHONPATH", "")]

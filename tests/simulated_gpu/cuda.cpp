@@ -78,6 +78,10 @@ int attribute(cudaDeviceAttr which) {
       {cudaDevAttrMaxSharedMemoryPerBlock, gpu.sharedMemPerBlock},
       {cudaDevAttrMaxSharedMemoryPerBlockOptin, gpu.sharedMemPerBlockOptin},
       {cudaDevAttrMaxSharedMemoryPerMultiprocessor, gpu.sharedMemPerMultiprocessor},
+      {cudaDevAttrMaxRegistersPerBlock, gpu.regsPerBlock},
+      {cudaDevAttrClockRate, 1410000},
+      {cudaDevAttrMemoryClockRate, 1215000},
+      {cudaDevAttrGlobalMemoryBusWidth, 5120},
       {cudaDevAttrIntegrated, gpu.integrated},
       {cudaDevAttrCanMapHostMemory, gpu.canMapHostMemory},
       {cudaDevAttrHostRegisterSupported, gpu.hostRegisterSupported},
@@ -191,6 +195,9 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice) {
 CUresult cuCtxGetCurrent(CUcontext* context) {
   return driver_answer(context, static_cast<void*>(&the_context));
 }
+CUresult cuCtxGetDevice(CUdevice* device) {
+  return driver_answer(device, current_device);
+}
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) {
   return cuCtxGetCurrent(context);
 }
@@ -228,13 +235,30 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, 
   return answer(blocks, 4);
 }
 
+CUresult cuFuncGetAttribute(int* value, CUfunction_attribute which, CUfunction) {
+  return driver_answer(value, which == CU_FUNC_ATTRIBUTE_NUM_REGS                ? 40
+                              : which == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? 1024
+                                                                                 : 0);
+}
+CUresult cuModuleGetFunction(CUfunction* kernel, CUmodule, const char*) {
+  return driver_answer(kernel, static_cast<void*>(&the_context));
+}
+CUresult cuModuleLoad(CUmodule* module, const char*) {
+  return cuModuleLoadData(module, nullptr);
+}
+CUresult cuModuleLoadData(CUmodule* module, const void*) {
+  return driver_answer(module, static_cast<void*>(&the_context));
+}
+
 // ---- Streams and events
 cudaError_t cudaDeviceSynchronize() {
+  if (captured_stream()) return status(cudaErrorStreamCaptureUnsupported);
   wait_for_other_streams();
   return status(wait_until(submitted()));
 }
-cudaError_t cudaStreamSynchronize(cudaStream_t) {
-  return cudaDeviceSynchronize();
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  if (stream) return cudaDeviceSynchronize();
+  return status(wait_until(submitted()));
 }
 cudaError_t cudaStreamQuery(cudaStream_t) {
   return poll(submitted()) ? status() : cudaErrorNotReady;
@@ -246,16 +270,14 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int* lowest, int* highest) {
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned, int) {
   return answer(stream, static_cast<void*>(new char));
 }
-cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* capture) {
-  return answer(capture, cudaStreamCaptureStatusNone);
-}
-cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* capture,
-                                     unsigned long long*, cudaGraph_t*, const cudaGraphNode_t**,
-                                     const cudaGraphEdgeData**, size_t*) {
-  return cudaStreamIsCapturing(stream, capture);
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
+  return cudaStreamCreateWithPriority(stream, flags, 0);
 }
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
   return answer(event, static_cast<void*>(new Event()));
+}
+cudaError_t cudaEventCreate(cudaEvent_t* event) {
+  return cudaEventCreateWithFlags(event, 0);
 }
 cudaError_t cudaEventDestroy(cudaEvent_t event) {
   delete &event_of(event);
@@ -334,7 +356,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyK
   const bool from_host = kind == cudaMemcpyHostToDevice, to_host = kind == cudaMemcpyDeviceToHost;
   const auto* bytes = static_cast<const char*>(from);
   const size_t early = from_host && range_at(from).kind == Memory::Pageable ? size : 0;
-  submit([=, read = std::vector(bytes, bytes + early)] {
+  submit_on(stream, [=, read = std::vector(bytes, bytes + early)] {
     void* target = to_host ? to : reach(to, size);
     const void* source = early ? read.data() : from_host ? from : reach(from, size);
     if (!target || !source) return kIllegalAddress;
@@ -348,9 +370,9 @@ cudaError_t cudaMemcpy(void* to, const void* from, size_t size, cudaMemcpyKind k
   cudaMemcpyAsync(to, from, size, kind, nullptr);
   return cudaDeviceSynchronize();
 }
-cudaError_t cudaMemsetAsync(void* to, int value, size_t size, cudaStream_t) {
+cudaError_t cudaMemsetAsync(void* to, int value, size_t size, cudaStream_t stream) {
   count(kKernels);
-  submit([=] {
+  submit_on(stream, [=] {
     void* target = reach(to, size);
     if (target && (computes() || size <= kLargestCountedOnly)) std::memset(target, value, size);
     return target ? 0 : kIllegalAddress;
@@ -384,6 +406,10 @@ CUresult cuMemHostGetDevicePointer(CUdeviceptr* device, void* host, unsigned) {
   return driver_answer(device, reinterpret_cast<uintptr_t>(device_address(host)));
 }
 CUresult cuPointerGetAttribute(void* value, CUpointer_attribute which, CUdeviceptr address) {
+  if (which == CU_POINTER_ATTRIBUTE_DEVICE_POINTER) {
+    if (!reach(reinterpret_cast<void*>(address), 0)) return CUDA_ERROR_INVALID_VALUE;
+    return driver_answer(static_cast<CUdeviceptr*>(value), address);
+  }
   const Range range = range_at(reinterpret_cast<void*>(address));
   const bool size = which == CU_POINTER_ATTRIBUTE_RANGE_SIZE;
   if (range.kind == Memory::Pageable || (!size && which != CU_POINTER_ATTRIBUTE_RANGE_START_ADDR)) {

@@ -36,7 +36,18 @@ void check(int error) {
                               c10::str("CUDA error: ", words));
 }
 
+bool is_on_default_stream() {
+  const c10::impl::VirtualGuardImpl cuda(c10::kCUDA);
+  return cuda.getStream(cuda.getDevice()).id() == 0;
+}
+
+// Null unless the current stream is being captured. Any other is then the default one.
+const void* capturing_stream() {
+  return is_on_default_stream() ? nullptr : simulated::captured_stream();
+}
+
 void wait() {
+  TORCH_CHECK(!capturing_stream(), "CUDA error: operation not permitted when stream is capturing");
   check(simulated::wait_until(simulated::submitted()));
 }
 
@@ -110,6 +121,10 @@ class Call {
     }
     if (!op.hasTag(at::Tag::nondeterministic_seeded)) return;
     TORCH_CHECK(generator.device().is_cuda(), "Expected a 'cuda' device type for generator");
+    if ((is_captured_ = capturing_stream())) {
+      seed_ = 0;
+      return;
+    }
     seed_ = c10::get_hash(generator.current_seed(), generator.get_offset());
     generator.set_offset(generator.get_offset() + 4);
   }
@@ -125,7 +140,8 @@ class Call {
     const auto restore = c10::make_scope_exit([&] {
       if (seed_) generator.set_state(state);
     });
-    if (seed_) generator.set_current_seed(*seed_);
+    static std::atomic<uint64_t> replays{0};  // Each draws other numbers.
+    if (seed_) generator.set_current_seed(is_captured_ ? ++replays : *seed_);
     const std::optional<at::ScalarType> narrow = widen_softmax(stack);
     op_.callBoxed(stack);
     if (narrow) stack[0] = stack[0].toTensor().to(*narrow);
@@ -146,6 +162,7 @@ class Call {
 
   c10::OperatorHandle op_;
   std::optional<uint64_t> seed_;
+  bool is_captured_ = false;
 };
 
 std::vector<at::Tensor> tensors_in(const Stack& stack) {
@@ -265,8 +282,10 @@ void simulate(const c10::OperatorHandle& op, Stack* stack) {
   }
   simulated::count(simulated::kKernels);
   count_bytes_used(name, arguments, results);
-  simulated::submit([call, in = with_storages(arguments, bare),
-                     out = with_storages(results, bare)] { return run_late(call, in, out); });
+  if (!is_on_default_stream()) simulated::wait_for_other_streams();  // Its own may be among them.
+  simulated::submit_on(capturing_stream(),
+                       [call, in = with_storages(arguments, bare),
+                        out = with_storages(results, bare)] { return run_late(call, in, out); });
   stack->insert(stack->end(), results.begin(), results.end());
 }
 

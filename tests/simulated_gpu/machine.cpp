@@ -128,6 +128,10 @@ void count(Counter counter, int64_t amount) {
   if (counter == kKernels) latest_kernel = submitted() + 1;
 }
 
+int64_t count_of(Counter counter) {
+  return counters[counter];
+}
+
 bool computes() {
   static const bool answer = is_set("SIMULATED_GPU_MODE", "computing");
   return answer;
@@ -174,6 +178,11 @@ void submit_upload_beside(size_t size, std::function<int()> starts, std::functio
   const std::lock_guard lock(other_streams.mutex);
   if (other_streams.waited_for < latest_kernel) count(kUploadedBeside, size);
   if (starts) queue().submit_after(other_streams.waited_for, std::move(starts));
+  other_streams.unfinished.push_back(std::move(ends));
+}
+
+void submit_beside(std::function<int()> ends) {
+  const std::lock_guard lock(other_streams.mutex);
   other_streams.unfinished.push_back(std::move(ends));
 }
 

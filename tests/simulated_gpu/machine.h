@@ -21,9 +21,12 @@ enum Counter {
   kTouchedOnHost,  // The bytes of host memory that kernels use in place.
   kUploadedPageable,
   kUploadedBeside,
+  kCollectives,
+  kGraphLaunches,
   kCounters
 };
 void count(Counter counter, int64_t amount = 1);
+int64_t count_of(Counter counter);
 // Counts a copy, and its way over the link if it has one.
 void count_copy(const void* to, const void* from, size_t size);
 // Counts a kernel's use of some bytes, and the time that it takes.
@@ -49,8 +52,14 @@ int sticky_error();
 // be. It `starts` right after the work that its stream has waited for, and `ends` only when the
 // default stream waits for that stream.
 void submit_upload_beside(size_t size, std::function<int()> starts, std::function<int()> ends);
+// So does a collective.
+void submit_beside(std::function<int()> ends);
 void other_streams_wait_for(uint64_t position);
 void wait_for_other_streams();
+
+// While `stream` is being captured, this keeps the job for the graph, and otherwise submits it.
+void submit_on(const void* stream, std::function<int()> job);
+const void* captured_stream();
 
 enum class Memory { Pageable, Device, Pinned, Registered };
 struct Range {

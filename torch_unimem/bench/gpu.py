@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch_unimem.bench.contest import UNIMEM, agrees
-from torch_unimem.bench.probes.steps import STEPS
+from torch_unimem.bench.probes.steps import CUDA_STEPS, STEPS
 from torch_unimem.bench.probes.timing import summarize
 from torch_unimem.bench.processes import measuring_process, row
 from torch_unimem.device import get_device_name
@@ -40,7 +40,9 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         )
     result: dict[str, Any] = {"gpu": gpu, "name": get_device_name(), "steps": {}, "notes": []}
     with progress_bar() as progress:
-        for name in progress.track(STEPS, description="gpu"):
+        for name in progress.track(
+            STEPS | (CUDA_STEPS if gpu == "cuda" else {}), description="gpu"
+        ):
             with row(result, name, ours=True):
                 result["steps"]["tiny " * options.quick + name] = _compare(name, gpu, options.quick)
     if not all(step["same_values"] for step in result["steps"].values()):

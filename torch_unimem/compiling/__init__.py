@@ -4,7 +4,6 @@ The compiled graph is then one more kernel to lend to. It gets native aliases of
 outputs are retagged, so it runs exactly the code that it would on that device.
 """
 
-import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,12 +22,8 @@ from torch_unimem.torch_internals import (
 )
 
 NO_AOT = (
-    "AOTInductor cannot compile for unimem. Export the model on the CPU, and pass .cpu() tensors, "
-    "which copies nothing."
-)
-NO_CUDA_GRAPHS = (
-    "CUDA graphs need memory of their own, and unimem's results are born in its pool. The function "
-    'is compiled without them, as with mode="default".'
+    "AOTInductor compiles for unimem only through aoti_compile_and_package(), and with no kernel "
+    "of yours for the device. Use that function."
 )
 has_compiled = False  # A graph with unimem tensors.
 
@@ -40,16 +35,21 @@ def _overridden_in(graph: torch.fx.GraphModule, overridden: set[str]) -> set[str
     return {name for name in overridden if name.partition(".")[0].replace("::", ".") in called}
 
 
-def uncompiled_if_overridden(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
-    """Return the graph itself if it may reach a user's kernel for the device, or else None.
+def overrides_within_reach(graph: torch.fx.GraphModule) -> set[str]:
+    """Return the ops with a user's kernel for the device that the graph may call.
 
     Which of torch's own ops it will reach shows only after they have been decomposed.
     """
     overridden = _C.overridden_ops()
-    if not overridden or all(t.device.type != "unimem" for t in tensors_in(graph, inputs)):
-        return None
-    reached = {name for name in overridden if name.startswith("aten::")}
-    if not (reached := reached | _overridden_in(graph, overridden)):
+    return {name for name in overridden if name.startswith("aten::")} | _overridden_in(
+        graph, overridden
+    )
+
+
+def uncompiled_if_overridden(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
+    """Return the graph itself if it may reach a user's kernel for the device, or else None."""
+    reached = overrides_within_reach(graph)
+    if not reached or all(t.device.type != "unimem" for t in tensors_in(graph, inputs)):
         return None
     if inductor_state.aot_compilation:
         raise RuntimeError(NO_AOT)
@@ -59,12 +59,6 @@ def uncompiled_if_overridden(graph: torch.fx.GraphModule, inputs: Sequence[Any])
         stacklevel=1,
     )
     return graph.forward
-
-
-@functools.cache
-def _warn_of_no_cuda_graphs() -> None:
-    """Python would repeat it: compiling changes the filters, which forgets what has been shown."""
-    warnings.warn(NO_CUDA_GRAPHS, stacklevel=1)
 
 
 def _mutated_afterwards(inputs: Sequence[Any], is_backward: bool) -> set[int]:
@@ -119,9 +113,9 @@ def compile_graph(
         name, engine = "cpu", None
     outputs = [getattr(node, "meta", {}).get("val") for node in graph.graph.output_node().args[0]]  # type: ignore[union-attr]
     returned = _viewed_by_outputs(graph.graph, outputs)
-    if engine and options.get("cudagraphs"):
-        _warn_of_no_cuda_graphs()
-        options["cudagraphs"].value = False
+    cuda_graphs = options.get("cudagraphs")
+    if cuda_graphs and not (engine and engine.device.type == "cuda"):
+        cuda_graphs.value = False
     native_inputs = retarget(graph, inputs, engine.device if engine else torch.device("cpu"))
     # On Intel's GPUs, Inductor's own launcher refuses host memory. Triton's takes it.
     with inductor_config.patch({"use_static_cuda_launcher": False} if name == "xpu" else {}):
@@ -129,4 +123,14 @@ def compile_graph(
     mutated = set(getattr(compiled, "mutated_input_idxs", ()))
     mutated |= _mutated_afterwards(inputs, options.get("is_backward", False))
     donated = _donated(options.get("is_backward", False))
-    return LentGraph(compiled, name, ours[0].device, inputs, outputs, mutated, donated, returned)
+    return LentGraph(
+        compiled,
+        bool(cuda_graphs),
+        name,
+        ours[0].device,
+        inputs,
+        outputs,
+        mutated,
+        donated,
+        returned,
+    )

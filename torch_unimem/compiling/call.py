@@ -8,6 +8,7 @@ import torch
 
 from torch_unimem import _C
 from torch_unimem.engines import choice
+from torch_unimem.patches.compiler import may_use_cuda_graph
 from torch_unimem.sharing import shares_memory
 from torch_unimem.torch_internals import OutputCode
 
@@ -40,6 +41,7 @@ class LentGraph(OutputCode):  # type: ignore[misc]
     def __init__(
         self,
         compiled: Any,
+        has_cuda_graph: bool,
         engine: str,
         device: torch.device,
         inputs: Sequence[Any],
@@ -54,6 +56,7 @@ class LentGraph(OutputCode):  # type: ignore[misc]
             device,
             mutated,
         )
+        self._has_cuda_graph = has_cuda_graph
         self._lent = [position for position, value in enumerate(inputs) if _is_ours(value)]
         self._boxed_call = True  # On the instance, where functools.wraps finds it.
         self._returned = {n for n, position in enumerate(self._lent) if position in returned}
@@ -73,8 +76,7 @@ class LentGraph(OutputCode):  # type: ignore[misc]
         loan = _C.Loan(choice.open_engine(self._engine), True)
         try:
             self._lend(loan, inputs)
-            run = functools.partial(self._compiled, inputs)
-            results = list(_C.launch(loan, "compiled graph", self._device, run))
+            results = self._launch(loan, inputs)
             for device, positions in self._outputs.items():
                 adopted = loan.take_back([results[position] for position in positions], device)
                 for position, result in zip(positions, adopted, strict=True):
@@ -82,6 +84,14 @@ class LentGraph(OutputCode):  # type: ignore[misc]
         finally:
             loan.finish()
         return results
+
+    def _launch(self, loan: _C.Loan, inputs: list[Any]) -> list[Any]:
+        before = may_use_cuda_graph.set(self._has_cuda_graph and loan.try_graphing())
+        try:
+            run = functools.partial(self._compiled, inputs)
+            return list(_C.launch(loan, "compiled graph", self._device, run))
+        finally:
+            may_use_cuda_graph.reset(before)
 
     def _lend(self, loan: _C.Loan, inputs: list[Any]) -> None:
         aliases = loan.lend(

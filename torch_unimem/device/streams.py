@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from torch_unimem import _C
 from torch_unimem.device.selection import (
     DeviceLike,
     accelerator,
@@ -120,5 +121,5 @@ def synchronize(device: DeviceLike = None) -> None:
 
 
 def is_current_stream_capturing() -> bool:
-    """Return False: the device has no graph capture."""
-    return False
+    """Return whether this thread is capturing a CUDA graph."""
+    return _C.is_capturing()

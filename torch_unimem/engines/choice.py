@@ -85,6 +85,13 @@ def resolve(name: str | None = None, device_index: int = -1) -> str:
         return next(usable, "cpu")
 
 
+def likely() -> str:
+    """Return the engine that the first op will try first, without choosing a GPU."""
+    if _selected != "auto" or _C.chosen_engine():
+        return resolve()
+    return next((name for name, gpu in GPUS.items() if not gpu.missing()), "cpu")
+
+
 def _warn_of_unused_gpus() -> None:
     for name in GPUS:
         obstacle = why_not_automatic(name)

@@ -2,12 +2,21 @@
 
 import functools
 import sys
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 
 from torch_unimem import _C
 from torch_unimem.torch_internals import replace
+
+# In a lent graph's call, whether Inductor may use a CUDA graph. Elsewhere None.
+may_use_cuda_graph: ContextVar[bool | None] = ContextVar("may_use_cuda_graph", default=None)
+
+
+def is_in_compiled_code() -> bool:
+    """Return whether this thread is in compiled code, which has only the GPU's own tensors."""
+    return may_use_cuda_graph.get() is not None
 
 
 def _give_the_profiler_device_times() -> None:
@@ -51,6 +60,38 @@ def _leave_overridden_ops_uncompiled(stock: Any) -> Any:
     return compile_outer
 
 
+def _graph_only_what_stays_in_place(stock: Any) -> Any:
+    @functools.wraps(stock)
+    def cudagraphify(model: Any, *args: Any, **options: Any) -> Any:
+        graphed = stock(model, *args, **options)
+        return lambda inputs: (model if may_use_cuda_graph.get() is False else graphed)(inputs)
+
+    return cudagraphify
+
+
+def _package_for_the_engine(stock: Any) -> Any:
+    @functools.wraps(stock)
+    def compile_and_package(exported_program: Any, *args: Any, **options: Any) -> Any:
+        from torch_unimem.compiling import packages
+
+        return stock(packages.for_the_engine(exported_program), *args, **options)
+
+    return compile_and_package
+
+
+def _lend_to_packages(model: Any) -> Any:
+    stock = model.__call__
+
+    @functools.wraps(stock)
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        from torch_unimem.compiling import packages
+
+        return packages.call(stock, self, args, kwargs)
+
+    model.__call__ = call
+    return model
+
+
 def _hear_of_new_kernels() -> None:
     """The dispatcher tells nobody. What was compiled before would not call the new kernel."""
     stock = torch.library.Library.impl
@@ -84,4 +125,7 @@ def apply() -> None:
     replace("proxy_decomposes", _let_export_decompose_routed_ops)
     replace("compile_inner", _compile_for_the_engine)
     replace("compile_outer", _leave_overridden_ops_uncompiled)
+    replace("cudagraphify", _graph_only_what_stays_in_place)
+    replace("aoti_compile", _package_for_the_engine)
+    replace("aoti_model", _lend_to_packages)
     _hear_of_new_kernels()

@@ -5,16 +5,25 @@ from typing import Any
 
 import torch
 
+from torch_unimem import _C
 from torch_unimem.after_import import after_import
 from torch_unimem.device import rng
 from torch_unimem.device.selection import resolve
+from torch_unimem.engines import choice
 from torch_unimem.torch_internals import replace
 
 _SEED_AND_OFFSET_BYTES = 16
 
 
-def _give_gloo_the_device(module: Any) -> None:
-    """Our collectives run on a group's CPU backend, so a gloo group serves both devices or neither.
+def backend_of_the_gpu() -> tuple[str, str] | None:
+    """Return the engine's kind of GPU and torch's backend for that, if it has one."""
+    kind = choice.likely()
+    name = {"cuda": "nccl", "xpu": "xccl"}.get(kind)
+    return (kind, name) if name and torch.distributed.is_backend_available(name) else None
+
+
+def _give_groups_the_device(module: Any) -> None:
+    """Our collectives run on a group's backend for the engine's GPU, or else on that for the CPU.
 
     A bare init_process_group() would otherwise serve only the accelerator.
     """
@@ -25,10 +34,31 @@ def _give_gloo_the_device(module: Any) -> None:
     def init(self: Any, backend: str) -> None:
         stock(self, backend)
         named, gloo = self.device_backend_map, module.Backend("gloo")
-        if backend == "undefined" or named.get("cpu", named.get("unimem")) == gloo:
+        kind, on_gpu = (_C.is_in_use() and backend_of_the_gpu()) or (None, None)
+        if on_gpu and backend == "undefined":
+            named = {"cpu": gloo, kind: module.Backend(on_gpu)}
+        if on_gpu and named.get(kind, named.get("unimem")) == on_gpu:
+            self.device_backend_map = named | dict.fromkeys(
+                (kind, "unimem"), module.Backend(on_gpu)
+            )
+        elif backend == "undefined" or named.get("cpu", named.get("unimem")) == gloo:
             self.device_backend_map = {"cpu": gloo} | named | {"unimem": gloo}
 
     module.BackendConfig.__init__ = init
+
+
+def _bind_groups_to_the_gpu(stock: Any) -> Any:
+    """NCCL connects at once to the `device_id` that it is given, which has to be its own."""
+
+    @functools.wraps(stock)
+    def new_group(*args: Any, **kwargs: Any) -> Any:
+        device = kwargs.get("device_id")
+        if getattr(device, "type", None) == "unimem" and backend_of_the_gpu():
+            engine = choice.open_engine(choice.resolve(None, device.index), device.index)  # type: ignore[union-attr]
+            kwargs["device_id"] = engine.device if engine else device
+        return stock(*args, **kwargs)
+
+    return new_group
 
 
 class _SeedAndOffset:
@@ -64,5 +94,6 @@ def _give_dtensor_a_seed_and_an_offset(stock: Any) -> Any:
 
 def apply() -> None:
     """Apply these."""
-    after_import("torch.distributed.distributed_c10d", _give_gloo_the_device)
+    after_import("torch.distributed.distributed_c10d", _give_groups_the_device)
+    replace("new_group", _bind_groups_to_the_gpu)
     replace("dtensor_region", _give_dtensor_a_seed_and_an_offset)

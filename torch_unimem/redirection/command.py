@@ -8,6 +8,7 @@ import tempfile
 import uuid
 from typing import NoReturn
 
+from torch_unimem.device import device_count
 from torch_unimem.engines.gpus import GPUS
 from torch_unimem.errors import CommandError
 from torch_unimem.redirection import REPORTER, TOTALS, redirect_child_processes
@@ -45,6 +46,8 @@ def run(discrete: bool, kind: str, arguments: list[str]) -> NoReturn:
             raise CommandError(f"there is no file or command {target!r}. For a module, use -m.")
         arguments = [found, *arguments[1:]]
     redirect_child_processes(discrete, kind)
+    if (gpus := max(gpu.count() for gpu in GPUS.values())) > device_count():
+        os.environ.setdefault("TORCH_UNIMEM_DEVICES", str(gpus))  # One for each rank to come.
     os.environ[REPORTER] = str(os.getpid())
     os.environ[TOTALS] = os.path.join(tempfile.gettempdir(), f"torch-unimem-{uuid.uuid4()}")
     is_python = arguments[0] != target and os.path.basename(target).startswith("python")

@@ -81,15 +81,14 @@ def _left_to_the_gpu(name: str, stock: Any) -> Any:
     if is_a_class and issubclass(stock, Exception):
         return None
     refuse = refusal(f"torch.cuda.{name}")
-    if name in _NEVER_REDIRECTED or not torch.cuda.is_available():
+    if not torch.cuda.is_available():
         return _as_class(name, refuse) if is_a_class else refuse
-    return None if is_a_class else _on_the_engines_gpu(stock)
+    takes_a_device = not is_a_class and "device" in inspect.signature(stock).parameters
+    return _on_the_engines_gpu(stock) if takes_a_device else None
 
 
 def _on_the_engines_gpu(stock: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
-        if "device" not in inspect.signature(stock).parameters:
-            return stock(*args, **kwargs)
         given, engine = inspect.signature(stock).bind(*args, **kwargs), _C.active_engine()
         given.arguments["device"] = engine.device if engine else None
         return stock(*given.args, **given.kwargs)
@@ -121,7 +120,6 @@ _DEVICE |= {
     "reset_max_memory_cached": unimem.reset_peak_memory_stats,
 }
 del _DEVICE["amp"]  # torch.cuda's own passes "cuda" on, and has more in it.
-_NEVER_REDIRECTED = ("CUDAGraph", "graph", "make_graphed_callables")
 _NEED_NO_GPU = ("cudaStatus", "get_gencode_flags")
 _NVTX: dict[str, Any] = dict.fromkeys(("mark", "range_push", "range_pop", "range_end"), _nothing)
 _NVTX |= {"range": _no_range, "range_start": lambda _: 0}
@@ -166,9 +164,10 @@ def _show(module: ModuleType, names: dict[str, Any], to_libraries: bool) -> None
 
     class Redirected(type(module)):  # type: ignore[misc]
         def __getattribute__(self, name: str) -> Any:
+            own = super().__getattribute__(name)  # torch sets some when it starts the GPU.
             if name in others:
-                return _choose(name, sys._getframe(1), names[name], stock[name], to_libraries)
-            return super().__getattribute__(name)
+                return _choose(name, sys._getframe(1), names[name], own, to_libraries)
+            return own
 
     if others:
         module.__class__ = Redirected

@@ -15,6 +15,7 @@ from torch_unimem.after_import import after_import
 from torch_unimem.call_site import is_installed
 from torch_unimem.engines.gpus import GPUS
 from torch_unimem.engines.lending import runs_triton
+from torch_unimem.patches.distributed import backend_of_the_gpu
 
 # These packages see the machine as it is. bitsandbytes loads its CUDA library if it finds a GPU.
 TRUTHFUL = ("torch", "torch_unimem", "triton", "bitsandbytes", "importlib", "inspect")
@@ -24,6 +25,7 @@ _DRIVERS = (
     "torch.backends.",
     *torch_internals.KERNEL_REGISTRARS,
     *torch_internals.COMPILER_DRIVERS,
+    torch_internals.GROUP_MAKER,
     "torch_unimem.engines.",
     "triton.",
 )
@@ -162,7 +164,12 @@ def _distributed(module: Any) -> None:
 
     def new(cls: type, name: Any) -> Any:
         on_a_gpu = isinstance(name, str) and re.search("[nx]ccl", name.lower())
-        return stock(cls, "gloo" if on_a_gpu else name)
+        if not on_a_gpu:
+            return stock(cls, name)
+        kind, backend = backend_of_the_gpu() or (None, None)
+        if not backend:
+            return stock(cls, "gloo")
+        return stock(cls, f"cpu:gloo,{kind}:{backend}" if "gloo" in name.lower() else backend)
 
     module.Backend.__new__ = staticmethod(new)
 

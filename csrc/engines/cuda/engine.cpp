@@ -28,7 +28,7 @@ EngineFacts cuda_facts(const drivers::HostRegistration::Facts& gpu) {
 // Between two runs of the host's memory, cudaMemcpyAsync is synchronous. A kernel is not.
 bool copies_within_host_memory() {
   const Engine* engine = NativeResults::current_engine();
-  return engine && !residency::is_on(engine);
+  return engine && !residency::is_on(engine) && !running_capture;
 }
 
 class CudaEngine final : public TorchGpuEngine {

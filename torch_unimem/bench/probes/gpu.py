@@ -9,7 +9,7 @@ import psutil
 import torch
 
 from . import timing
-from .steps import STEPS
+from .steps import CUDA_STEPS, STEPS
 
 WARM_UP = 3
 
@@ -22,7 +22,7 @@ class Stepper:
         torch.ones(1, device=device).item()  # The driver's own memory is not the step's.
         self.resident_before = psutil.Process().memory_info().rss
         torch.manual_seed(0)
-        self.step = STEPS[name](device, tiny)
+        self.step = (STEPS | CUDA_STEPS)[name](device, tiny)
         self.first = timing.digest(self.step())
         for _ in range(WARM_UP):
             self.step()

@@ -1,5 +1,8 @@
 """The steps that the gpu suite runs. A tiny one has the same ops on small tensors."""
 
+import importlib
+import os
+import shutil
 import tempfile
 from collections.abc import Callable
 from typing import Any
@@ -36,9 +39,9 @@ def _gpt(tiny: bool) -> Gpt:
     return Gpt(6, 64, 1000) if tiny else Gpt()
 
 
-def decode(device: str, tiny: bool) -> Call:
+def decode(device: str, tiny: bool, layers: int = 30) -> Call:
     """One token of a 135M Llama in bfloat16, after a prompt of 128."""
-    model, prompt = _llama(device, 30, tiny), torch.randint(1000, (1, 128)).to(device)
+    model, prompt = _llama(device, layers, tiny), torch.randint(1000, (1, 128)).to(device)
     caches: list[list[torch.Tensor]] = [[] for _ in model.layers]
     with torch.no_grad():
         model(prompt, caches)
@@ -124,6 +127,70 @@ def unet_training(device: str, tiny: bool) -> Call:
     return _training(model, loss)
 
 
+def compiled_decode(device: str, tiny: bool) -> Call:
+    """`decode` under torch.compile."""
+    return torch.compile(decode(device, tiny, 2 if tiny else 30))
+
+
+def graphed_decode(device: str, tiny: bool) -> Call:
+    """The same with mode="reduce-overhead"."""
+    return torch.compile(decode(device, tiny, 2 if tiny else 30), mode="reduce-overhead")
+
+
+def captured_decode(device: str, tiny: bool) -> Call:
+    """`decode`, replayed from a CUDA graph."""
+    step, graph = decode(device, tiny, 2 if tiny else 30), torch.cuda.CUDAGraph()
+    step()
+    with torch.cuda.graph(graph):
+        logits = step()
+    return lambda: (step, graph.replay(), logits)[-1]  # type: ignore[func-returns-value]
+
+
+def compiled_gpt_training(device: str, tiny: bool) -> Call:
+    """distilgpt2 under torch.compile and autocast, with fused AdamW."""
+    model = (Gpt(2, 64, 1000) if tiny else Gpt()).to(device)
+    tokens = torch.randint(1000, (4, 9 if tiny else 129)).to(device)
+
+    @torch.compile
+    def loss() -> torch.Tensor:
+        with torch.autocast(device, torch.bfloat16):
+            logits = model(tokens[:, :-1])
+        return F.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten())
+
+    return _training(model, loss, fused=True)
+
+
+def triton_kernel(device: str, tiny: bool) -> Call:
+    """A hundred launches of a kernel of the user's."""
+    from .triton_kernels import add
+
+    x, total = (torch.ones(2**10 if tiny else 2**22).to(device) for _ in range(2))
+    return lambda: [add(x, total) for _ in range(100)][-1]
+
+
+def ddp_training(device: str, tiny: bool) -> Call:
+    """distilgpt2 under DistributedDataParallel and NCCL, as the only rank."""
+    if not torch.distributed.is_initialized():
+        torch.distributed.init_process_group(
+            "nccl", store=torch.distributed.HashStore(), rank=0, world_size=1
+        )
+    model = nn.parallel.DistributedDataParallel(_gpt(tiny).to(device), init_sync=False)
+    tokens = torch.randint(1000, (4, 8 if tiny else 128)).to(device)
+    return _training(model, lambda: model(tokens).square().mean())
+
+
+def packaged_decode(device: str, tiny: bool) -> Call:
+    """One token of distilgpt2, exported and packaged by AOTInductor."""
+    model = (Gpt(2, 64, 1000) if tiny else Gpt()).to(device).eval()
+    token = torch.ones(1, 1, dtype=torch.long).to(device)
+    inductor: Any = importlib.import_module("torch._inductor")
+    with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
+        program = torch.export.export(model, (token,))
+        file = inductor.aoti_compile_and_package(program, package_path=f"{folder}/model.pt2")
+        package = inductor.aoti_load_package(file)
+    return lambda: package(token)
+
+
 STEPS = {
     step.__name__: step
     for step in (
@@ -138,3 +205,17 @@ STEPS = {
         unet_training,
     )
 }
+# These are for CUDA, and need Triton.
+CUDA_STEPS = {
+    step.__name__: step
+    for step in (
+        compiled_decode,
+        graphed_decode,
+        captured_decode,
+        compiled_gpt_training,
+        triton_kernel,
+        ddp_training,
+    )
+}
+if "CUDA_HOME" in os.environ or shutil.which("nvcc"):  # AOTInductor needs the toolkit.
+    CUDA_STEPS["packaged_decode"] = packaged_decode

@@ -1,0 +1,54 @@
+// A CUDA graph's hold on unimem tensors.
+//
+// Note [Captured bytes are the GPU's]
+// A graph replays bare addresses, and a tensor on the host may be given other bytes at any write.
+// So every operand of a captured kernel first gets a block from the GPU's own allocator, on any
+// kind of GPU, and the graph keeps that block. Nothing shares a block with the host. A tensor that
+// has since come home goes back into its block before the next replay.
+//
+// Only kernels run on the capturing stream. Uploads run at once, on the engine's own.
+#pragma once
+
+#include <c10/core/Stream.h>
+
+#include <span>
+#include <unordered_set>
+
+#include "engines/reach.h"
+
+namespace unimem {
+
+class Capture {
+ public:
+  // From now until end(), this thread's kernels go to `stream`. A null `engine` is the cpu engine.
+  Capture(Engine* engine, c10::Stream stream);
+  Capture(const Capture&) = delete;
+  ~Capture();
+  void end();
+
+  // Null unless this thread is capturing.
+  static Capture* current();
+
+  // The capture's part of the GPU's door, before the access begins.
+  void hold_operands(Engine& engine, Access& access, std::span<Location> locations);
+  // Bytes of `device` from the graph's own pool, with the tag `tag`.
+  c10::DataPtr allocate(size_t nbytes, c10::Device device, c10::Device tag);
+
+  // `launch` queues the graph on the current stream.
+  void replay(c10::function_ref<void()> launch);
+
+  Engine* const engine;
+  const c10::Stream stream;
+
+ private:
+  struct Held {
+    BlockRef block;
+    WeakStorage owner;
+  };
+
+  uint64_t number_;
+  std::vector<Held> held_;
+  std::unordered_set<const GpuBlock*> known_;
+};
+
+}  // namespace unimem

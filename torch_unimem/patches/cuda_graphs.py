@@ -1,0 +1,76 @@
+"""A CUDA graph captures the `cuda` engine's kernels. See csrc/engines/capture.h."""
+
+import contextlib
+import functools
+from typing import Any
+
+import torch
+
+from torch_unimem import _C
+from torch_unimem.patches.compiler import is_in_compiled_code
+
+_CAPTURE = "_unimem_capture"  # The attribute in which a graph keeps its capture and its stream.
+
+
+def _capture_graphs() -> None:
+    kind: Any = torch.cuda.CUDAGraph
+    stock_begin, stock_end = kind.capture_begin, kind.capture_end
+    stock_replay, stock_reset = kind.replay, kind.reset
+
+    @functools.wraps(stock_begin)
+    def capture_begin(self: Any, *args: Any, **options: Any) -> None:
+        if not _C.is_in_use() or is_in_compiled_code():
+            stock_begin(self, *args, **options)
+            return
+        engine, stream = _C.active_engine(), torch.cuda.current_stream()
+        gpu = engine.device if engine and engine.device.type == "cuda" else stream.device
+        if stream == torch.cuda.default_stream() or stream.device != gpu:
+            stream = torch.cuda.Stream(gpu)  # The program's own stream was one of unimem's.
+        capture = _C.Capture(engine, stream.stream_id, gpu)
+        with contextlib.ExitStack() as on_failure, torch.cuda.stream(stream):
+            on_failure.callback(capture.end)
+            # A stricter mode would forbid the uploads, which are not on this stream.
+            stock_begin(self, *args[:1], **options | {"capture_error_mode": "relaxed"})
+            on_failure.pop_all()
+        setattr(self, _CAPTURE, (capture, stream))
+
+    @functools.wraps(stock_end)
+    def capture_end(self: Any) -> None:
+        capture, stream = getattr(self, _CAPTURE, (None, None))
+        if capture:
+            capture.end()
+        with torch.cuda.stream(stream):
+            stock_end(self)
+
+    @functools.wraps(stock_replay)
+    def replay(self: Any) -> None:
+        capture, _ = getattr(self, _CAPTURE, (None, None))
+        capture.replay(functools.partial(stock_replay, self)) if capture else stock_replay(self)
+
+    @functools.wraps(stock_reset)
+    def reset(self: Any) -> None:
+        vars(self).pop(_CAPTURE, None)
+        stock_reset(self)
+
+    kind.capture_begin, kind.capture_end = capture_begin, capture_end
+    kind.replay, kind.reset = replay, reset
+
+
+def _take_a_unimem_stream() -> None:
+    stock = torch.cuda.graph.__init__
+
+    @functools.wraps(stock)
+    def init(
+        self: Any, cuda_graph: Any, pool: Any = None, stream: Any = None, *args: Any, **options: Any
+    ) -> None:
+        is_ours = stream is not None and stream.device.type == "unimem"
+        stock(self, cuda_graph, pool, None if is_ours else stream, *args, **options)
+
+    torch.cuda.graph.__init__ = init  # type: ignore[method-assign]
+
+
+def apply() -> None:
+    """Apply these."""
+    if torch.backends.cuda.is_built():
+        _capture_graphs()
+        _take_a_unimem_stream()
