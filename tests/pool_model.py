@@ -43,7 +43,7 @@ def free(tensor, mark):
 
 def play(seed):
     rng, live, peaks = random.Random(seed), [], [0, 0]
-    usual = [int(2 ** rng.uniform(16, 25)) for _ in range(3)]  # These find freed places again.
+    usual = [int(2 ** rng.uniform(16, 25)) for _ in range(3)]
     for index in range(2):
         torch.unimem.reset_peak_memory_stats(index)
     for step in range(400):

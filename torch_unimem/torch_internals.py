@@ -29,6 +29,7 @@ PLACES = {
     # Tensors and storages.
     "extension": "torch._C:",
     "TensorBase": "torch._C:TensorBase",
+    "convert_module": "torch.nn:Module._apply",
     "dispatch_keys": "torch._C:_dispatch_keys",
     "is_traceable_wrapper": "torch.utils._python_dispatch:is_traceable_wrapper_subclass",
     "masked_ops": "torch.masked.maskedtensor._ops_refs:_MASKEDTENSOR_DISPATCH_TABLE",
@@ -58,6 +59,7 @@ PLACES = {
     "foreach_devices": "torch.optim.optimizer:_get_foreach_kernels_supported_devices",
     "group_by_device": "torch.optim.optimizer:Optimizer._group_tensors_by_device_and_dtype",
     "is_cuda_source": "torch.utils.cpp_extension:_is_cuda_file",
+    "end_of_batch": "torch.distributed.distributed_c10d:ProcessGroup._end_coalescing",
     "new_group": "torch.distributed.distributed_c10d:_new_process_group_helper",
     # The compiler.
     "aoti_compile": "torch._inductor:aoti_compile_and_package",
@@ -161,6 +163,16 @@ def trace_tensor_attribute(name: str, answer: Callable[[torch.device, Any], bool
 def has_sound_mps_kernels() -> bool:
     """Return whether this torch is OLDEST_MPS_TORCH or later."""
     return torch.__version__ >= OLDEST_MPS_TORCH
+
+
+def has_write_hook() -> bool:
+    """Return whether a storage can tell us of any library's write."""
+    return torch.__version__ >= "2.13"
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    """Return the very dictionary in which a module keeps them."""
+    return module._parameters
 
 
 def flex_attention_knows_us() -> bool:

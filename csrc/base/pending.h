@@ -10,6 +10,10 @@
 #include <atomic>
 #include <memory>
 
+namespace c10 {
+struct StorageImpl;
+}
+
 namespace unimem::pending {
 
 struct WorkingSet {
@@ -23,12 +27,22 @@ struct Hooks {
   WorkingSet (*working_set)();
   void (*empty_cache)();
   size_t (*cached)();
+  void (*join)(const c10::StorageImpl&);
 };
 
 inline std::atomic<const Hooks*> hooks{nullptr};  // Null until a GPU engine has been active.
 
 // Positions in the GPU's queue: the end of all work, and of the work that is known to be done.
 inline std::atomic<uint64_t> queued{0}, finished{0};
+
+// See engines/side_work.h.
+inline std::atomic<size_t> side_work_count{0};
+
+// Puts any work on another stream that uses the storage into the queue.
+inline void join(const c10::StorageImpl& storage) {
+  if (side_work_count.load(std::memory_order_relaxed) > 0) [[unlikely]]
+    hooks.load()->join(storage);
+}
 
 // Returns when all queued work is done. Call these with no lock held.
 inline void wait() {

@@ -1,3 +1,5 @@
+#include <c10/util/ScopeExit.h>
+
 #include "base/audit.h"
 #include "bindings/bindings.h"
 #include "engines/capture.h"
@@ -7,6 +9,7 @@
 #include "engines/queue.h"
 #include "engines/registry.h"
 #include "engines/residency.h"
+#include "engines/side_work.h"
 #include "ops/gpu_routes.h"
 #include "ops/overrides.h"
 #include "pool/allocators.h"
@@ -29,6 +32,8 @@ py::object launch(const Loan& loan, const std::string& name, c10::Device device,
     return call();
   }
   py::object result;
+  possible_captures += loan.is_graphed();
+  const auto done = c10::make_scope_exit([&] { possible_captures -= loan.is_graphed(); });
   const queue::Launch queueing(*engine);
   const NativeResults results(loan.is_graphed() ? nullptr : engine, device);
   engine->on_its_stream([&] { result = call(); });
@@ -101,6 +106,7 @@ void bind_engines(py::module_& module) {
              audit::note_kernels(/*on_a_gpu=*/true);
              capture.replay([&] { launch(); });
            }));
+  module.def("join_side_work", checked([] { join_side_work(); }));
   module.def("is_capturing", [] { return running_capture != 0; });
 }
 

@@ -62,6 +62,7 @@ void bind_runtime(py::module_& module) {
              }));
   module.def("is_slot_rebound", &slot::is_rebound);
   module.def("set_cpu_needs_alignment", [](bool needs) { flags::cpu_needs_alignment = needs; });
+  module.def("rebind_write_hook", &register_write_hook);
   module.def("note_use", &flags::note_use);
   module.def("is_in_use", [] { return flags::in_use.load(); });
   module.def("call_with_slot", [](bool ours, const py::object& call, const py::args& arguments) {

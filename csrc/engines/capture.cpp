@@ -15,6 +15,12 @@ namespace {
 thread_local Capture* capture_of_this_thread = nullptr;
 std::atomic<uint64_t> captures{0};
 
+void leave_capture() {
+  capture_of_this_thread = nullptr;
+  running_capture = 0;
+  --possible_captures;
+}
+
 void require_its_block(bool has_it) {
   TORCH_CHECK(
       has_it,
@@ -29,20 +35,21 @@ Capture::Capture(Engine* engine, c10::Stream stream)
     : engine(engine && engine->device() == stream.device() ? engine : nullptr),
       stream(stream),
       number_(++captures) {
+  join_side_work();
   queue::fence();
+  ++possible_captures;
   capture_of_this_thread = this;
   running_capture = number_;
 }
 
 Capture::~Capture() {
-  if (capture_of_this_thread == this) capture_of_this_thread = nullptr, running_capture = 0;
+  if (capture_of_this_thread == this) leave_capture();
 }
 
 // Until now the results were not held, so that the graph could use their bytes again.
 void Capture::end() {
   if (capture_of_this_thread != this) return;
-  const auto leave =
-      c10::make_scope_exit([] { capture_of_this_thread = nullptr, running_capture = 0; });
+  const auto leave = c10::make_scope_exit(&leave_capture);
   join_side_work();
   for (const Ownership lock; GpuBlock& block : gpu_blocks.by_use) {
     if (block.born_in_capture != number_ || !block.owner || known_.contains(&block)) continue;

@@ -18,6 +18,9 @@
 
 namespace unimem {
 
+// The captures in progress on all threads, with the calls in which Inductor may make one.
+inline std::atomic<int> possible_captures{0};
+
 class Capture {
  public:
   // From now until end(), this thread's kernels go to `stream`. A null `engine` is the cpu engine.

@@ -44,6 +44,7 @@ void take_what_native_tensors_freed(Engine& engine) {
 }
 
 bool is_idle(const GpuBlock& block) {
+  if (block.wrapped && block.is_counted) return false;  // Its bytes would stay in a graph's pool.
   return c10::raw::intrusive_ptr::use_count(const_cast<GpuBlock*>(&block)) == 1;
 }
 

@@ -7,7 +7,6 @@
 #include "engines/engine.h"
 #include "engines/native_results.h"
 #include "engines/queue.h"
-#include "engines/side_work.h"
 #include "pool/devices.h"
 
 namespace unimem {
@@ -60,11 +59,10 @@ void download_now(const GpuBlock& from, void* to, size_t nbytes) {
               "Before the fork, move it with .cpu() or call share_memory_(). Or use the \"spawn\" "
               "start method.");
   refuse_in_capture("A copy between the host and the device");
-  refuse_if_overwritten(from);
-  join_side_work();
+  void* const source = from.address();
   queue::wait_until(engine, queue::position(), [&] {
-    copy_bytes(engine, borrowed(to, nbytes, c10::kCPU),
-               borrowed(from.native.get(), nbytes, engine.device()), /*non_blocking=*/false);
+    copy_bytes(engine, borrowed(to, nbytes, c10::kCPU), borrowed(source, nbytes, engine.device()),
+               /*non_blocking=*/false);
   });
   TORCH_CHECK(
       !queue::is_lost(engine),

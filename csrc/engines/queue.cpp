@@ -9,7 +9,6 @@
 #include "base/audit.h"
 #include "base/locks.h"
 #include "base/pending.h"
-#include "engines/capture.h"
 #include "engines/engine.h"
 #include "engines/eviction.h"
 #include "engines/kept_bytes.h"
@@ -128,6 +127,7 @@ pending::WorkingSet working_set() {
 // A child gets finished bytes, and the cpu engine: no GPU driver survives a fork.
 void before_fork() {
   try {
+    join_side_work();
     fence();
   } catch (const std::exception&) {
     const std::lock_guard lock(mutex_for(Lock::Queue));
@@ -148,7 +148,8 @@ void in_child() {
 void watch_forks_and_frees() {
   // Registered after the locks' handlers, so it runs before they are taken.
   [[maybe_unused]] static const int once = pthread_atfork(before_fork, nullptr, in_child);
-  static constexpr pending::Hooks hooks{&fence, &keep, &working_set, &empty_cache, &cached};
+  static constexpr pending::Hooks hooks{&fence,       &keep,   &working_set,
+                                        &empty_cache, &cached, &join_side_work};
   pending::hooks = &hooks;
 }
 
@@ -200,12 +201,6 @@ Launch::~Launch() {
 }
 
 void fence() {
-  // A wait for the whole device would end the capture.
-  if (const Capture* capture = Capture::current(); capture && capture->engine && has_work()) {
-    Engine& engine = *capture->engine;
-    return wait_until(engine, queued, [&] { engine.record(/*timed=*/false)->synchronize(); });
-  }
-  join_side_work();
   if (!has_work()) [[likely]]
     return;
   Engine& engine = *busy;
@@ -213,7 +208,6 @@ void fence() {
 }
 
 bool idle() {
-  join_side_work();
   if (!has_work()) return true;
   Engine& engine = *busy;
   return has_reached(engine, queued, [&] { return engine.idle(); });

@@ -31,7 +31,7 @@ bool locate_all(Engine& engine, const Access& access, std::span<Location> locati
   bool all = true;
   for (size_t i = 0; i < locations.size(); ++i) {
     const BlockRef& block = locations[i].block;
-    locations[i].bytes = block ? NativeBytes{block->native.get(), 0}
+    locations[i].bytes = block ? NativeBytes{block->address(), 0}
                                : locate(engine, *access.uses[i].storage, locations[i].alignment);
     all &= is_in_place(locations[i]);
   }
@@ -132,7 +132,9 @@ void after_launch(const Access& access, std::span<const Location> locations) {
   }
   lock.unlock();
   if (std::exchange(kernel_writes_host, false)) last_write_to_host = pending::queued.load();
-  if (!guarded) pending::wait();
+  if (guarded) return;
+  join_side_work();
+  pending::wait();
 }
 
 }  // namespace unimem

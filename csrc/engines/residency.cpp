@@ -225,7 +225,6 @@ void find_blocks(Engine& engine, const Access& access, std::span<Location> locat
     // Under placement="host", a replica stays unused.
     GpuBlock* block = is_on(&engine) ? resident(lock, storage) : block_of(storage);
     if (!block) continue;
-    refuse_if_overwritten(*block);
     locations[i].block = BlockRef::reclaim_copy(block);
     (block->replica_of ? block->replica_of->uses : block->uses).add_now();
     if (block->is_linked()) touch(lock, *block);

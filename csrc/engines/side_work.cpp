@@ -5,8 +5,10 @@
 #include <list>
 
 #include "base/locks.h"
+#include "base/pending.h"
 #include "base/scoped.h"
 #include "engines/engine.h"
+#include "engines/link.h"
 #include "engines/native_results.h"
 #include "engines/queue.h"
 #include "storage/gpu_blocks.h"
@@ -17,7 +19,7 @@ namespace {
 constexpr size_t kMostSideWork = 256;  // Each keeps its bytes alive.
 
 auto* side_work = new std::list<std::shared_ptr<SideWork>>();  // Guarded by Lock::Queue.
-std::atomic<size_t> side_work_count{0};
+using pending::side_work_count;
 
 // One stays listed until the stream waits for it, so that no other thread's kernel gets ahead.
 void join_if(c10::function_ref<bool(const SideWork&)> is_wanted) {
@@ -33,6 +35,7 @@ void join_if(c10::function_ref<bool(const SideWork&)> is_wanted) {
     const auto unlist = c10::make_scope_exit([&] {
       const std::lock_guard lock(mutex_for(Lock::Queue));
       side_work_count -= side_work->remove(work);
+      last_write_to_host = pending::queued.load();
     });
     const queue::Launch waiting(work->engine);
     const NativeResults captured(running_capture ? &work->engine : nullptr, c10::kCPU);

@@ -1,7 +1,8 @@
 // Work that runs beside the engine's stream, as a collective does.
 //
-// The engine's stream waits for it when the program says so, and in any case before a kernel uses
-// one of its storages, and before the host waits. Until then it overlaps with kernels.
+// The engine's stream waits for it when the program says so, and in any case before anything uses
+// one of its storages. Until then it overlaps with kernels, and the host's waits leave it out: a
+// receive may not end before this rank has sent.
 #pragma once
 
 #include <c10/core/Storage.h>

@@ -144,6 +144,7 @@ Engine* engine_for(Arguments arguments) {
       group = argument.toCustomClass<c10d::ProcessGroup>();
     visit_tensors(argument, [&](const at::Tensor& operand) { are_dense &= is_dense(operand); });
   }
+  if (!group) return nullptr;
   bool serves_the_cpu = false;
   for (const c10::Device& served : group->getDeviceTypes()) {
     serves_the_cpu |= served.is_cpu();
@@ -211,6 +212,10 @@ void run_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
           work = c10::make_intrusive<LentWork>(std::move(work), device, sparse);
         }
         value = std::move(work);
+      } else if (side &&
+                 (op.schema().name() == "c10d::send" || op.schema().name() == "c10d::recv_")) {
+        side->block_stream = [] {};  // It is part of a batch. See patches/distributed.py.
+        add_side_work(side);
       }
     }
     change_tensors(value,

@@ -25,11 +25,9 @@ void record_segment(history::Action action, const Ledger& ledger, const Segment&
 
 }  // namespace
 
-Place Arena::find(size_t size) const {
+Block* Arena::find(size_t size) const {
   const auto found = free_.lower_bound(size);
-  if (found == free_.end()) return {};
-  const Place* warm = warm_.find(size);
-  return warm && warm->data != (*found)->data ? *warm : Place{*found, (*found)->data, size};
+  return found == free_.end() ? nullptr : *found;
 }
 
 Block* Arena::grow(size_t size, int node) {
@@ -54,29 +52,19 @@ void Arena::keep(Block* whole) {
   ledger_.kept += whole->size;
 }
 
-Block* Arena::take(const Place& place) {
-  Block* block = place.block;
-  // These may throw, so they come before any change.
-  std::unique_ptr<Block> middle = tail_of(*block, place.data);
-  std::unique_ptr<Block> rest = tail_of(*block, place.data + place.size);
+Block* Arena::take(Block* block, size_t size) {
+  // This may throw, so it comes before any change.
+  std::unique_ptr<Block> rest = tail_of(*block, block->data + size);
   delist(block);
-  if (middle) {
-    cut(block, std::move(middle));
-    enlist(block);
-    block = block->next;
-  }
   if (rest) {
     cut(block, std::move(rest));
     enlist(block->next);
   }
-  warm_.forget(*block);
-  if (place.stray) warm_.note_stray(block);
   commit(block);
   return block;
 }
 
 void Arena::cut(Block* block, std::unique_ptr<Block> rest) {
-  warm_.move(block, rest.get());
   rest->previous = block;
   rest->next = block->next;
   if (rest->next) rest->next->previous = rest.get();
@@ -86,7 +74,6 @@ void Arena::cut(Block* block, std::unique_ptr<Block> rest) {
 
 void Arena::absorb_next(Block* block) {
   const std::unique_ptr<Block> next(block->next);
-  warm_.move(next.get(), block);
   block->size += next->size;
   block->next = next->next;
   if (block->next) block->next->previous = block;
@@ -100,7 +87,6 @@ void Arena::commit(Block* block) {
 }
 
 [[gnu::noinline]] void Arena::give_back(Block* block) {
-  warm_.note_freed(block);
   if (block->next && block->next->free) {
     delist(block->next);
     absorb_next(block);
@@ -115,7 +101,6 @@ void Arena::commit(Block* block) {
 
 [[gnu::noinline]] void Arena::release(Block* block) {
   Segment& segment = *block->segment;
-  warm_.forget(*block);
   ledger_.committed -= segment.committed();
   if (block->is_whole_segment()) {
     delist(block);

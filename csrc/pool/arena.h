@@ -8,7 +8,6 @@
 #include <set>
 
 #include "pool/segment.h"
-#include "pool/warm_places.h"
 
 namespace unimem {
 
@@ -44,15 +43,14 @@ class Arena {
 
   Arena(Ledger& ledger, PageKind kind, bool small) : kind(kind), small(small), ledger_(ledger) {}
 
-  // A warm place of that size, else the start of the smallest free block that holds it. Its block
-  // is null if there is none.
-  Place find(size_t size) const;
+  // The smallest free block that holds so much, or null.
+  Block* find(size_t size) const;
   // Maps a segment and returns its one free block, or null if the system refuses.
   Block* grow(size_t size, int node);
   // Makes a new segment resident, and keeps it so until release_all().
   void keep(Block* whole);
-  // Makes a block of the place, and leaves the rest of its block free.
-  Block* take(const Place& place);
+  // Takes the start of a free block, and leaves the rest free.
+  Block* take(Block* block, size_t size);
   void give_back(Block* block);
 
   // Returns a free block's pages to the system, and its segment too if nothing else is in it.
@@ -86,7 +84,6 @@ class Arena {
 
   Ledger& ledger_;
   std::set<Block*, BySize> free_;
-  WarmPlaces warm_;
   Segments segments_;
 };
 

@@ -146,17 +146,17 @@ Arena& Heap::arena_for(bool small, PagePolicy policy) {
 }
 
 [[gnu::noinline]] Block* Heap::carve(Arena& arena, size_t size, IsAvailable is_available) {
-  const Place place = arena.find(size);
+  Block* const fit = arena.find(size);
   const size_t tight = round_up(size, granule_of(arena.kind));
-  const size_t added = place.block ? place.block->segment->uncommitted(place.data, size) : tight;
+  const size_t added = fit ? fit->segment->uncommitted(fit->data, size) : tight;
   if (added > 0 && !admits(arena, added, is_available)) return nullptr;
-  if (place.block) return arena.take(place);
+  if (fit) return arena.take(fit, size);
   // Address space, and hugetlb pages, may suffice for the block but not for a roomy segment.
   const size_t roomy = roomy_segment_size(arena, size);
   Block* whole = nullptr;
   if (!is_hugetlb(arena.kind) || fits_limit(roomy)) whole = grow(arena, roomy);
   if (!whole) whole = grow(arena, tight);
-  return whole ? arena.take({whole, whole->data, size}) : nullptr;
+  return whole ? arena.take(whole, size) : nullptr;
 }
 
 Block* Heap::grow(Arena& arena, size_t size) {

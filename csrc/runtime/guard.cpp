@@ -12,6 +12,7 @@
 #include "base/torch_internals.h"
 #include "engines/marker.h"
 #include "engines/queue.h"
+#include "engines/side_work.h"
 #include "pool/devices.h"
 #include "runtime/runtime.h"
 
@@ -55,6 +56,7 @@ class Guard final : public internals::GuardWithOneQueue {
   void synchronizeDevice(c10::DeviceIndex index) const override {
     resolve_index(index);
     const audit::Span span("synchronize");
+    join_side_work();
     queue::fence();
   }
 

@@ -77,6 +77,7 @@ struct Relocation {
   }
 
   static bool run(c10::StorageImpl& storage, const Exchange& how) {
+    pending::join(storage);
     const auto& is_needed = how.is_needed;
     Access* const overwriter = how.overwriter;
     c10::DataPtr bytes;  // These die after the lock.
@@ -181,6 +182,7 @@ bool exchange_bytes(c10::StorageImpl& storage, const Exchange& how) {
 }
 
 void separate(c10::StorageImpl& storage, Access* overwriter) {
+  refuse_if_left_in_parent(storage.data());
   for (Ownership lock; must_separate(lock, holder_of(lock, storage)); lock.lock()) {
     Holder& writer = *holder_of(lock, storage);
     Buffer* const buffer = writer.buffer;
@@ -216,7 +218,7 @@ void separate(c10::StorageImpl& storage, Access* overwriter) {
 }
 
 void Access::begin() {
-  for (const Use& use : uses) refuse_if_left_in_parent(use.storage->data());
+  for (const Use& use : uses) prepare_any_use(*use.storage);
   if (any_wasteful.load(std::memory_order_relaxed)) compact_buffers();
   for (Ownership lock;; lock.lock()) {
     const Use* unready = nullptr;
@@ -309,7 +311,7 @@ bool is_being_written(const Ownership&, const c10::StorageImpl& storage) {
 
 bool can_relocate(const Ownership& lock, c10::StorageImpl& storage) {
   Holder* holder = holder_of(lock, storage);
-  if (is_exported(lock, storage)) return false;
+  if (is_exported(lock, storage) || is_left_in_parent(storage.data())) return false;
   if (is_on_gpu(storage)) return true;
   if (!holder) return storage.resizable() && is_torchs_own(storage);
   return (!holder->shares || is_alone(lock, *holder)) &&

@@ -15,6 +15,8 @@
 #include <c10/util/FunctionRef.h>
 #include <c10/util/SmallVector.h>
 
+#include "base/left_in_parent.h"
+#include "base/pending.h"
 #include "storage/buffer.h"
 
 namespace unimem {
@@ -66,6 +68,12 @@ class Access : public c10::IntrusiveListHook {
   std::vector<OldBytes> old_bytes_;
   std::vector<std::shared_ptr<c10::DataPtr>> left_behind_;
 };
+
+// What any use of a storage's bytes starts with, also one that passes no door.
+inline void prepare_any_use(const c10::StorageImpl& storage) {
+  refuse_if_left_in_parent(storage.data());
+  pending::join(storage);
+}
 
 // The door for the host. Afterwards it may touch the bytes, and any that it allocates.
 void for_host(Access& access);

@@ -29,6 +29,10 @@ struct GpuBlock : c10::intrusive_ptr_target, c10::IntrusiveListHook {
   GpuBlock(Engine& engine, c10::DataPtr native, size_t nbytes, bool is_counted);
   ~GpuBlock() override;
 
+  // Inductor gives a CUDA graph's output other bytes, or has torch raise here, once that runs
+  // again.
+  void* address() const { return wrapped ? wrapped->data_ptr().get() : native.get(); }
+
   Engine& engine;
   const c10::DataPtr native;
   const size_t nbytes;
@@ -50,11 +54,6 @@ struct GpuBlock : c10::intrusive_ptr_target, c10::IntrusiveListHook {
   UseTimes uses;
 };
 using BlockRef = c10::intrusive_ptr<GpuBlock>;
-
-// torch raises here if the block is the output of a compiled CUDA graph that has since run again.
-inline void refuse_if_overwritten(const GpuBlock& block) {
-  if (block.wrapped) block.wrapped->data_ptr();
-}
 
 // While one lives, the block's storage cannot come home: what the loan wrote later would be lost.
 class OpenWriter {

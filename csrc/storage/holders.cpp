@@ -2,7 +2,6 @@
 
 #include <cstring>
 
-#include "base/left_in_parent.h"
 #include "pool/allocators.h"
 #include "pool/devices.h"
 #include "pool/pool.h"
@@ -100,7 +99,7 @@ bool are_aliases(const c10::Storage& a, const c10::Storage& b) {
 LazyCopy lazy_copy(const c10::Storage& source, size_t offset, size_t nbytes, c10::Device device) {
   c10::StorageImpl& impl = *source.unsafeGetStorageImpl();
   refuse_in_capture("A move between the host and the device");
-  refuse_if_left_in_parent(impl.data());
+  prepare_any_use(impl);
   if (offset + nbytes > impl.nbytes()) return {{}, "the source's storage has been shrunk"};
   c10::Storage result = empty_storage(device, nbytes, /*resizable=*/true);
   if (nbytes == 0) return {std::move(result)};
@@ -168,7 +167,7 @@ c10::Storage alias_storage(const c10::Storage& source, c10::Device device, Tie t
 
 void make_holder(const c10::Storage& alias, const c10::Storage& source, Tie tie) {
   c10::StorageImpl &impl = *source.unsafeGetStorageImpl(), &made = *alias.unsafeGetStorageImpl();
-  refuse_if_left_in_parent(impl.data());
+  prepare_any_use(impl);
   if (tie == Tie::Shares) leave_larger_buffer(impl);
   std::shared_ptr<MappedFile> file;
   Ownership lock;

@@ -25,6 +25,7 @@ struct ExportedSlice {
 
 Export::Export(const c10::Storage& storage) : storage_(storage.getWeakStorageImpl()) {
   c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
+  prepare_any_use(impl);
   leave_larger_buffer(impl);
   Ownership lock;
   ++export_counts[&impl];

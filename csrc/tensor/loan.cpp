@@ -4,6 +4,7 @@
 #include "engines/engine.h"
 #include "engines/queue.h"
 #include "pool/allocators.h"
+#include "pool/pool.h"
 #include "storage/origins.h"
 #include "storage/write_hook.h"
 #include "tensor/parts.h"
@@ -261,8 +262,9 @@ bool Loan::may_forget(size_t position) {
   const Ownership lock;
   c10::StorageImpl& storage = *storages_[position].owner;
   const Holder* holder = holder_of(lock, storage);
-  return holder && holder->buffer->heap && holder->buffer->holders_on_host == 0 &&
-         !is_exported(lock, storage) && access_.uses[position].intent == Intent::Read;
+  return holder && holder->buffer->heap.value_or(pool::kPinned) != pool::kPinned &&
+         holder->buffer->holders_on_host == 0 && !is_exported(lock, storage) &&
+         access_.uses[position].intent == Intent::Read;
 }
 
 void Loan::keep_only(const std::vector<at::Tensor>& owners) {

@@ -31,6 +31,11 @@ struct Cube : torch::autograd::Function<Cube> {
 
 }  // namespace
 
+// A write that passes no dispatcher.
+extern "C" void zero_first(at::TensorImpl* tensor) {
+  *static_cast<float*>(tensor->mutable_data()) = 0;
+}
+
 TORCH_LIBRARY(third_party, library) {
   library.def("cube(Tensor x) -> Tensor");
   library.impl("cube", c10::DispatchKey::CPU, cube_cpu);

@@ -1,3 +1,4 @@
+import ctypes
 import json
 import sys
 from pathlib import Path
@@ -8,6 +9,8 @@ from helpers import ROOT, U, assert_same, data, run
 from native import library, torch_flags
 
 from torch_unimem import audit
+
+EXTENSION = Path(__file__).with_name("extension.cpp")
 
 
 @torch.library.custom_op("third_party::numpy_cube", mutates_args=(), device_types="cpu")
@@ -22,9 +25,7 @@ numpy_cube.register_autograd(
 
 
 def cpp_cube(x):
-    torch.ops.load_library(
-        library("cube", [Path(__file__).with_name("extension.cpp")], torch_flags())
-    )
+    torch.ops.load_library(library("cube", [EXTENSION], torch_flags()))
     return torch.ops.third_party.cube(x)
 
 
@@ -38,6 +39,14 @@ def test_an_op_with_only_a_cpu_kernel_works_with_autograd(cube):
     assert_same(result, cube(x.t()))
     assert_same(u.grad, x.grad)
     assert torch.autograd.gradcheck(cube, u)
+
+
+def test_a_write_by_a_library_that_was_loaded_later_stays_on_its_side():
+    source = torch.ones(4)
+    moved, file = source.to(U), library("cube", [EXTENSION], torch_flags())
+    torch.ops.load_library(file)
+    ctypes.CDLL(file).zero_first(ctypes.c_void_p(source._cdata))
+    assert (source[0], moved[0]) == (0, 1)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton is packaged for Linux")

@@ -1,6 +1,7 @@
 """Compiled code, CUDA graphs and Triton kernels give the CPU's values, with no wait."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import simulated_gpu
@@ -171,6 +172,15 @@ def test_a_shared_tensor_and_another_engine_are_refused():
         captured(shared.neg)
     with flags(engine="cpu"), pytest.raises(RuntimeError, match="cannot be captured"):
         captured(shared.neg)
+
+
+def test_another_threads_wait_leaves_a_capture_whole():
+    u, other = on_device(4), on_device(4, seed=1)
+    with ThreadPoolExecutor(1) as pool:
+        graph, (y, read) = captured(lambda: (u * 2, pool.submit(other.cpu).result()))
+    graph.replay()
+    assert_close(y, data(4) * 2)
+    assert torch.equal(read, data(4, seed=1))
 
 
 def test_a_redirected_program_captures_on_its_own_stream():

@@ -50,7 +50,7 @@ def test_two_ranks_give_one_processs_gradients(kind):
 
 
 def test_a_collective_keeps_its_operands_and_their_order():
-    assert [rank["others"] for rank in ranks(True)] == [[6, 7, 5]] * 2
+    assert [rank["others"] for rank in ranks(True)] == [[6, 7, 5, 15], [6, 7, 5, 10]]
 
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])

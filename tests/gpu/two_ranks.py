@@ -44,7 +44,14 @@ def others(rank):
     doubled, sent = total * 2, torch.full((1,), 5.0 + rank, device="cuda")
     dist.recv(sent, 0) if rank else dist.send(sent, 1)
     dist.barrier()
-    return [doubled[0].item(), reused[0].item(), sent.item()]
+    swapped = torch.zeros(1, device="cuda")
+    batch = [(dist.isend, sent * (rank + 2)), (dist.irecv, swapped)]
+    requests = dist.batch_isend_irecv([dist.P2POp(*both, 1 - rank) for both in batch])
+    del batch
+    torch.zeros(1, device="cuda")
+    for request in requests:
+        request.wait()
+    return [doubled[0].item(), reused[0].item(), sent.item(), swapped.item()]
 
 
 if __name__ == "__main__":

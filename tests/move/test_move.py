@@ -272,3 +272,16 @@ def test_share_names_what_it_cannot_take():
         share(np.ones(2))
     with pytest.raises(ValueError, match="meta"):
         share(data(2), "meta")
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_a_sparse_parameter_keeps_its_object_and_its_ties(layout):
+    model = torch.nn.Sequential(torch.nn.Module(), torch.nn.Module())
+    weight = torch.nn.Parameter(data(3, 3).to_sparse(layout=layout))
+    model[0].weight = model[1].weight = weight
+    weight.note = "kept"
+    for device in (U, "cpu"):
+        model.to(device)
+        assert model[0].weight is model[1].weight is weight
+        assert (weight.note, weight.requires_grad) == ("kept", True)
+        assert_same(weight.detach().to_dense(), data(3, 3), device)

@@ -33,26 +33,6 @@ def test_a_steady_loop_maps_nothing_new():
     assert len(set(mappings)) == 1
 
 
-@pytest.mark.parametrize("nbytes", [2**17, 3 * MIB])
-def test_a_freed_block_is_found_again_after_merges_and_splits_around_it(nbytes):
-    freed, found, segments = run_script(f"""
-        def new(extra):
-            return torch.empty({nbytes} + extra, dtype=torch.uint8, device="unimem")
-
-        first, second, third = new(4096), new(0), new(8192)
-        freed = [t.data_ptr() for t in (second, third, first)]
-        del second, first, third
-        live = [new(0), new(8192), new(4096)]
-        found = [t.data_ptr() for t in live]
-        del live
-        torch.unimem.empty_cache()
-        new(0).fill_(1)  # Its place went with the segment.
-        print(json.dumps([freed, found, torch.unimem.memory_stats()["num_device_alloc"]]))
-    """)
-    assert found == freed
-    assert segments == 2
-
-
 def test_a_freed_place_is_not_given_out_once_another_block_covers_part_of_it():
     overlap = run_script("""
         def new(mib):

@@ -9,6 +9,8 @@ from torch_unimem.patches import (
     distributed,
     dlpack,
     host_calls,
+    late_extensions,
+    parameters,
     storages,
     triton,
 )
@@ -25,6 +27,8 @@ def apply() -> None:
         distributed,
         dlpack,
         host_calls,
+        late_extensions,
+        parameters,
         storages,
         triton,
     ):

@@ -23,7 +23,9 @@ def _capture_graphs() -> None:
             stock_begin(self, *args, **options)
             return
         engine, stream = _C.active_engine(), torch.cuda.current_stream()
-        gpu = engine.device if engine and engine.device.type == "cuda" else stream.device
+        gpu = stream.device
+        if engine and engine.device.type == "cuda" and not torch.cuda.memory_allocated(gpu):
+            gpu = engine.device  # The current GPU has no tensor to capture.
         if stream == torch.cuda.default_stream() or stream.device != gpu:
             stream = torch.cuda.Stream(gpu)  # The program's own stream was one of unimem's.
         capture = _C.Capture(engine, stream.stream_id, gpu)

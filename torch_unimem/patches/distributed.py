@@ -61,6 +61,25 @@ def _bind_groups_to_the_gpu(stock: Any) -> Any:
     return new_group
 
 
+def _end_batches_in_the_queue(stock: Any) -> Any:
+    """NCCL starts a batch of sends and receives at its end, which passes no kernel of ours."""
+
+    def end(group: Any, device: torch.device) -> Any:
+        engine = _C.chosen_engine()
+        if not engine or device.type != "unimem":
+            return stock(group, device)
+
+        def start_and_join() -> Any:
+            if work := stock(group, device):
+                work.wait()
+            _C.join_side_work()
+            return work
+
+        return _C.launch(_C.Loan(engine, True), "batch of collectives", device, start_and_join)
+
+    return end
+
+
 class _SeedAndOffset:
     """A generator's stand-in, with the state that a GPU's has."""
 
@@ -95,5 +114,6 @@ def _give_dtensor_a_seed_and_an_offset(stock: Any) -> Any:
 def apply() -> None:
     """Apply these."""
     after_import("torch.distributed.distributed_c10d", _give_groups_the_device)
+    replace("end_of_batch", _end_batches_in_the_queue)
     replace("new_group", _bind_groups_to_the_gpu)
     replace("dtensor_region", _give_dtensor_a_seed_and_an_offset)
