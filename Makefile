@@ -1,7 +1,8 @@
 # Every target sets up what it needs: a .venv, torch and the extension.
+NEWEST_TORCH := 2.16.0
 ifeq ($(shell uname -s),Darwin)
 # Older MPS kernels give wrong values. A universal Python would compile for x86-64 too.
-TORCH ?= 2.16.0
+TORCH ?= $(NEWEST_TORCH)
 export ARCHFLAGS ?= -arch arm64
 endif
 TORCH ?= 2.13.0
@@ -13,6 +14,8 @@ REPORT ?= build/gpu-report.json
 DEADLINE ?= inf
 ONLY ?=
 CUDA_TORCH ?= 2.14.1
+# For wheel: the releases of torch to compile for. Left empty, it is all that are supported.
+RELEASES ?=
 
 VENV := .venv
 VISION := build/venv-vision
@@ -27,7 +30,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 export WERROR ?= 0
 
 .PHONY: bench test test-slow conformance test-ecosystem test-vision test-install sanitize check-macos
-.PHONY: check-files test-programs
+.PHONY: check-files test-programs test-newest newest-torch wheel
 .PHONY: test-gpu test-simulated test-faults test-arm cuda-torch cuda-venv lint format build venv clean
 
 bench: build
@@ -53,6 +56,34 @@ test-vision:
 
 test-install: build $(VENV)/.extra-test
 	$(BIN)/python -m pytest tests/install $(ARGS)
+
+# A Mac needs the newest torch. It runs in build/, as the simulated GPU's targets do.
+NEWEST := build/venv-cuda-$(NEWEST_TORCH)
+newest-torch:
+	$(MAKE) cuda-torch CUDA_TORCH=$(NEWEST_TORCH)
+
+test-newest: newest-torch
+	PATH="$(abspath $(NEWEST))/bin:$$PATH" pip install --quiet --no-build-isolation '.[newest]'
+	cd build && ../$(NEWEST)/bin/python -m pytest --numprocesses auto --dist worksteal -m 'not slow' \
+	  $(addprefix ../tests/,bridge/test_bridge.py bridge/test_calls.py device moves/test_move.py \
+	  moves/test_copy_on_write.py ops/test_training.py patches/test_like_the_cpu.py redirection stand_ins \
+	  project/test_structure.py) $(ARGS)
+
+WHEEL := $(abspath build/venv-wheel)/bin
+wheel: export PATH := $(WHEEL):$(SYSTEM_PATH)
+wheel:
+	rm -rf build/wheel
+	$(or $(PYTHON),python3) tools/make_venv.py build/venv-wheel $(NEWEST_TORCH) "$(PYTHON)"
+	$(WHEEL)/python tools/build_binaries.py build/wheel/binaries $(RELEASES)
+	BINARIES=$(abspath build/wheel/binaries) $(WHEEL)/python -m build --no-isolation --outdir build/wheel
+ifeq ($(shell uname -s),Darwin)
+	$(WHEEL)/python -m pip install --quiet delocate
+	$(WHEEL)/delocate-wheel --ignore-missing-dependencies --wheel-dir dist build/wheel/*.whl
+else
+	$(WHEEL)/python -m pip install --quiet auditwheel patchelf
+	$(WHEEL)/auditwheel repair --exclude 'libtorch*' --exclude libc10.so --exclude libshm.so \
+	  --wheel-dir dist build/wheel/*.whl
+endif
 
 sanitize: build $(VENV)/.extra-test
 	$(BIN)/python tools/sanitize.py $(ARGS)
@@ -122,7 +153,7 @@ format: $(VENV)/.extra-lint
 build: $(VENV)/.built-$(WERROR)
 
 clean:
-	rm -rf build $(VENV) *.egg-info torch_unimem/*.so
+	rm -rf build dist $(VENV) *.egg-info torch_unimem/*.so
 
 # A venv that is made anew has lost its stamps, and this file is then newer than they were.
 $(VENV)/pyvenv.cfg: venv

@@ -1,6 +1,7 @@
 """Builds the C++ extension. The package's metadata is in pyproject.toml."""
 
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -13,6 +14,8 @@ TORCH = torch.__version__.partition("+")[0]
 OLDEST_TORCH = (2, 11)  # A newer one than pyproject.toml names is untested, but may be tried.
 SANITIZE = os.environ.get("SANITIZE") == "1"
 UNITY = os.environ.get("UNITY") != "0"
+# The folder that tools/build_binaries.py has filled. The wheel takes those and compiles nothing.
+BINARIES = os.environ.get("BINARIES")
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize=vptr", "-fno-sanitize-recover=all"]
 SOURCES = [ROOT / "csrc", ROOT / "third_party"]
 
@@ -77,6 +80,13 @@ class Build(BuildExtension):
         self.build_temp = str(ROOT / "build" / (name if UNITY else f"{name}-apart"))
         self.force = True  # ninja knows better than setuptools what is out of date.
 
+    def run(self) -> None:
+        """Compile, or take the binaries that there are."""
+        if BINARIES:
+            shutil.copytree(BINARIES, Path(self.build_lib, "torch_unimem", "_binaries"))
+        else:
+            super().run()
+
     def build_extension(self, extension: Extension) -> None:
         """Replace the sources in csrc by the units that include them."""
         original = extension.sources
@@ -97,13 +107,14 @@ if tuple(map(int, TORCH.split(".")[:2])) < OLDEST_TORCH:
     sys.exit(f"torch {TORCH} is too old for torch_unimem. Run: pip install 'torch>={oldest}'")
 os.environ.setdefault("MAX_JOBS", str(os.cpu_count() or 1))
 setup(
-    # The extension works only with the torch that it was built against.
     install_requires=[
-        f"torch=={TORCH}",
+        # A binary works only with the torch that it was built against.
+        "torch>=2.11,<2.17" if BINARIES else f"torch=={TORCH}",
         "numpy",
         "nvidia-ml-py; sys_platform == 'linux'",
         "psutil",
         "rich",
+        "wrapt",
     ],
     ext_modules=[
         CppExtension(

@@ -83,7 +83,7 @@ def build(python: str) -> None:
     units = [WORK / "first.cpp", WORK / "second.cpp"]
     for unit, part in zip(units, (sources[::2], sources[1::2]), strict=True):
         write(unit, "".join(f'#include "{source}"\n' for source in part))
-    units += [*ROOT.glob("third_party/*.cpp"), ROOT / "tests/doubles/qemu_mincore.cpp"]
+    units += [*ROOT.glob("third_party/*.cpp"), ROOT / "tests/support/doubles/qemu_mincore.cpp"]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(lambda unit: run(COMPILER, *flags, "-c", unit), units))
     libraries = [f"-L{torch}/lib", "-lc10", "-ltorch_cpu", "-ltorch_python", "-lshm"]

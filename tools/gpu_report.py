@@ -25,12 +25,12 @@ JOBS = str(min(8, os.cpu_count() or 1))
 IN_PARALLEL = ["-n", JOBS, "--dist", "loadgroup"]
 DTYPES = ["--dtype", "float32,int64,bfloat16", "--most-samples", "4", "--jobs", JOBS]
 # These hold on any engine: they use no op whose result depends on the order of a sum.
-CONTRACT = [TESTS / "storage" / "test_lifetime.py", TESTS / "move" / "test_autograd.py"]
+CONTRACT = [TESTS / "moves" / "test_lifetime.py", TESTS / "moves" / "test_autograd.py"]
 COUNTS = TESTS / "gpu" / "test_counts.py"
 ORDERING = TESTS / "gpu" / "test_ordering.py"
 TRAFFIC = TESTS / "gpu" / "test_traffic.py"
 RESIDENCY = TESTS / "gpu" / "test_residency.py"
-DIFFERENTIAL = TESTS / "move" / "test_differential.py"
+DIFFERENTIAL = TESTS / "moves" / "test_differential.py"
 GRAPHS, NCCL = TESTS / "gpu" / "test_graphs.py", TESTS / "gpu" / "test_nccl.py"
 PRETRAINED = TESTS / "gpu" / "test_pretrained.py"
 CROWDED_MEBIBYTES = 26  # cuBLAS's workspace takes a segment of 20.
@@ -76,7 +76,7 @@ class Machine:
     def __init__(self, *simulated: str, engine: str = "cuda", mebibytes: int = 0) -> None:
         self.name = " ".join(("simulated", *simulated)) if simulated else "hardware"
         self._python = [sys.executable, *(("-m", "simulated_gpu", *simulated) if simulated else ())]
-        path = [str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])]
+        path = [str(TESTS / "support"), *filter(None, [os.environ.get("PYTHONPATH")])]
         self._variables = {"TORCH_UNIMEM_ENGINE": engine, "PYTHONPATH": os.pathsep.join(path)}
         if mebibytes:
             self._variables["SIMULATED_GPU_MEMORY_MIB"] = str(mebibytes)

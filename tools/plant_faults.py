@@ -25,13 +25,18 @@ class Fault(NamedTuple):
 
 FAULTS = {
     "the wait after a write that the host can see": Fault(
-        "engines/reach.cpp", "if (!guarded) pending::wait();", "is_done_when_the_op_returns"
+        "engines/reach.cpp", "pending::wait();", "is_done_when_the_op_returns", "\n}"
     ),
     "the wait at a host write": Fault(
-        "storage/access.cpp", "pending::wait_for(last_use);", "does_not_reach_an_earlier_kernel"
+        "storage/access.cpp",
+        "pending::wait_for(last_use);",
+        "does_not_reach_an_earlier_kernel",
+        "\n}",
     ),
     "the wait before the host fills a reused block": Fault(
-        "pool/allocators.cpp", "if (bytes) pending::wait();", "reused_only_after"
+        "pool/allocators.cpp",
+        "if (bytes && !device.is_cpu()) pending::wait();",
+        "reused_only_after",
     ),
     "the keep-alive of freed operands": Fault(
         "storage/buffer.cpp", "pending::keep(std::move(dying), nbytes);", "operands_outlive"
@@ -47,7 +52,7 @@ FAULTS = {
     ),
     "the wait at a move to the host": Fault(
         "move/retag.cpp",
-        "if (device.is_cpu() && !non_blocking) queue::fence();",
+        "if (device.is_cpu() && !non_blocking) queue::synchronize();",
         "never_reads_a_result_early",
         "\n  record_move",
     ),
@@ -77,7 +82,7 @@ def passes(fault: str, tests: str) -> bool:
     pytest = ["-m", "pytest", "-qx", "-p", "no:cacheprovider", "-k", tests]
     variables = {
         "UNIMEM_FAULT": fault,
-        "PYTHONPATH": str(ROOT / "tests"),
+        "PYTHONPATH": str(ROOT / "tests/support"),
         "TORCH_UNIMEM_SELF_CHECK": "0",
     }
     done = subprocess.run(

@@ -25,13 +25,13 @@ ctypes.memmove(ctypes.create_string_buffer(64), torch.ones(64, device="unimem").
 
 
 def build_races() -> Path:
-    """Return the program that tests/races.cpp and the folders below the tensors make."""
+    """Return the program that tests/support/races.cpp and the folders below the tensors make."""
     home = Path(torch.__file__).parent
     folders = [ROOT / "csrc" / name for name in ("base", "pool", "storage")]
     sources = [
         *(path for f in folders for path in sorted(f.glob("*.cpp"))),
         *(ROOT / f"csrc/engines/{name}.cpp" for name in ENGINE_FILES.split()),
-        ROOT / "tests/races.cpp",
+        ROOT / "tests/support/races.cpp",
     ]
     (WORK / "races.cpp").write_text("".join(f'#include "{source}"\n' for source in sources))
     flags = ["-std=c++20", "-O1", "-g1", "-fsanitize=thread", "-Wno-tsan", f"-I{ROOT / 'csrc'}"]

@@ -4,18 +4,13 @@ import sys
 
 import torch
 
-from torch_unimem import (
-    _C,
-    adapters,
-    device,
-    owners,
-    patches,
-    serialization,
-    settings,
-    stand_ins,
-    torch_internals,
-)
+from torch_unimem import _C, adapters, device, patches, stand_ins
+from torch_unimem._base import torch_internals
+from torch_unimem.device import settings
 from torch_unimem.engines.gpus import may_find_a_gpu
+from torch_unimem.moves import owners
+from torch_unimem.patches import serialization
+from torch_unimem.redirection import redirect
 
 _UNNAMED = "privateuseone"
 
@@ -38,6 +33,8 @@ def register() -> None:
     owners.register()
     stand_ins.register()
     torch.utils.rename_privateuse1_backend("unimem")
+    vars(device)["redirect"] = redirect  # It depends on everything else.
+    device.__all__.append("redirect")
     torch_internals.register_device_module("unimem", device)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     serialization.register()

@@ -1,5 +1,5 @@
 // Every use of what torch keeps private, and every difference between the versions that we build
-// against. A new release of torch is a change here, and in torch_unimem/torch_internals.py.
+// against. A new release of torch is a change here, and in torch_unimem/_base/torch_internals.py.
 #pragma once
 
 #include <c10/core/Storage.h>

@@ -101,7 +101,7 @@ void bind_runtime(py::module_& module) {
 }  // namespace unimem
 
 PYBIND11_MODULE(_C, module) {
-  // torch_unimem/build_check.py finds this text in the file, before loading it.
+  // torch_unimem/_base/build_check.py finds this text in the file, before loading it.
   module.doc() = "Built for torch==" UNIMEM_BUILT_FOR ";";
   unimem::bind_flags(module);
   unimem::bind_audit(module);

@@ -161,7 +161,7 @@ std::string reason_after_refusal(const c10::OperatorHandle& op, const Plan& plan
   try {
     std::rethrow_exception(refusal);
   } catch (const c10::Error& error) {
-    queue::fence();  // If the cause is a lost engine, this says so.
+    queue::synchronize();  // If the cause is a lost engine, this says so.
     if (!may_run_again(op, plan, arguments, error)) throw;
     const std::string& message = error.msg();
     return "the engine's kernel refused: " +

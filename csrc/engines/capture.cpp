@@ -36,7 +36,7 @@ Capture::Capture(Engine* engine, c10::Stream stream)
       stream(stream),
       number_(++captures) {
   join_side_work();
-  queue::fence();
+  queue::synchronize();
   ++possible_captures;
   capture_of_this_thread = this;
   running_capture = number_;

@@ -4,7 +4,7 @@
 // A graph replays bare addresses, and a tensor on the host may be given other bytes at any write.
 // So every operand of a captured kernel first gets a block from the GPU's own allocator, on any
 // kind of GPU, and the graph keeps that block. Nothing shares a block with the host. A tensor that
-// has since come home goes back into its block before the next replay.
+// has since migrated to the host goes back into its block before the next replay.
 //
 // Only kernels run on the capturing stream. Uploads run at once, on the engine's own.
 #pragma once

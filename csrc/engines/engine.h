@@ -69,10 +69,10 @@ class Engine {
   // Calls `call` with the device and the stream current that launch() uses.
   virtual void on_its_stream(c10::function_ref<void()> call) { call(); }
   // Returns when all launched work is done.
-  virtual void fence() = 0;
+  virtual void synchronize() = 0;
   // Whether all launched work is done. It may wait, where the device cannot be asked.
   virtual bool idle() {
-    fence();
+    synchronize();
     return true;
   }
   // An event behind all launched work, if the device has events.

@@ -84,7 +84,7 @@ bool evict_one(Engine& engine, const UseTimes& incoming, std::vector<BlockRef>& 
   const WeakStorage owner = *victim->owner;
   lock.unlock();
   const auto storage = owner.lock();
-  if (!storage || !come_home(*storage, audit::Crossing::Eviction)) {
+  if (!storage || !migrate_to_host(*storage, audit::Crossing::Eviction)) {
     passed_over.push_back(std::move(block));
   }
   return true;
@@ -117,7 +117,7 @@ BlockRef allocate_block(Engine& engine, size_t nbytes, const UseTimes& incoming)
   return {};
 }
 
-bool come_home(c10::StorageImpl& storage, audit::Crossing why) {
+bool migrate_to_host(c10::StorageImpl& storage, audit::Crossing why) {
   const bool makes_room = why == audit::Crossing::Eviction;
   const c10::Storage whole(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(&storage));
   BlockRef block;

@@ -13,7 +13,7 @@ BlockRef allocate_block(Engine& engine, size_t nbytes, const UseTimes& incoming 
 
 // Gives a storage that is on the GPU bytes on the host. Unless that is to make room, the block
 // stays as their replica.
-bool come_home(c10::StorageImpl& storage, audit::Crossing why);
+bool migrate_to_host(c10::StorageImpl& storage, audit::Crossing why);
 
 // Raises the limit if another program has given memory back.
 void look_for_more_room(Engine& engine);

@@ -45,7 +45,7 @@ c10::Storage borrowed(const void* data, size_t nbytes, c10::Device device) {
 void upload(const void* from, const GpuBlock& to, size_t nbytes, c10::Event* after) {
   // The driver reads pageable memory at once, and such a GPU's kernels write it in place.
   if (pending::finished < last_write_to_host && to.engine.mapper().rules().sees_all_memory) {
-    queue::fence();
+    queue::synchronize();
   }
   const queue::Launch launch(to.engine);
   copy_bytes(to.engine, borrowed(to.native.get(), nbytes, to.engine.device()),

@@ -40,7 +40,7 @@ std::shared_ptr<Mapping> map_for(Engine& engine, ByteRange bytes) {
   Regions& regions = regions_of(engine);
   auto mapping = regions.acquire(bytes);
   if (!mapping->locate(bytes.begin)) {
-    queue::fence();  // Freed bytes that are still mapped may have been in the way.
+    queue::synchronize();  // Freed bytes that are still mapped may have been in the way.
     mapping = regions.acquire(bytes);
   }
   warn_if_past_working_set(engine, regions.mapped_bytes());

@@ -12,7 +12,7 @@ Marker::Marker(bool timed)
   try {
     event_ = engine_->record(timed);
   } catch (const c10::Error&) {
-    queue::fence();  // It explains a lost engine.
+    queue::synchronize();  // It explains a lost engine.
     throw;
   }
 }
@@ -25,7 +25,7 @@ bool Marker::is_reached() {
 }
 
 void Marker::wait() {
-  if (!event_) return queue::fence();
+  if (!event_) return queue::synchronize();
   if (!reached_) queue::wait_until(*engine_, position_, [&] { event_->synchronize(); });
   reached_ = true;
 }

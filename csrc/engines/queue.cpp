@@ -48,7 +48,7 @@ void retire_up_to(uint64_t number) {
 
 bool fails_again(Engine& engine) {
   try {
-    engine.fence();
+    engine.synchronize();
     return false;
   } catch (const std::exception&) {
     return true;
@@ -128,10 +128,10 @@ pending::WorkingSet working_set() {
 void before_fork() {
   try {
     join_side_work();
-    fence();
+    synchronize();
   } catch (const std::exception&) {
     const std::lock_guard lock(mutex_for(Lock::Queue));
-    unreported = std::current_exception();  // For the parent's next fence.
+    unreported = std::current_exception();  // For the parent's next wait.
     ++queued;
   }
 }
@@ -148,7 +148,7 @@ void in_child() {
 void watch_forks_and_frees() {
   // Registered after the locks' handlers, so it runs before they are taken.
   [[maybe_unused]] static const int once = pthread_atfork(before_fork, nullptr, in_child);
-  static constexpr pending::Hooks hooks{&fence,       &keep,   &working_set,
+  static constexpr pending::Hooks hooks{&synchronize, &keep,   &working_set,
                                         &empty_cache, &cached, &join_side_work};
   pending::hooks = &hooks;
 }
@@ -167,7 +167,7 @@ Engine* chosen_engine() {
 
 void set_active_engine(Engine* engine) {
   watch_forks_and_frees();
-  fence();
+  synchronize();
   active = engine && !is_lost(*engine) ? engine : nullptr;
   pending_chooser = nullptr;
 }
@@ -188,10 +188,10 @@ bool is_forked_from_gpu() {
 
 Launch::Launch(Engine& engine) {
   if (busy != &engine) {
-    fence();
+    synchronize();
     busy = &engine;
   }
-  if (crowded && !idle()) fence();
+  if (crowded && !idle()) synchronize();
   ++launching;
 }
 
@@ -200,11 +200,11 @@ Launch::~Launch() {
   --launching;
 }
 
-void fence() {
+void synchronize() {
   if (!has_work()) [[likely]]
     return;
   Engine& engine = *busy;
-  wait_until(engine, queued, [&] { engine.fence(); });
+  wait_until(engine, queued, [&] { engine.synchronize(); });
 }
 
 bool idle() {

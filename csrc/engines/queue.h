@@ -43,7 +43,7 @@ class Launch {
 };
 
 // Returns when all queued work is done. It costs three loads if there is none.
-void fence();
+void synchronize();
 bool idle();
 
 // Grows whenever work is queued.

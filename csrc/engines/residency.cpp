@@ -20,8 +20,8 @@ using audit::Crossing;
 
 // See Note [Statics are made before any fork].
 [[maybe_unused]] const bool hooks_are_set = [] {
-  bring_home = [](c10::StorageImpl& storage) {
-    eviction::come_home(storage, Crossing::HostTouches);
+  migrate_to_host = [](c10::StorageImpl& storage) {
+    eviction::migrate_to_host(storage, Crossing::HostTouches);
   };
   download = [](const GpuBlock& block, void* to, size_t nbytes) {
     download_now(block, to, nbytes);
@@ -210,7 +210,7 @@ void move_written(Engine& engine, Access& access, std::span<Location> locations)
 }
 
 void move_for_good(Engine& engine, c10::StorageImpl& storage, const BlockRef& into) {
-  if (is_on_gpu(storage)) bring_home(storage);
+  if (is_on_gpu(storage)) migrate_to_host(storage);
   Access access;
   Location location;
   move_to_gpu(engine, {&storage, Intent::Write}, access, location, into);

@@ -23,7 +23,7 @@ using pending::side_work_count;
 
 // One stays listed until the stream waits for it, so that no other thread's kernel gets ahead.
 void join_if(c10::function_ref<bool(const SideWork&)> is_wanted) {
-  thread_local bool is_joining = false;  // A launch may fence.
+  thread_local bool is_joining = false;  // A launch may synchronize.
   if (side_work_count == 0 || is_joining) [[likely]]
     return;
   const Scoped once(is_joining, true);

@@ -61,7 +61,7 @@ void TorchGpuEngine::on_its_stream(c10::function_ref<void()> call) {
 }
 
 // A wait for the whole device would end any thread's capture, and would include side work.
-void TorchGpuEngine::fence() {
+void TorchGpuEngine::synchronize() {
   if (possible_captures > 0 || pending::side_work_count > 0)
     return guard_.synchronizeStream(stream_);
   guard_.synchronizeDevice(device().index());

@@ -20,7 +20,7 @@ class TorchGpuEngine : public Engine {
   void launch_beside(c10::Event& after, const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                      torch::jit::Stack* stack) final;
   void on_its_stream(c10::function_ref<void()> call) final;
-  void fence() override;
+  void synchronize() override;
   bool idle() override { return guard_.queryStream(stream_); }
   std::optional<c10::Event> record(bool timed) override;
 

@@ -173,7 +173,7 @@ void register_moves() {
 c10::Storage share_storage(c10::Storage storage, c10::Device device) {
   if (!device.is_cpu()) return alias_storage(storage, resolve_device(device.index()));
   c10::Storage shared = share_with_host(storage);
-  queue::fence();
+  queue::synchronize();
   return shared;
 }
 
@@ -181,7 +181,7 @@ c10::Storage storage_to_read(c10::Storage storage) {
   if (is_on_gpu(storage)) return eager_copy(storage, c10::kCPU);
   // It has no hook, since torch's writers ask for a pointer that they could write through.
   c10::Storage reader = alias_storage(storage, c10::kCPU, Tie::Reads);
-  queue::fence();
+  queue::synchronize();
   return reader;
 }
 

@@ -129,7 +129,7 @@ bool records_gradient(const at::Tensor& tensor) {
 
 at::Tensor sharing_move(const at::Tensor& source, c10::Device device, bool non_blocking) {
   at::Tensor result = shared_alias(source, device);
-  if (device.is_cpu() && !non_blocking) queue::fence();
+  if (device.is_cpu() && !non_blocking) queue::synchronize();
   const Promise promise = promise_of(source, non_blocking);
   for_each_part(result, [&](const at::Tensor& part) { set_promise(part.storage(), promise); });
   return result;
@@ -140,14 +140,14 @@ LazyMove lazy_move(const at::Tensor& source, c10::Device device, bool non_blocki
   LazyMove moved = is_dense(source) ? lazy_dense_move(source, device, format)
                                     : lazy_structured_move(source, device);
   if (moved.refusal) return moved;
-  if (device.is_cpu() && !non_blocking) queue::fence();
+  if (device.is_cpu() && !non_blocking) queue::synchronize();
   record_move(source, moved.result);
   return moved;
 }
 
 at::Tensor view_to_read(const at::Tensor& source) {
   at::Tensor view = shared_alias(source, c10::kCPU, Tie::Reads);
-  queue::fence();
+  queue::synchronize();
   record_move(source, view);
   // matmul chooses between mm and bmm by requires_grad, even with gradients off.
   if (!c10::GradMode::is_enabled()) mirror_requires_grad(source, view);

@@ -2,7 +2,8 @@
 //
 // Note [Streams share one queue]
 // Work runs in the order in which it was issued, whichever stream is current. That satisfies every
-// ordering that streams and events can ask for, so a stream is only a name, and waiting is a fence.
+// ordering that streams and events can ask for, so a stream is only a name, and waiting
+// synchronizes it.
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <array>
@@ -57,7 +58,7 @@ class Guard final : public internals::GuardWithOneQueue {
     resolve_index(index);
     const audit::Span span("synchronize");
     join_side_work();
-    queue::fence();
+    queue::synchronize();
   }
 
   Stream getStream(Device device) const override {
@@ -79,7 +80,7 @@ class Guard final : public internals::GuardWithOneQueue {
   bool queryStream(const Stream&) const override { return queue::idle(); }
   void synchronizeStream(const Stream&) const override {
     const audit::Span span("Stream.synchronize");
-    queue::fence();
+    queue::synchronize();
   }
 
   void record(void** event, const Stream&, c10::DeviceIndex, c10::EventFlag flag) const override {

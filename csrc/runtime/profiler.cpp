@@ -33,7 +33,7 @@ class Profiler final : public torch::profiler::impl::ProfilerStubs {
   void onEachDevice(std::function<void(int)> visit) const override {
     for (int index = 0; index < device_count(); ++index) visit(index);
   }
-  void synchronize() const override { queue::fence(); }
+  void synchronize() const override { queue::synchronize(); }
 
   // These annotate a vendor's own profiler, and there is none.
   void mark(const char*) const override {}

@@ -273,7 +273,7 @@ void for_host(Access& access) {
   const auto is_away = [](const Access::Use& use) { return is_on_gpu(*use.storage); };
   for (access.begin(); std::ranges::any_of(access.uses, is_away); access.begin()) [[unlikely]] {
     access.end();
-    for (const Access::Use& use : access.uses) bring_home(*use.storage);
+    for (const Access::Use& use : access.uses) migrate_to_host(*use.storage);
   }
   pending::wait();
 }

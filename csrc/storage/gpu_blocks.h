@@ -55,7 +55,8 @@ struct GpuBlock : c10::intrusive_ptr_target, c10::IntrusiveListHook {
 };
 using BlockRef = c10::intrusive_ptr<GpuBlock>;
 
-// While one lives, the block's storage cannot come home: what the loan wrote later would be lost.
+// While one lives, the block's storage cannot migrate to the host: what the loan wrote later would
+// be lost.
 class OpenWriter {
  public:
   explicit OpenWriter(BlockRef block) : block_(std::move(block)) { ++block_->open_writers; }
@@ -112,7 +113,7 @@ void set_evicted(const Ownership&, Holder& holder, bool is_evicted);
 
 // The engines set these with the first block. The first gives a storage that is on the GPU bytes on
 // the host for good, and the second only copies its values there.
-inline void (*bring_home)(c10::StorageImpl& storage) = nullptr;
+inline void (*migrate_to_host)(c10::StorageImpl& storage) = nullptr;
 inline void (*download)(const GpuBlock& block, void* to, size_t nbytes) = nullptr;
 
 }  // namespace unimem

@@ -183,7 +183,7 @@ void make_holder(const c10::Storage& alias, const c10::Storage& source, Tie tie)
          (tie == Tie::Shares && must_separate(lock, known) && !known->only_reads)) {
     lock.unlock();
     if (is_on_gpu(impl)) {
-      bring_home(impl);
+      migrate_to_host(impl);
     } else {
       known ? separate(impl) : static_cast<void>(impl.mutable_data());
     }

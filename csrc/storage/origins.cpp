@@ -35,7 +35,7 @@ Export::Export(const c10::Storage& storage) : storage_(storage.getWeakStorageImp
   }
   lock.unlock();
   try {
-    if (is_on_gpu(impl)) bring_home(impl);
+    if (is_on_gpu(impl)) migrate_to_host(impl);
     prepare_write(impl);
   } catch (...) {
     lock.lock();

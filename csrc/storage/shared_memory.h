@@ -30,7 +30,7 @@ std::unique_ptr<FileProxy> make_file_proxy(const c10::DataPtr& data_ptr);
 const c10::DataPtr* behind_file_proxy(const c10::DataPtr& data_ptr);
 
 // Whether the process that sent this shared memory has let go of it. One that sent a descriptor
-// says so by making the file executable: see torch_unimem/batches.py.
+// says so by making the file executable: see torch_unimem/moves/batches.py.
 bool is_last_process_with(const c10::Storage& storage);
 
 // Unimem storages in shared memory. torch sends only CPU storages to other processes, so one

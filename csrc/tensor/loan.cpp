@@ -17,7 +17,7 @@ Loan::Loan(Engine* engine, Term term)
       term_(term),
       spares_(is_open_ended() ? nullptr : &SpareAliases::of_this_thread()),
       first_spare_(spares_ ? spares_->taken() : 0) {
-  if (term == Term::Open) queue::fence();
+  if (term == Term::Open) queue::synchronize();
 }
 
 Loan::~Loan() {

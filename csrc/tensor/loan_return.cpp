@@ -14,7 +14,7 @@ void Loan::finish(Outcome outcome) {
       {
         const queue::Launch users_kernels(*engine_);
       }
-      queue::fence();
+      queue::synchronize();
     } else {
       after_launch(access_, locations_);
     }

@@ -26,7 +26,7 @@ c10::Storage borrowed_by_host(const void* data, size_t nbytes) {
 // Copies between host and native storage, and waits for the copy.
 void copy_through_host(const c10::Storage& to, const c10::Storage& from, size_t nbytes) {
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  queue::fence();
+  queue::synchronize();
   as_bytes(to, 0, nbytes).copy_(as_bytes(from, 0, nbytes));
 }
 

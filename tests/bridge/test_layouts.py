@@ -10,7 +10,7 @@ from helpers import U, data, overwrite_freed_memory
 from torch import nn
 
 from torch_unimem import audit, flags, shares_memory
-from torch_unimem.conformance.compare import difference
+from torch_unimem.cli.conformance.compare import difference
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -7,9 +7,9 @@ from torch.testing._internal.common_device_type import OpDTypes, instantiate_dev
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.common_utils import TestCase
 
-from torch_unimem.conformance import op_checks
-from torch_unimem.conformance.catalog import op_case
-from torch_unimem.conformance.results import run_case
+from torch_unimem.cli.conformance import op_checks
+from torch_unimem.cli.conformance.catalog import op_case
+from torch_unimem.cli.conformance.results import run_case
 
 
 def without_marks(op):

@@ -56,7 +56,7 @@ UNASKED = """
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the late engine needs memfd")
 def test_libraries_choose_unimem_on_a_gpu_engine():
-    variables = {"PYTHONPATH": str(ROOT / "tests"), "TORCH_UNIMEM_ENGINE": ""}
+    variables = {"PYTHONPATH": str(ROOT / "tests/support"), "TORCH_UNIMEM_ENGINE": ""}
     assert run_script(UNASKED, variables) == {
         "bf16": "torch.bfloat16",
         "fp16": "torch.float16",

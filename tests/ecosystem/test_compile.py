@@ -144,7 +144,7 @@ def test_an_exported_model_packages_and_runs(tmp_path):
 def test_a_gpu_engine_is_lent_to_and_fenced(kind):
     chosen = "dynamic_shapes or moves_inside or written_input or passes_through"
     options = ["-m", "pytest", "-q", "-p", "late_engine", "-k", chosen, __file__]
-    done = run(*options, env={"PYTHONPATH": str(ROOT / "tests"), "LATE_ENGINE": kind})
+    done = run(*options, env={"PYTHONPATH": str(ROOT / "tests/support"), "LATE_ENGINE": kind})
     assert done.returncode == 0, done.stdout + done.stderr
 
 
@@ -170,7 +170,7 @@ ON_A_GPU_ENGINE = """
 @pytest.mark.skipif(sys.platform != "linux", reason="the late engine needs memfd")
 @pytest.mark.parametrize("engine", ["cuda", "xpu"])
 def test_another_engine_runs_without_cuda_graphs_and_xpu_gets_tritons_launcher(engine):
-    variables = {"PYTHONPATH": str(ROOT / "tests"), "TORCH_UNIMEM_ENGINE": ""}
+    variables = {"PYTHONPATH": str(ROOT / "tests/support"), "TORCH_UNIMEM_ENGINE": ""}
     sums, *found = run_script(ON_A_GPU_ENGINE, variables | {"LATE_ENGINE_AS": engine})
     assert sums == pytest.approx([n * 2 * math.sin(0.5) for n in (4, 4, 8)])
     assert found == [0, engine != "xpu", True]

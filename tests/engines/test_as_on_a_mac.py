@@ -13,7 +13,7 @@ def as_mps(body):
     variables = {
         "LATE_ENGINE_AS": "mps",
         "TORCH_UNIMEM_ENGINE": "",
-        "PYTHONPATH": str(ROOT / "tests"),
+        "PYTHONPATH": str(ROOT / "tests/support"),
     }
     return run_script("import late_engine\n" + inspect.cleandoc(body), variables)
 

@@ -47,7 +47,9 @@ def test_lend_refuses_bad_input(tensor, engine, error, message):
 
 def on_late_engine(*arguments, **environment):
     return run(
-        "-m", *arguments, env={"PYTHONPATH": str(TESTS), "TORCH_UNIMEM_ENGINE": ""} | environment
+        "-m",
+        *arguments,
+        env={"PYTHONPATH": str(TESTS / "support"), "TORCH_UNIMEM_ENGINE": ""} | environment,
     )
 
 
@@ -69,8 +71,8 @@ def test_ordering_lifetimes_and_autograd_hold_on_a_late_engine(kind):
     files = [
         "gpu/test_ordering.py",
         "engines/staging_on_late_engine.py",
-        "storage/test_lifetime.py",
-        "move/test_autograd.py",
+        "moves/test_lifetime.py",
+        "moves/test_autograd.py",
     ]
     files = files[:2] if kind == "refusing" else files
     # No GPU's tensor can be retagged, as this engine's can. The simulated GPU runs that test.

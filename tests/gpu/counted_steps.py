@@ -7,7 +7,10 @@ import sys
 from pathlib import Path
 
 os.environ.update(USE_HUB_KERNELS="0")
-sys.path += [str(Path(__file__).parents[1]), str(Path(__file__).parents[2] / "torch_unimem/bench")]
+sys.path += [
+    str(Path(__file__).parents[1] / "support"),
+    str(Path(__file__).parents[2] / "torch_unimem/cli/bench"),
+]
 
 import torch
 from gpu_helpers import PRETRAINED, asked_of_the_gpu, can_load, has_own_memory

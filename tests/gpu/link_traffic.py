@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 os.environ["USE_HUB_KERNELS"] = "0"
-sys.path.append(str(Path(__file__).parents[1]))
+sys.path.append(str(Path(__file__).parents[1] / "support"))
 
 import torch
 from gpu_helpers import asked_of_the_gpu

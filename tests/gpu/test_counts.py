@@ -12,8 +12,8 @@ from helpers import U, run, run_script
 from torch import nn
 
 from torch_unimem import audit
-from torch_unimem.bench.probes.steps import CUDA_STEPS, STEPS
-from torch_unimem.bench.probes.triton_kernels import add
+from torch_unimem.cli.bench.probes.steps import CUDA_STEPS, STEPS
+from torch_unimem.cli.bench.probes.triton_kernels import add
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from helpers import U, data, run_script
 from torch import nn
 
 from torch_unimem import audit, flags, share
-from torch_unimem.bench.probes.triton_kernels import add
+from torch_unimem.cli.bench.probes.triton_kernels import add
 
 pytestmark = needs_cuda
 

@@ -13,7 +13,7 @@ from helpers import U, data, run, run_script
 from safetensors.torch import load_file, save_file
 
 from torch_unimem import audit
-from torch_unimem.bench.probes import moves
+from torch_unimem.cli.bench.probes import moves
 
 COHERENT = simulated_gpu.MACHINE in ("coherent", "coherent_discrete")
 simulated = pytest.mark.skipif(not simulated_gpu.MODE, reason="it describes one kind of machine")

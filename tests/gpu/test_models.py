@@ -9,7 +9,7 @@ from gpu_helpers import NOT_CACHED, assert_close, can_load
 from helpers import ROOT, U, run
 
 from torch_unimem import audit
-from torch_unimem.bench.probes.steps import STEPS
+from torch_unimem.cli.bench.probes.steps import STEPS
 
 
 @pytest.mark.parametrize("name", STEPS)

@@ -130,11 +130,11 @@ WRITES = {
 
 
 @pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
-@pytest.mark.parametrize("start", ["replicated", "on the GPU", "come home"])
+@pytest.mark.parametrize("start", ["replicated", "on the GPU", "migrated"])
 def test_no_kernel_reads_a_stale_replica(write, start):
     x = data(300)
     u = x.to(U) if start == "replicated" else on_device(300)
-    if start == "come home":
+    if start == "migrated":
         u.to_sparse()
     u * 2
     write(x, u)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -35,7 +36,7 @@ class Venv:
     def assert_runs_the_main_job(self):
         report = json.loads(self.run("torch-unimem", "bench", "--sizes", "1M", "--json").stdout)
         moves = report["suites"]["transfer"]["moves"]
-        assert [move["shared"] for move in moves if move["path"] == "unimem"] == [True, True]
+        assert [move["same_pointer"] for move in moves if move["path"] == "unimem"] == [True, True]
         assert report["machine"]["torch"].partition("+")[0] == TORCH
 
 
@@ -89,5 +90,29 @@ def test_a_wheel_built_from_the_sdist(clone, with_torch, tmp_path):
 
     (sdist,) = tmp_path.glob("dist/*.tar.gz")
     with_torch.pip("install", "--no-build-isolation", "--force-reinstall", "--no-deps", sdist)
-    with_torch.pip("install", "--no-build-isolation", "numpy", "psutil", "rich")
+    with_torch.pip("install", "--no-build-isolation", "numpy", "psutil", "rich", "wrapt")
     with_torch.assert_runs_the_main_job()
+
+
+def test_the_wheel_needs_no_compiler_and_follows_a_change_of_torch(clone, tmp_path):
+    """WHEEL names one that `make wheel` has built, which saves building it here."""
+    other = "2.11.0" if TORCH != "2.11.0" else "2.13.0"
+    if not (wheel := os.environ.get("WHEEL")):
+        subprocess.run(["make", "wheel", f"RELEASES={TORCH} {other}"], cwd=clone, check=True)
+        (wheel,) = clone.glob("dist/*.whl")
+    venv = Venv(tmp_path)
+    with_a_compiler, venv.environment["PATH"] = venv.environment["PATH"], str(tmp_path / "bin")
+    venv.pip("install", wheel, f"torch=={other}")
+    first_program = re.search(r"```python\n(.+?)```", (ROOT / "README.md").read_text(), re.S)[1]
+    venv.run("python", "-c", first_program)
+    venv.pip("install", f"torch=={TORCH}")
+    venv.run("python", "-c", first_program)
+
+    (binary,) = tmp_path.glob(f"lib/*/site-packages/torch_unimem/_binaries/{TORCH}")
+    binary.rename(binary.with_name("2.0.0"))
+    error = venv.run("python", "-c", "import torch_unimem", check=False).stderr
+    assert f"and not for {TORCH}." in error
+    venv.environment["PATH"] = with_a_compiler
+    del venv.environment["PIP_BUILD_CONSTRAINT"]
+    venv.run("sh", "-c", error.splitlines()[-1])
+    venv.assert_runs_the_main_job()

@@ -12,7 +12,7 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 @pytest.mark.slow
 def test_seeded_runs_agree_with_the_model():
-    done = run(ROOT / "tests" / "pool_model.py", env={"TORCH_UNIMEM_DEVICES": "2"})
+    done = run(ROOT / "tests/support/pool_model.py", env={"TORCH_UNIMEM_DEVICES": "2"})
     assert done.returncode == 0, done.stderr
 
 

@@ -29,7 +29,9 @@ class Launcher:
         done = subprocess.run(
             [sys.executable, *LAUNCHERS[self.where], command, *map(str, arguments)],
             cwd=self.folder,
-            env=os.environ | {"PYTHONPATH": str(TESTS), "TORCH_UNIMEM_ENGINE": "cpu"} | variables,
+            env=os.environ
+            | {"PYTHONPATH": str(TESTS / "support"), "TORCH_UNIMEM_ENGINE": "cpu"}
+            | variables,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,

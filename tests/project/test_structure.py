@@ -4,9 +4,10 @@ import ast
 import re
 
 import torch
-from helpers import ROOT, run
+from helpers import ROOT, run, run_script
 
-from torch_unimem import _C, torch_internals
+from torch_unimem import _C
+from torch_unimem._base import torch_internals
 
 CSRC = ROOT / "csrc"
 LAYERS = ["base", "pool", "storage", "engines", "tensor", "move", "bridge", "ops"]
@@ -28,6 +29,48 @@ def test_includes_point_one_way():
     ]
     assert {path.name for path in CSRC.iterdir() if path.is_dir()} == set(LAYERS)
     assert upward == []
+
+
+FOLDERS = ["_C", "_base", "_audit", "moves", "engines", "stand_ins", "device", "compiling"]
+FOLDERS += ["patches", "adapters", "redirection", "cli"]
+
+
+def imported_folders(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            names = (f"{prefix}{alias.name}.".split(".") for alias in node.names)
+            yield from (name[1] for name in names if name[0] == "torch_unimem")
+
+
+def test_each_python_folder_imports_only_those_above_it():
+    package = ROOT / "torch_unimem"
+    assert {path.parent.name for path in package.glob("*/__init__.py")} == set(FOLDERS[1:])
+    assert {path.stem for path in package.glob("*.py")} == {
+        "__init__",
+        "__main__",
+        "backend",
+        "lightning",
+    }
+    upward = [
+        (path.name, name)
+        for level, folder in enumerate(FOLDERS)
+        for path in (package / folder).rglob("*.py")
+        for name in imported_folders(path)
+        if name not in FOLDERS[: level + 1]
+    ]
+    assert upward == []
+
+
+def test_a_command_is_loaded_only_when_it_is_run():
+    assert run_script("""
+        def loaded():
+            return sorted({name.split(".")[2] for name in sys.modules if "unimem.cli." in name})
+        before = loaded()
+        from torch_unimem.cli import main
+        main(["run"])
+        print(json.dumps([before, loaded()]))
+    """) == [[], ["errors", "run", "tables"]]
 
 
 def test_only_engines_know_the_drivers_and_only_bindings_know_python():
@@ -105,5 +148,5 @@ def test_this_torch_has_each_of_those_names():
         if not torch.version.cuda
         else torch_internals.PLACES
     )
-    done = run("-c", f"from torch_unimem.torch_internals import {', '.join(names)}")
+    done = run("-c", f"from torch_unimem._base.torch_internals import {', '.join(names)}")
     assert done.returncode == 0, done.stderr

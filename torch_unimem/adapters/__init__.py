@@ -14,10 +14,11 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from wrapt import register_post_import_hook
+
 from torch_unimem import _C
-from torch_unimem.after_import import after_import
+from torch_unimem.device.settings import BOOLEANS
 from torch_unimem.engines import choice
-from torch_unimem.settings import BOOLEANS
 
 LIBRARIES = (
     "accelerate",
@@ -101,4 +102,4 @@ def apply() -> None:
     """Have each wanted adapter wait for its library."""
     for library in sorted(applied):
         for module, change in importlib.import_module(f"{__name__}.{library}").CHANGES.items():
-            after_import(module, functools.partial(_adapt, change))
+            register_post_import_hook(functools.partial(_adapt, change), module)

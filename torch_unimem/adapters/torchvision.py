@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torch_unimem import torch_internals
+from torch_unimem._base import torch_internals
 
 _OPS = ("deform_conv2d", "nms", "ps_roi_align", "ps_roi_pool", "roi_align", "roi_pool")
 _library = torch.library.Library("torchvision", "IMPL")

@@ -11,15 +11,15 @@ from typing import Any
 import torch
 
 from torch_unimem import _C
-from torch_unimem.compiling.call import LentGraph
-from torch_unimem.compiling.retarget import retarget, tensors_in
-from torch_unimem.engines import choice
-from torch_unimem.torch_internals import (
+from torch_unimem._base.torch_internals import (
     inductor_config,
     inductor_state,
     storage_id,
     tracing_context,
 )
+from torch_unimem.compiling.call import LentGraph
+from torch_unimem.compiling.retarget import retarget, tensors_in
+from torch_unimem.engines import choice
 
 NO_AOT = (
     "AOTInductor compiles for unimem only through aoti_compile_and_package(), and with no kernel "

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from torch_unimem import _C
+from torch_unimem._base.torch_internals import OutputCode
 from torch_unimem.engines import choice
-from torch_unimem.patches.compiler import may_use_cuda_graph
-from torch_unimem.sharing import shares_memory
-from torch_unimem.torch_internals import OutputCode
+from torch_unimem.engines.lending import may_use_cuda_graph
+from torch_unimem.moves.sharing import shares_memory
 
 
 def _is_ours(value: Any) -> bool:

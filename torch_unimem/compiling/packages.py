@@ -8,10 +8,10 @@ import torch
 from torch.export.passes import move_to_device_pass
 
 from torch_unimem import _C
+from torch_unimem._base.torch_internals import tree_leaves, tree_map_only
 from torch_unimem.compiling import overrides_within_reach
 from torch_unimem.compiling.retarget import tensors_in
 from torch_unimem.engines import choice
-from torch_unimem.torch_internals import tree_leaves, tree_map_only
 
 
 def _ours_in(values: Any) -> list[torch.Tensor]:

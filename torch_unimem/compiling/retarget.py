@@ -8,8 +8,7 @@ import torch
 from torch.fx import GraphModule
 from torch.fx.node import map_aggregate
 
-from torch_unimem.stand_ins import STAND_INS, overload_of
-from torch_unimem.torch_internals import (
+from torch_unimem._base.torch_internals import (
     FakeTensor,
     copy_sign_bits,
     has_kernel,
@@ -18,6 +17,7 @@ from torch_unimem.torch_internals import (
     with_meta_kernels,
     without_fake_mode,
 )
+from torch_unimem.stand_ins import STAND_INS, overload_of
 
 
 def _graphs(root: GraphModule) -> list[GraphModule]:

@@ -1,6 +1,6 @@
 """`torch.unimem`: the names and signatures of `torch.cuda`, and this backend's own additions."""
 
-from torch_unimem.auditing import audit
+from torch_unimem._audit.auditing import audit
 from torch_unimem.device import amp
 from torch_unimem.device.memory import (
     empty_cache,
@@ -51,6 +51,7 @@ from torch_unimem.device.selection import (
     is_initialized,
     set_device,
 )
+from torch_unimem.device.settings import flags, get_flags, set_flags
 from torch_unimem.device.streams import (
     Event,
     Stream,
@@ -63,9 +64,7 @@ from torch_unimem.device.streams import (
     synchronize,
 )
 from torch_unimem.engines.lending import lend
-from torch_unimem.redirection import redirect
-from torch_unimem.settings import flags, get_flags, set_flags
-from torch_unimem.sharing import share, shares_memory
+from torch_unimem.moves.sharing import share, shares_memory
 
 __all__ = [
     "Event",
@@ -110,7 +109,6 @@ __all__ = [
     "memory_stats_as_nested_dict",
     "memory_summary",
     "page_size",
-    "redirect",
     "reserve",
     "reset_accumulated_memory_stats",
     "reset_max_memory_allocated",

@@ -1,6 +1,7 @@
 """Controls of the pool, and the names that `torch.cuda.memory` has."""
 
 from torch_unimem import _C
+from torch_unimem._base.units import parse_bytes
 from torch_unimem.device.selection import DeviceLike, accelerator, resolve
 from torch_unimem.device.snapshots import (
     _dump_snapshot,
@@ -23,7 +24,6 @@ from torch_unimem.device.statistics import (
 )
 from torch_unimem.engines import choice
 from torch_unimem.engines.gpus import GPUS
-from torch_unimem.units import parse_bytes
 
 __all__ = [
     "_dump_snapshot",

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from torch_unimem import torch_internals
+from torch_unimem._base import torch_internals
 from torch_unimem.device.selection import DeviceLike, resolve
 from torch_unimem.device.statistics import mem_get_info
 from torch_unimem.engines import choice

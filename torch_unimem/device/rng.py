@@ -6,7 +6,7 @@ import torch
 
 from torch_unimem import _C
 from torch_unimem.device.selection import DeviceLike, device_count, resolve
-from torch_unimem.settings import get_flags
+from torch_unimem.device.settings import get_flags
 
 default_generators = tuple(_C.default_generator(index) for index in range(device_count()))
 

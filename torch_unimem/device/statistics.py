@@ -3,8 +3,8 @@
 from typing import Any
 
 from torch_unimem import _C
+from torch_unimem._base.units import format_bytes
 from torch_unimem.device.selection import DeviceLike, accelerator, resolve
-from torch_unimem.units import format_bytes
 
 _SUMMARY_ROWS = {
     "allocated_bytes": "Allocated memory",

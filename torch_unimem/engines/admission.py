@@ -4,7 +4,8 @@ import os
 
 import torch
 
-from torch_unimem import _C, torch_internals
+from torch_unimem import _C
+from torch_unimem._base import torch_internals
 from torch_unimem.engines.gpus import GPUS, Obstacle
 from torch_unimem.engines.verdicts import Facts, survey, verdict_on
 

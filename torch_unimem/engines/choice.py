@@ -4,10 +4,10 @@ import os
 import warnings
 
 from torch_unimem import _C
-from torch_unimem.call_site import user_frame
+from torch_unimem._base.call_site import user_frame
+from torch_unimem._base.locks import ProcessLock
 from torch_unimem.engines.admission import admit
 from torch_unimem.engines.gpus import GPUS, Obstacle
-from torch_unimem.locks import ProcessLock
 
 NAMES = ("auto", "cpu", *GPUS)
 _LOST = "The {} engine failed earlier, and cannot run again in this process."

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from torch_unimem import _C, torch_internals
+from torch_unimem import _C
+from torch_unimem._base import torch_internals
 
 _MPS_DEFAULT_LIMIT = 1.7  # Times the recommended working set.
 OLDEST_MACOS = 15

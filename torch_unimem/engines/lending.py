@@ -2,11 +2,15 @@
 
 import contextlib
 from collections.abc import Iterator
+from contextvars import ContextVar
 
 import torch
 
 from torch_unimem import _C
 from torch_unimem.engines import choice
+
+# In a lent graph's call, whether Inductor may use a CUDA graph. Elsewhere None.
+may_use_cuda_graph: ContextVar[bool | None] = ContextVar("may_use_cuda_graph", default=None)
 
 
 def runs_triton() -> bool:

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 
 from torch_unimem import _C
-from torch_unimem.auditing import audit
+from torch_unimem._audit.auditing import audit
 from torch_unimem.engines import speeds
 from torch_unimem.engines.gpus import GPUS
-from torch_unimem.sharing import share
+from torch_unimem.moves.sharing import share
 
 ROWS = 256
 LEAD = 64  # Elements of a storage that come before an output.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torch_unimem import _C
-from torch_unimem.torch_internals import never_compile, replace, replace_accelerator_questions
+from torch_unimem._base.torch_internals import never_compile, replace, replace_accelerator_questions
 
 
 def _once_used(stock: Callable[..., Any]) -> Callable[..., Any]:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from torch_unimem import _C
-from torch_unimem.torch_internals import replace
+from torch_unimem._base.torch_internals import replace
 
 
 class _Engine:

@@ -2,16 +2,13 @@
 
 import functools
 import sys
-from contextvars import ContextVar
 from typing import Any
 
 import torch
 
 from torch_unimem import _C
-from torch_unimem.torch_internals import replace
-
-# In a lent graph's call, whether Inductor may use a CUDA graph. Elsewhere None.
-may_use_cuda_graph: ContextVar[bool | None] = ContextVar("may_use_cuda_graph", default=None)
+from torch_unimem._base.torch_internals import replace
+from torch_unimem.engines.lending import may_use_cuda_graph
 
 
 def is_in_compiled_code() -> bool:

@@ -4,11 +4,12 @@ import functools
 from typing import Any
 
 import torch
+from wrapt import register_post_import_hook
 
-from torch_unimem import _C, torch_internals
-from torch_unimem.after_import import after_import
+from torch_unimem import _C
+from torch_unimem._base import torch_internals
+from torch_unimem._base.torch_internals import tree_map_only
 from torch_unimem.engines import choice
-from torch_unimem.torch_internals import tree_map_only
 
 
 def _give_optimizers_the_engines_default() -> None:
@@ -127,7 +128,7 @@ def apply() -> None:
             "cross_entropy_defaults", _give_linear_cross_entropy_the_cpus_defaults
         )
     torch_internals.replace("averaging_devices", _average_models_as_on_the_cpu)
-    after_import("torch.nn.parallel.data_parallel", _keep_data_parallel_to_one_device)
+    register_post_import_hook(_keep_data_parallel_to_one_device, "torch.nn.parallel.data_parallel")
     if not torch_internals.flex_attention_knows_us():
         torch_internals.replace("attention_devices", _allow_flex_attention)
     torch_internals.when_loaded("masked_ops", _move_masked_tensors_in_place)

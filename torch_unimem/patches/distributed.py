@@ -4,13 +4,13 @@ import functools
 from typing import Any
 
 import torch
+from wrapt import register_post_import_hook
 
 from torch_unimem import _C
-from torch_unimem.after_import import after_import
+from torch_unimem._base.torch_internals import replace
 from torch_unimem.device import rng
 from torch_unimem.device.selection import resolve
 from torch_unimem.engines import choice
-from torch_unimem.torch_internals import replace
 
 _SEED_AND_OFFSET_BYTES = 16
 
@@ -113,7 +113,7 @@ def _give_dtensor_a_seed_and_an_offset(stock: Any) -> Any:
 
 def apply() -> None:
     """Apply these."""
-    after_import("torch.distributed.distributed_c10d", _give_groups_the_device)
+    register_post_import_hook(_give_groups_the_device, "torch.distributed.distributed_c10d")
     replace("end_of_batch", _end_batches_in_the_queue)
     replace("new_group", _bind_groups_to_the_gpu)
     replace("dtensor_region", _give_dtensor_a_seed_and_an_offset)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils.dlpack import DLDeviceType
 
-from torch_unimem.sharing import share
+from torch_unimem.moves.sharing import share
 
 
 def _name_the_dlpack_device() -> None:

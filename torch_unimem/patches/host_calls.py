@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from torch_unimem._base.torch_internals import no_torch_function
+from torch_unimem.device.settings import get_flags
 from torch_unimem.engines.lending import lend
-from torch_unimem.settings import get_flags
-from torch_unimem.sharing import share
-from torch_unimem.torch_internals import no_torch_function
+from torch_unimem.moves.sharing import share
 
 
 def _is_welcome(value: Any) -> bool:

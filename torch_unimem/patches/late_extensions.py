@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from torch_unimem import _C, torch_internals
+from torch_unimem import _C
+from torch_unimem._base import torch_internals
 
 
 def _rebinding_after(stock: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torch_unimem import torch_internals
+from torch_unimem._base import torch_internals
 
 
 def _keeping_sparse_ones(stock: Any) -> Any:

@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 
-from torch_unimem import _C, batches, shared_memory
+from torch_unimem import _C
+from torch_unimem._base.torch_internals import replace, storage_id
 from torch_unimem.device.selection import resolve
-from torch_unimem.serialization import move_storage
-from torch_unimem.torch_internals import replace, storage_id
+from torch_unimem.moves import batches
+from torch_unimem.patches import shared_memory
+from torch_unimem.patches.serialization import move_storage
 
 _CPU = torch.device("cpu")
 # Inside a saver, the moved storages that it has met. Another thread's write waits for the save.

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from wrapt import register_post_import_hook
 
-from torch_unimem import _C, torch_internals
-from torch_unimem.after_import import after_import
+from torch_unimem import _C
+from torch_unimem._base import torch_internals
 from torch_unimem.engines import choice
 from torch_unimem.engines.lending import runs_triton
 
@@ -96,7 +97,9 @@ def _lend_in(name: str, is_interpreted: bool, module: Any) -> None:
 
 def apply() -> None:
     """Apply these."""
-    after_import("triton.runtime.jit", functools.partial(_lend_in, "JITFunction", False))
-    after_import(
-        "triton.runtime.interpreter", functools.partial(_lend_in, "InterpretedFunction", True)
+    register_post_import_hook(
+        functools.partial(_lend_in, "JITFunction", False), "triton.runtime.jit"
+    )
+    register_post_import_hook(
+        functools.partial(_lend_in, "InterpretedFunction", True), "triton.runtime.interpreter"
     )

@@ -4,8 +4,9 @@ import contextlib
 import os
 from pathlib import Path
 
-from torch_unimem import adapters, settings
-from torch_unimem.auditing import AuditReport, audit
+from torch_unimem import adapters
+from torch_unimem._audit.auditing import AuditReport, audit
+from torch_unimem.device import settings
 from torch_unimem.engines.gpus import GPUS
 
 # startup/sitecustomize.py reads the first and the last two as well.

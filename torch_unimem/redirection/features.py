@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torch_unimem import torch_internals
+from torch_unimem._base import torch_internals
 from torch_unimem.engines.gpus import GPUS
 from torch_unimem.redirection.names import as_unimem
 

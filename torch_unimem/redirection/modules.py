@@ -13,9 +13,10 @@ from typing import Any
 
 import torch
 
-from torch_unimem import _C, adapters, torch_internals
+from torch_unimem import _C, adapters
 from torch_unimem import device as unimem
-from torch_unimem.call_site import is_installed
+from torch_unimem._base import torch_internals
+from torch_unimem._base.call_site import is_installed
 from torch_unimem.device.properties import DeviceProperties
 from torch_unimem.device.selection import DeviceLike, resolve
 from torch_unimem.engines import choice

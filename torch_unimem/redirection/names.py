@@ -9,10 +9,11 @@ from types import FrameType
 from typing import Any
 
 import torch
+from wrapt import register_post_import_hook
 
-from torch_unimem import _C, adapters, torch_internals
-from torch_unimem.after_import import after_import
-from torch_unimem.call_site import is_installed
+from torch_unimem import _C, adapters
+from torch_unimem._base import torch_internals
+from torch_unimem._base.call_site import is_installed
 from torch_unimem.engines.gpus import GPUS
 from torch_unimem.engines.lending import runs_triton
 from torch_unimem.patches.distributed import backend_of_the_gpu
@@ -117,7 +118,7 @@ def _give_devices_both_names(kind: str) -> None:
         torch_internals.never_compile(function)
     _C.set_type_attribute(torch.device, "type", property(type_of))
     _C.set_type_attribute(torch.device, "__str__", text_of)
-    after_import("yaml", _yaml)
+    register_post_import_hook(_yaml, "yaml")
 
 
 def _rename_first(stock: Callable[..., Any], keyword: str, default: Any = None) -> Any:
@@ -196,5 +197,5 @@ def apply(kind: str) -> None:
     autocast.__init__ = _rename_first(autocast.__init__, "device_type")
     torch_internals.replace("autocast_cast", _cast_for_custom_fwd)
     scaler.__init__ = _rename_first(scaler.__init__, "device", "cuda")
-    after_import("torch.distributed.distributed_c10d", _distributed)
-    after_import("torch.distributed.device_mesh", _meshes)
+    register_post_import_hook(_distributed, "torch.distributed.distributed_c10d")
+    register_post_import_hook(_meshes, "torch.distributed.device_mesh")

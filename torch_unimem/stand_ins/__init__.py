@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from torch_unimem import torch_internals
+from torch_unimem._base import torch_internals
 from torch_unimem.stand_ins.kernels import STAND_INS
 
 _library = torch.library.Library("unimem", "FRAGMENT")

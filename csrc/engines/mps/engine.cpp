@@ -52,9 +52,9 @@ class MpsEngine final : public TorchGpuEngine {
     const std::lock_guard lock(mutex_);
     TorchGpuEngine::launch(op, keys, stack);
   }
-  void fence() override {
+  void synchronize() override {
     const std::lock_guard lock(mutex_);
-    TorchGpuEngine::fence();
+    TorchGpuEngine::synchronize();
   }
   std::optional<c10::Event> record(bool timed) override {
     const std::lock_guard lock(mutex_);

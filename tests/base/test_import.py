@@ -1,0 +1,95 @@
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, run, run_script
+
+from torch_unimem import _C
+
+RELEASE = torch.__version__.partition("+")[0]
+
+
+def last_error(script):
+    done = run("-c", script)
+    assert done.returncode == 1
+    return done.stderr[done.stderr.rindex("ImportError") :]
+
+
+def import_beside(version):
+    return f"import torch; torch.__version__ = {version!r}; import torch_unimem"
+
+
+@pytest.mark.parametrize(
+    ("version", "named"),
+    [("2.99.0+cpu", "2.99.0"), (f"{RELEASE}+git1a2b",) * 2, (f"{RELEASE}+xpu",) * 2],
+)
+def test_another_torch_is_an_import_error_with_the_commands_that_mend_it(version, named):
+    message = last_error(import_beside(version))
+    assert f"built for torch {RELEASE}, but torch {named} is installed" in message
+    assert f"--force-reinstall --no-cache-dir --editable {shlex.quote(str(ROOT))}\n" in message
+    assert f"-m pip install torch=={RELEASE}" in message
+
+
+def test_the_same_release_for_another_gpu_is_accepted():
+    done = run("-c", import_beside(f"{RELEASE}+rocm7.2"))
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.fixture
+def installed_extension(tmp_path, monkeypatch):
+    """The extension's path in a copy of the package, which a child process will import."""
+    shutil.copytree(ROOT / "torch_unimem", tmp_path / "torch_unimem")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "torch_unimem" / Path(_C.__file__).name
+
+
+def test_a_torch_that_lacks_a_symbol_is_such_an_error_too(installed_extension):
+    source = f'extern int gone; int* uses = &gone; char mark[] = "Built for torch=={RELEASE};";'
+    compiler = ["cc", "-xc", "-", "-shared", "-fPIC", "-Wl,-undefined,dynamic_lookup"]
+    subprocess.run([*compiler, "-o", installed_extension], input=source, text=True, check=True)
+    message = last_error("import torch_unimem")
+    assert f"does not load beside this build of torch {RELEASE}" in message
+    assert "run in a clone of its source:" in message
+
+
+def test_a_damaged_or_missing_extension_is_named(installed_extension):
+    installed_extension.write_bytes(b"")
+    assert "is damaged.\nTo rebuild it" in last_error("import torch_unimem")
+    installed_extension.unlink()
+    assert "Run `make build`" in last_error("import torch_unimem")
+
+
+def test_a_torch_that_is_too_old_is_refused_before_the_build():
+    script = f"import runpy, torch; torch.__version__ = '2.10.0'; runpy.run_path('{ROOT}/setup.py')"
+    assert "too old for torch_unimem. Run: pip install 'torch>=2.11'" in run("-c", script).stderr
+
+
+def test_another_backend_is_a_clear_error():
+    script = "import torch; torch.utils.rename_privateuse1_backend('npu'); import torch_unimem"
+    assert "'npu' has taken it" in last_error(script)
+
+
+def test_the_import_loads_nothing_slow():
+    script = (
+        "import sys, torch; had = {*sys.modules}; import torch_unimem; print(*{*sys.modules} - had)"
+    )
+    loaded = set(run("-c", script).stdout.split())
+    assert "torch_unimem._C" in loaded
+    assert not loaded & {"torch._dynamo", "rich", "psutil"}
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "torch.ones(1).to('unimem')",
+        "torch.unimem.init()",
+        "torch.accelerator.synchronize('unimem')",
+    ],
+)
+def test_the_accelerator_is_as_without_the_import_until_the_first_use(use):
+    ask = "str(torch.accelerator.current_accelerator())"
+    stock = run_script(f"print(json.dumps({ask}))", backend=False)
+    assert run_script(f"a = {ask}; {use}; print(json.dumps([a, {ask}]))") == [stock, "unimem"]

@@ -1,0 +1,52 @@
+"""A GPU for PyTorch's CUDA build, on a machine that has none. docs/gpu-testing.md describes it.
+
+`python -m simulated_gpu MODE MACHINE ARGS` runs Python on it, child processes included.
+"""
+
+import ctypes
+import os
+import runpy
+import sys
+from pathlib import Path
+
+import wrapt
+
+MODES = ("counting", "computing")
+MACHINES = ("coherent", "registered", "discrete", "coherent_discrete")
+COUNTERS = ("kernels", "waits", "copied bytes", "registrations", "unregistrations")
+COUNTERS += ("uploaded", "downloaded", "touched on the host", "uploaded from pageable memory")
+COUNTERS += ("uploaded beside kernels", "collectives", "graph launches")
+MODE, MACHINE = (os.environ.get(f"SIMULATED_GPU_{name}") for name in ("MODE", "MACHINE"))
+
+
+def from_the_package(path):
+    """Return a module's names. A run on the stock device must not import the package."""
+    return runpy.run_path(str(Path(__file__).parents[3] / "torch_unimem" / path))
+
+
+def _give_the_interpreter_expm1(libdevice):
+    """Triton's interpreter, which runs kernels in computing mode, has none of libdevice."""
+    libdevice.expm1 = lambda x: sys.modules["triton.language"].exp(x) - 1
+
+
+def start():
+    """torch calls this at the end of its import, as it does for any backend's entry point."""
+    import torch
+
+    torch.backends.cudnn.enabled = False  # It has no convolutions. Tests of RNNs turn it on.
+    if MODE == "computing":
+        kernels = ctypes.CDLL(os.environ["SIMULATED_GPU_KERNELS"])
+        kernels.simulated_gpu_replace_kernels()
+        wrapt.when_imported("triton.language.extra.libdevice")(_give_the_interpreter_expm1)
+        for library in ("torchvision", "bitsandbytes"):
+            wrapt.when_imported(library)(
+                lambda m: kernels.simulated_gpu_replace_kernels_of(m.__name__.encode())
+            )
+        from simulated_gpu import fused_kernels  # noqa: F401
+
+
+def counts():
+    """Return what the process has asked of the GPU so far."""
+    count = ctypes.CDLL("libcuda.so.1").simulated_gpu_count
+    count.restype = ctypes.c_int64
+    return {name: count(number) for number, name in enumerate(COUNTERS)}

@@ -1,0 +1,1 @@
+"""The Python half of a move: sharing by name, and who else holds a source's bytes."""
