@@ -109,7 +109,16 @@ bool is_passed_as_it_is(const c10::Argument& argument, const at::Tensor& operand
 
 void refuse_kernel_of_another_engine(const c10::OperatorHandle& op) {
   using c10::DispatchKey;
-  if (op.hasKernelForDispatchKey(DispatchKey::CPU) || has_composite_kernel(op)) return;
+  if (op.hasKernelForDispatchKey(DispatchKey::CPU)) return;
+  // A structured op's composite only calls its out= form, which has the op's own kernels.
+  if (op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutogradNonFunctional) &&
+      op.hasKernelForDispatchKey(DispatchKey::Meta)) {
+    const std::string& name = op.schema().name();
+    const auto out = c10::Dispatcher::singleton().findSchema(
+        {name.ends_with('_') ? name.substr(0, name.size() - 1) : name, "out"});
+    if (out && *out != op) return refuse_kernel_of_another_engine(*out);
+  }
+  if (has_composite_kernel(op)) return;
   constexpr const char* remedy =
       " kernel, and this call runs on unimem's cpu engine. It needs that GPU's engine, which "
       "`torch-unimem info` explains, or a CPU kernel.";

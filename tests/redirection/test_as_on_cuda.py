@@ -37,11 +37,13 @@ PROGRAMS = {
         def branches(x):
             asked = (x.device.type == "cuda", device.type == "cuda", name == "cuda", x.is_cuda)
             asked += (x.device.type in {"cuda"}, "cuda" in str(x.device), x.is_mps, x.is_xpu)
+            asked += (x.device.type.startswith("cuda"), f"{x.device}".startswith("cuda:"))
+            asked += ({"cuda": 1, "cpu": 0}[x.device.type], "cuda" == x.device.type)
             with torch.autocast(x.device.type, torch.bfloat16):
                 y = x[None] @ x[None] + torch.is_autocast_enabled()
             return y + sum(asked) + (x.device.type == "unimem") + (x.device.type != "cuda")
         found = torch.compile(branches, backend="aot_eager", fullgraph=True)(x)
-        assert (found.item(), found.dtype) == (8, torch.bfloat16) and branches(x).item() == 8
+        assert (found.item(), found.dtype) == (12, torch.bfloat16) and branches(x).item() == 12
     """,
     "compiled autocast passes an op that only another device casts": """
         x, labels = torch.zeros(4, 8).half().cuda(), torch.zeros(4).long().cuda()
@@ -90,7 +92,8 @@ PROGRAMS = {
             assert torch.is_autocast_enabled() and not torch.is_autocast_enabled("cpu")
             assert torch.get_autocast_gpu_dtype() == torch.bfloat16
         assert not torch.is_autocast_enabled()
-        torch.jit.script(torch.nn.MultiheadAttention(4, 2))  # It asks the same.
+        from torch.jit._script import script  # torch 2.16 has no public name for it.
+        script(torch.nn.MultiheadAttention(4, 2))  # It asks the same.
     """,
     "a forked random state": """
         for options in ({}, {"device_type": "cuda", "devices": [0]}):

@@ -50,7 +50,7 @@ def _how_to_rebuild() -> str:
 
 def _check() -> None:
     installed, folders = _release(torch.__version__), sys.modules["torch_unimem"].__path__
-    if _BINARIES.is_dir():
+    if any(_BINARIES.glob("*.tar.gz")):
         if not (_BINARIES / installed).is_dir():
             releases = ", ".join(sorted(path.name for path in _BINARIES.iterdir() if path.is_dir()))
             problem = f"This torch_unimem is built for torch {releases}, and not for {installed}."

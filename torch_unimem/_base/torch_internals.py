@@ -143,8 +143,31 @@ def traced_frame(caller: FrameType) -> Any:
         return caller
     if caller.f_code.co_name == "create" and caller.f_back:  # Of an f-string.
         caller = caller.f_back
-    evaluates = caller.f_code.co_name in ("const_getattr", "constant_fold_handler", "call_format")
+    evaluators = ("const_getattr", "constant_fold_handler", "call_format", "str_impl")
+    evaluates = caller.f_code.co_name.endswith(evaluators)
     return caller.f_locals["tx"].output.current_tx if evaluates else caller
+
+
+def trace_as_constant(text: type[str]) -> None:
+    """Have the compiler take a subclass of `str` for a constant, and call that class's methods."""
+
+    def define(module: Any) -> None:
+        __getattr__("compiler_constant_types").add(text)
+        if not (stock := getattr(module, "StrConstantVariable", None)):
+            return
+        # From 2.16, each type of constant has a class that calls the built-in type's own slots.
+        methods = {"startswith": module.Method(module._constant_method(text.startswith))}
+        slots = {
+            "tp_methods": stock.tp_methods | methods,
+            "tp_richcompare_impl": stock._richcompare_slot(text),
+            "sq_contains_impl": stock._sequence_slot(text.__contains__, stock.sq_contains_impl),
+            "tp_hash_impl": lambda self, tx: (hash(self.value), False),
+            "tp_str_impl": lambda self, tx: self,
+        }
+        module._CONSTANT_VT_FOR_TYPE[text] = ours = type(stock)("Constant", (stock,), slots)
+        module._CONSTANT_VT_CLASSES |= {ours}
+
+    register_post_import_hook(define, f"{COMPILER_EVALUATORS}constant")
 
 
 def trace_tensor_attribute(name: str, answer: Callable[[torch.device, Any], bool]) -> None:

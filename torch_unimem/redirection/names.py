@@ -101,22 +101,25 @@ def _give_devices_both_names(kind: str) -> None:
     stock_type, stock_text = vars(torch.device)["type"], vars(torch.device)["__str__"]
     _TwoNames.kind = kind
 
-    def type_of(self: torch.device) -> str:
-        if (name := stock_type.__get__(self)) != "unimem":
-            return str(name)
-        return _name_for(sys._getframe(1), name)
+    class Type:
+        """It is no `property`, whose code the compiler would trace in place of calling it."""
+
+        def __get__(self, device: torch.device | None, owner: type | None = None) -> Any:
+            if (name := stock_type.__get__(device, owner)) != "unimem":
+                return name
+            return _name_for(sys._getframe(1), name)
+
+        __set__ = stock_type.__set__
 
     def text_of(self: torch.device) -> str:
         if stock_type.__get__(self) != "unimem":
             return str(stock_text(self))
         return _name_for(sys._getframe(1), stock_text(self))
 
-    torch_internals.when_loaded(
-        "compiler_constant_types", lambda _: torch_internals.compiler_constant_types.add(_TwoNames)
-    )
-    for function in (type_of, text_of, _name_for, torch_internals.traced_frame):
+    torch_internals.trace_as_constant(_TwoNames)
+    for function in (Type.__get__, text_of, _name_for, torch_internals.traced_frame):
         torch_internals.never_compile(function)
-    _C.set_type_attribute(torch.device, "type", property(type_of))
+    _C.set_type_attribute(torch.device, "type", Type())
     _C.set_type_attribute(torch.device, "__str__", text_of)
     register_post_import_hook(_yaml, "yaml")
 
