@@ -71,6 +71,18 @@ bool may_run_again(const c10::OperatorHandle& op, const Plan& plan, Arguments ar
   return !updates_a_list && (!updates || before_any_write);
 }
 
+// A structured op's composite only calls its out= form.
+c10::OperatorHandle form_with_the_kernels(const c10::OperatorHandle& op) {
+  using Key = c10::DispatchKey;
+  if (op.hasKernelForDispatchKey(Key::CPU) || !op.hasKernelForDispatchKey(Key::Meta) ||
+      !op.hasKernelForDispatchKey(Key::CompositeExplicitAutogradNonFunctional)) {
+    return op;
+  }
+  std::string name = op.schema().name();
+  if (name.ends_with('_')) name.pop_back();
+  return c10::Dispatcher::singleton().findSchema({name, "out"}).value_or(op);
+}
+
 }  // namespace
 
 bool has_composite_kernel(const c10::OperatorHandle& op) {
@@ -107,24 +119,16 @@ bool is_passed_as_it_is(const c10::Argument& argument, const at::Tensor& operand
   return operand.dim() == 0 || (belongs_on_host(argument) && argument.name() != "offsets");
 }
 
-void refuse_kernel_of_another_engine(const c10::OperatorHandle& op) {
+void refuse_kernel_of_another_engine(const c10::OperatorHandle& called) {
   using c10::DispatchKey;
-  if (op.hasKernelForDispatchKey(DispatchKey::CPU)) return;
-  // A structured op's composite only calls its out= form, which has the op's own kernels.
-  if (op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutogradNonFunctional) &&
-      op.hasKernelForDispatchKey(DispatchKey::Meta)) {
-    const std::string& name = op.schema().name();
-    const auto out = c10::Dispatcher::singleton().findSchema(
-        {name.ends_with('_') ? name.substr(0, name.size() - 1) : name, "out"});
-    if (out && *out != op) return refuse_kernel_of_another_engine(*out);
-  }
-  if (has_composite_kernel(op)) return;
+  const c10::OperatorHandle op = form_with_the_kernels(called);
+  if (op.hasKernelForDispatchKey(DispatchKey::CPU) || has_composite_kernel(op)) return;
   constexpr const char* remedy =
       " kernel, and this call runs on unimem's cpu engine. It needs that GPU's engine, which "
       "`torch-unimem info` explains, or a CPU kernel.";
   for (const GpuKind* kind : gpu_kinds()) {
     const DispatchKey gpu = c10::computeDispatchKey(at::kFloat, at::kStrided, kind->type);
-    TORCH_CHECK_NOT_IMPLEMENTED(!op.hasKernelForDispatchKey(gpu), op.schema().name(),
+    TORCH_CHECK_NOT_IMPLEMENTED(!op.hasKernelForDispatchKey(gpu), called.schema().name(),
                                 " has only a ", gpu, remedy);
   }
   // A build of torch has no trace of the kernels of GPUs that it is not for.
@@ -133,7 +137,7 @@ void refuse_kernel_of_another_engine(const c10::OperatorHandle& op) {
           op.hasKernelForAnyDispatchKey(c10::DispatchKeySet(
               {DispatchKey::SparseCPU, DispatchKey::SparseCsrCPU, DispatchKey::QuantizedCPU,
                DispatchKey::NestedTensorCPU, DispatchKey::MkldnnCPU})),
-      op.schema().name(), " has only a GPU", remedy);
+      called.schema().name(), " has only a GPU", remedy);
 }
 
 std::string reason_to_stay(const Engine& engine, const c10::OperatorHandle& op, const Plan& plan,

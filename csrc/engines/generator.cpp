@@ -93,17 +93,19 @@ class Generator final : public c10::GeneratorImpl {
   void set_state(const c10::TensorImpl& state) override {
     constexpr int64_t kLargestGpuState = 1024;
     if (state.numel() > kLargestGpuState) return LockedGenerator(host())->set_state(state);
-    if (Engine* engine = drawing_engine(); engine && !engine->device().is_cpu()) {
+    uint64_t seed_and_offset[2];
+    Engine* engine = drawing_engine();
+    const bool on_gpu = engine && !engine->device().is_cpu();
+    if (on_gpu && (!engine->device().is_mps() || state.numel() != sizeof(seed_and_offset))) {
       return LockedGenerator(native(*engine))->set_state(state);
     }
     at::detail::check_rng_state(state);
-    uint64_t seed_and_offset[2];
     TORCH_CHECK(state.numel() == sizeof(seed_and_offset), "A random state of ", state.numel(),
                 " bytes is neither the CPU's nor a seed and an offset. Restore it on the engine "
                 "that saved it, or call torch.unimem.manual_seed().");
     std::memcpy(seed_and_offset, state.data(), sizeof(seed_and_offset));
-    LockedGenerator(host())->set_current_seed(
-        c10::get_hash(seed_and_offset[0], seed_and_offset[1]));
+    LockedGenerator(on_gpu ? native(*engine) : host())
+        ->set_current_seed(c10::get_hash(seed_and_offset[0], seed_and_offset[1]));
   }
   c10::intrusive_ptr<c10::TensorImpl> get_state() const override { return in_use()->get_state(); }
 

@@ -54,8 +54,10 @@ def test_compiled_training_follows_the_cpu_and_never_waits(mode):
 def test_a_compiled_graph_leaves_what_it_only_reads_shared():
     kept, total = data(300), on_device(300, seed=1)
     weight = kept.to(U)
+    step = torch.compile(lambda weight, total: total.add_(weight))
+    step(on_device(300), on_device(300))  # The first compilation moves Inductor's constants.
     with audit() as report:
-        torch.compile(lambda weight, total: total.add_(weight))(weight, total)
+        step(weight, total)
     assert report.copies == 0
     kept.zero_()
     assert_close(total, data(300) + data(300, seed=1))

@@ -224,7 +224,7 @@ def test_export_decomposes_the_ops_that_have_a_route(engine):
         return {node.target for node in program.graph.nodes if node.op == "call_function"}
 
     torch.unimem.set_flags(engine=engine)
-    overloads = [op for op in ops_in(U) - ops_in("cpu") if hasattr(op, "tags")]
+    overloads = [op for op in ops_in(U) - ops_in(engine) if hasattr(op, "tags")]
     assert [op for op in overloads if torch.Tag.core not in op.tags] == []
 
 

@@ -168,7 +168,7 @@ def test_two_moves_of_one_source_are_saved_apart_and_with_no_copy(save):
     with audit(forbid_copies=True):
         save(moves, file)
     file.seek(0)
-    loaded = torch.load(file, map_location="cpu")
+    loaded = torch.load(file, map_location="cpu", weights_only=False)  # As the old format needs.
     assert len({tensor.data_ptr() for tensor in loaded}) == 4
     assert_same(loaded[1].view(torch.float32), data(8), device="cpu")
     assert moves[0].untyped_storage().data_ptr() != moves[1].untyped_storage().data_ptr()

@@ -54,7 +54,7 @@ PLACES = {
     "averaging_devices": "torch.optim.swa_utils:_get_foreach_kernels_supported_devices",
     "build_extension": "torch.utils.cpp_extension:_jit_compile",
     "data_parallel_device": "torch.nn.parallel.data_parallel:_get_available_device_type",
-    "dtensor_region": "torch.distributed.tensor._random:OffsetBasedRNGTracker._distribute_region",
+    "dtensor_random_state": "torch.distributed.tensor._random:_PhiloxState.__init__",
     "foreach_devices": "torch.optim.optimizer:_get_foreach_kernels_supported_devices",
     "group_by_device": "torch.optim.optimizer:Optimizer._group_tensors_by_device_and_dtype",
     "is_cuda_source": "torch.utils.cpp_extension:_is_cuda_file",

@@ -1,6 +1,7 @@
 """torch.distributed."""
 
 import functools
+import hashlib
 from typing import Any
 
 import torch
@@ -8,8 +9,6 @@ from wrapt import register_post_import_hook
 
 from torch_unimem import _C
 from torch_unimem._base.torch_internals import replace
-from torch_unimem.device import rng
-from torch_unimem.device.selection import resolve
 from torch_unimem.engines import choice
 
 _SEED_AND_OFFSET_BYTES = 16
@@ -80,35 +79,22 @@ def _end_batches_in_the_queue(stock: Any) -> Any:
     return end
 
 
-class _SeedAndOffset:
-    """A generator's stand-in, with the state that a GPU's has."""
-
-    def __init__(self, generator: torch.Generator | None, device: torch.device) -> None:
-        seed = torch.randint(2**62, (1,), generator=generator, device=device).cpu()
-        self._state = torch.cat([seed, torch.zeros_like(seed)]).view(torch.uint8)
-
-    def get_state(self) -> torch.Tensor:
-        return self._state
-
-    def set_state(self, state: torch.Tensor) -> None:
-        self._state = state
-
-
 def _give_dtensor_a_seed_and_an_offset(stock: Any) -> Any:
-    """DTensor gives each shard an offset in a GPU's stream. The cpu engine's stream has none.
+    """DTensor gives each shard an offset in a GPU's stream. Those of `cpu` and `mps` have none.
 
-    So each op draws a seed, which is alike on all ranks, and a shard's offset is mixed into that.
+    So it gets a hash of the state for a seed, which is alike on all ranks. Our generator takes a
+    seed and an offset back, and starts a stream from both.
     """
 
     @functools.wraps(stock)
-    def region(self: Any, spec: Any, generator: Any = None) -> Any:
-        if spec.mesh.device_type == "unimem" and self.distribute_region_enabled:
-            state = generator.get_state() if generator else rng.get_rng_state()
-            if state.numel() != _SEED_AND_OFFSET_BYTES:
-                generator = _SeedAndOffset(generator, resolve(None))
-        return stock(self, spec, generator)
+    def init(self: Any, state: torch.Tensor) -> None:
+        is_ours = torch.accelerator.current_accelerator() == torch.device("unimem")
+        if is_ours and state.numel() != _SEED_AND_OFFSET_BYTES:
+            seed = hashlib.blake2b(bytes(state.tolist()), digest_size=8).digest()
+            state = torch.tensor([*seed, *bytes(8)], dtype=torch.uint8, device="cpu")
+        stock(self, state)
 
-    return region
+    return init
 
 
 def apply() -> None:
@@ -116,4 +102,4 @@ def apply() -> None:
     register_post_import_hook(_give_groups_the_device, "torch.distributed.distributed_c10d")
     replace("end_of_batch", _end_batches_in_the_queue)
     replace("new_group", _bind_groups_to_the_gpu)
-    replace("dtensor_region", _give_dtensor_a_seed_and_an_offset)
+    replace("dtensor_random_state", _give_dtensor_a_seed_and_an_offset)

@@ -43,6 +43,9 @@ def start():
                 lambda m: kernels.simulated_gpu_replace_kernels_of(m.__name__.encode())
             )
         from simulated_gpu import fused_kernels  # noqa: F401
+    else:
+        # DDP would send the new order of its buckets through kernels, and read back garbage.
+        torch.distributed.Reducer._rebuild_buckets = lambda self: False
 
 
 def counts():
