@@ -81,6 +81,25 @@ def test_the_import_loads_nothing_slow():
     assert not loaded & {"torch._dynamo", "rich", "psutil"}
 
 
+def test_a_module_that_another_finder_loads_is_patched(tmp_path):
+    """An editable install is loaded so."""
+    (file := tmp_path / "elsewhere.py").write_text("value = 1")
+    value = run_script(f"""
+        import importlib.util
+        from torch_unimem._base import torch_internals
+        class Finder:
+            def find_spec(self, name, path, target=None):
+                if name == "library":
+                    return importlib.util.spec_from_file_location(name, {str(file)!r})
+        sys.meta_path.append(Finder())
+        torch_internals.PLACES["value"] = "library:value"
+        torch_internals.replace("value", lambda value: value + 1)
+        import library
+        print(library.value)
+    """)
+    assert value == 2
+
+
 @pytest.mark.parametrize(
     "use",
     [
