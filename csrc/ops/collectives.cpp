@@ -33,15 +33,30 @@ struct SparseOperand {
   at::Tensor owner, alias;
 };
 
+class WrappedWork : public c10d::Work {
+ public:
+  explicit WrappedWork(c10::intrusive_ptr<c10d::Work> work)
+      : c10d::Work(/*rank=*/-1, work->retrieveOpType()), work_(std::move(work)) {}
+
+  bool isSuccess() const override { return work_->isSuccess(); }
+  std::exception_ptr exception() const override { return work_->exception(); }
+  void abort() override { work_->abort(); }
+  c10::intrusive_ptr<c10::ivalue::Future> getFutureResult() override {
+    return work_->getFutureResult();
+  }
+  float getDuration() const override { return work_->getDuration(); }
+  uint64_t getSequencenumber() const override { return work_->getSequencenumber(); }
+
+ protected:
+  const c10::intrusive_ptr<c10d::Work> work_;
+};
+
 // The backend's work, with its results on the device.
-class LentWork final : public c10d::Work {
+class LentWork final : public WrappedWork {
  public:
   LentWork(c10::intrusive_ptr<c10d::Work> work, c10::Device device,
            std::vector<SparseOperand> sparse)
-      : c10d::Work(/*rank=*/-1, work->retrieveOpType()),
-        work_(std::move(work)),
-        device_(device),
-        sparse_(std::move(sparse)) {}
+      : WrappedWork(std::move(work)), device_(device), sparse_(std::move(sparse)) {}
 
   bool wait(std::chrono::milliseconds timeout) override {
     const bool done = work_->wait(timeout);
@@ -65,16 +80,8 @@ class LentWork final : public c10d::Work {
     return future->then(retag, future->elementType());
   }
 
-  bool isSuccess() const override { return work_->isSuccess(); }
-  std::exception_ptr exception() const override { return work_->exception(); }
   int sourceRank() const override { return work_->sourceRank(); }
   void synchronize() override { work_->synchronize(); }
-  void abort() override { work_->abort(); }
-  c10::intrusive_ptr<c10::ivalue::Future> getFutureResult() override {
-    return work_->getFutureResult();
-  }
-  float getDuration() const override { return work_->getDuration(); }
-  uint64_t getSequencenumber() const override { return work_->getSequencenumber(); }
 
  private:
   // A sparse result has new indices and values, which only the alias has been given.
@@ -86,20 +93,16 @@ class LentWork final : public c10d::Work {
       become(lent.owner, shared_alias(lent.alias, lent.owner.device()));
   }
 
-  const c10::intrusive_ptr<c10d::Work> work_;
   const c10::Device device_;
   std::vector<SparseOperand> sparse_;
 };
 
 // Its results may be used at once, since a kernel on them waits. See engines/side_work.h.
-class WorkOnGpu final : public c10d::Work {
+class WorkOnGpu final : public WrappedWork {
  public:
   WorkOnGpu(c10::intrusive_ptr<c10d::Work> work, const std::shared_ptr<SideWork>& side,
             std::vector<at::Tensor> results)
-      : c10d::Work(/*rank=*/-1, work->retrieveOpType()),
-        work_(std::move(work)),
-        side_(side),
-        results_(std::move(results)) {}
+      : WrappedWork(std::move(work)), side_(side), results_(std::move(results)) {}
 
   bool wait(std::chrono::milliseconds timeout) override {
     synchronize();
@@ -118,17 +121,8 @@ class WorkOnGpu final : public c10d::Work {
   }
 
   bool isCompleted() override { return work_->isCompleted(); }
-  bool isSuccess() const override { return work_->isSuccess(); }
-  std::exception_ptr exception() const override { return work_->exception(); }
-  void abort() override { work_->abort(); }
-  c10::intrusive_ptr<c10::ivalue::Future> getFutureResult() override {
-    return work_->getFutureResult();
-  }
-  float getDuration() const override { return work_->getDuration(); }
-  uint64_t getSequencenumber() const override { return work_->getSequencenumber(); }
 
  private:
-  const c10::intrusive_ptr<c10d::Work> work_;
   const std::weak_ptr<SideWork> side_;
   const std::vector<at::Tensor> results_;
 };

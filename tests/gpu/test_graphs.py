@@ -7,6 +7,8 @@ import pytest
 import simulated_gpu
 import torch
 import torch.nn.functional as F
+import triton
+import triton.language as tl
 from gpu_helpers import asked_of_the_gpu, assert_close, needs_cuda, on_device
 from helpers import U, data, run_script
 from torch import nn
@@ -100,6 +102,18 @@ def test_a_triton_kernel_takes_unimem_tensors():
     assert report.waits <= report.copies <= 1
     assert_close(moved, 2 * (data(3000) + data(3000, seed=1)))
     assert torch.equal(total, data(3000, seed=1))
+
+
+@triton.jit
+def add_both(pair, scale, out, size: tl.constexpr):
+    offsets = tl.arange(0, size)
+    tl.store(out + offsets, tl.load(pair[0] + offsets) + scale * tl.load(pair[1] + offsets))
+
+
+def test_a_triton_kernel_takes_them_in_a_tuple_and_by_keyword():
+    out = on_device(64, seed=2)
+    add_both[(1,)]((on_device(64), on_device(64, seed=1)), size=64, out=out, scale=3.0)
+    assert_close(out, data(64) + 3 * data(64, seed=1))
 
 
 def captured(step):

@@ -9,13 +9,14 @@ import torch
 from torch_unimem import _C
 from torch_unimem.engines import choice
 
+RUN_TRITON = ("cuda", "xpu")
 # In a lent graph's call, whether Inductor may use a CUDA graph. Elsewhere None.
 may_use_cuda_graph: ContextVar[bool | None] = ContextVar("may_use_cuda_graph", default=None)
 
 
 def runs_triton() -> bool:
     """Return whether Triton compiles for the active engine."""
-    return choice.resolve() in ("cuda", "xpu")
+    return choice.resolve() in RUN_TRITON
 
 
 def made_current(engine: _C.Engine | None) -> contextlib.AbstractContextManager[object]:

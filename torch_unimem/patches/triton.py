@@ -3,7 +3,7 @@
 import copy
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,35 +12,46 @@ from wrapt import register_post_import_hook
 from torch_unimem import _C
 from torch_unimem._base import torch_internals
 from torch_unimem.engines import choice
-from torch_unimem.engines.lending import runs_triton
+from torch_unimem.engines.lending import RUN_TRITON
 
 # For each kernel, by what specializes it: the arguments that it may write.
 _written: weakref.WeakKeyDictionary[Any, dict[Any, set[str]]] = weakref.WeakKeyDictionary()
 
 
-def _with_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
-    """Return an argument with its unimem tensors changed, also in a tuple or a descriptor."""
+def _tensors_in(value: Any) -> list[torch.Tensor]:
+    """Return an argument's unimem tensors, also those in a tuple or a descriptor."""
     if isinstance(value, torch.Tensor):
-        return change(value) if value.device.type == "unimem" else value
+        return [value] if value.device.type == "unimem" else []
     if isinstance(value, tuple):
-        return torch_internals.tree_map(functools.partial(_with_tensors, change), value)
-    if isinstance(base := getattr(value, "base", None), torch.Tensor):
+        return [tensor for part in value for tensor in _tensors_in(part)]
+    return _tensors_in(value.base) if hasattr(value, "base") else []
+
+
+def _with_aliases(aliases: Iterator[torch.Tensor], value: Any) -> Any:
+    """Return an argument with the next aliases in place of those tensors."""
+    if isinstance(value, torch.Tensor):
+        return next(aliases) if value.device.type == "unimem" else value
+    if isinstance(value, tuple):
+        return torch_internals.tree_map(functools.partial(_with_aliases, aliases), value)
+    if _tensors_in(value):
         value = copy.copy(value)
-        value.base = _with_tensors(change, base)
+        value.base = _with_aliases(aliases, value.base)
     return value
 
 
 def _may_write(kernel: Any, given: dict[str, Any]) -> set[str]:
     """Bytes that are only read stay shared with the host, and keep their replica."""
     named = {p.name: given.get(p.name, p.default) for p in kernel.params}
-    if any(isinstance(value, tuple) or hasattr(value, "base") for value in named.values()):
-        return set(named)
-    key = tuple(
-        value if p.is_constexpr else (getattr(value, "dtype", type(value)), value is None)
-        for p, value in zip(kernel.params, named.values(), strict=True)
-    )
+    key: list[object] = []
+    for parameter, value in zip(kernel.params, named.values(), strict=True):
+        if isinstance(value, torch.Tensor):
+            key.append(value.dtype)
+        elif isinstance(value, tuple) or hasattr(value, "base"):
+            return set(named)
+        else:
+            key.append(value if parameter.is_constexpr else getattr(value, "dtype", type(value)))
     known = _written.setdefault(kernel, {})
-    if key not in known:
+    if (written := known.get(tuple(key))) is None:
 
         def sample(value: Any) -> Any:
             if isinstance(value, torch.Tensor):
@@ -49,38 +60,34 @@ def _may_write(kernel: Any, given: dict[str, Any]) -> set[str]:
 
         constants = {p.name for p in kernel.params if p.is_constexpr}
         samples = {name: v if name in constants else sample(v) for name, v in named.items()}
-        known[key] = torch_internals.written_by_triton_kernel(kernel, samples)
-    return known[key]
+        written = known[tuple(key)] = torch_internals.written_by_triton_kernel(kernel, samples)
+    return written
 
 
 def _lending(stock: Callable[..., Any], is_interpreted: bool) -> Callable[..., Any]:
     @functools.wraps(stock)
     def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
-        names: list[str] = []
-        tensors: list[torch.Tensor] = []
-
-        def note(name: str, tensor: torch.Tensor) -> torch.Tensor:
-            names.append(name), tensors.append(tensor)  # type: ignore[func-returns-value]
-            return tensor
-
-        for name, value in given.items():
-            _with_tensors(functools.partial(note, name), value)
-        if not tensors:
+        found = {name: held for name, value in given.items() if (held := _tensors_in(value))}
+        if not found:
             return stock(kernel, *args, **kwargs)
-        if not (is_interpreted or runs_triton()):
+        engine = _C.active_engine()
+        if not (is_interpreted or (engine and engine.device.type in RUN_TRITON)):
             raise RuntimeError(
                 f"The Triton kernel {kernel.__name__!r} needs unimem's cuda or xpu engine, and the "
                 f"{choice.resolve()} engine is active. `torch-unimem info` says why. To check the "
                 "kernel's values without a GPU, set TRITON_INTERPRET=1."
             )
-        written = set(names) if is_interpreted else _may_write(kernel, given)
-        loan = _C.Loan(_C.active_engine(), True)
+        written = found if is_interpreted else _may_write(kernel, given)
+        tensors = [tensor for held in found.values() for tensor in held]
+        names = [name for name, held in found.items() for _ in held]
+        loan = _C.Loan(engine, True)
         try:
             positions = {position for position, name in enumerate(names) if name in written}
             aliases = iter(loan.lend(tensors, positions, set()))
-            lent = functools.partial(_with_tensors, lambda _: next(aliases))
-            args, kwargs = tuple(map(lent, args)), {name: lent(v) for name, v in kwargs.items()}
+            lent = {name: _with_aliases(aliases, given[name]) for name in found}
+            args = (*map(lent.get, kernel.arg_names, args), *args[len(kernel.arg_names) :])
+            kwargs |= {name: value for name, value in lent.items() if name in kwargs}
             call = functools.partial(stock, kernel, *args, **kwargs)
             return _C.launch(loan, "Triton kernel", tensors[0].device, call)
         finally:
