@@ -144,7 +144,7 @@ def outcomes():
         found = {{}}
         for name, source in {sources!r}.items():
             try:
-                exec(source, {{"torch": torch, "__name__": "program"}})
+                exec(source, {{"torch": torch, "__name__": "__main__"}})
                 found[name] = "passed"
             except Exception:
                 found[name] = traceback.format_exc()
