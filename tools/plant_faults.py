@@ -35,8 +35,8 @@ FAULTS = {
     ),
     "the wait before the host fills a reused block": Fault(
         "pool/allocators.cpp",
-        "if (bytes && !device.is_cpu()) pending::wait();",
-        "reused_only_after",
+        "pending::wait_for(heap == pool::kPinned ? pool::last_pinned_free.load() : UINT64_MAX);",
+        "rehomed_to_a_freed_block",
     ),
     "the keep-alive of freed operands": Fault(
         "storage/buffer.cpp", "pending::keep(std::move(dying), nbytes);", "operands_outlive"

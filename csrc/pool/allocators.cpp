@@ -184,12 +184,6 @@ c10::DataPtr allocate_on(c10::Device device, size_t nbytes) {
                          : device_allocator(device.index())->allocate(nbytes);
 }
 
-c10::DataPtr allocate_to_fill(c10::Device device, size_t nbytes) {
-  c10::DataPtr bytes = allocate_on(device, nbytes);
-  if (bytes && !device.is_cpu()) pending::wait();
-  return bytes;
-}
-
 void register_allocators() {
   device_allocator(0);  // See Note [Statics are made before any fork].
   c10::SetAllocator(kUnimem, new DeviceAllocator(/*index=*/-1));

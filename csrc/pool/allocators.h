@@ -20,8 +20,6 @@ c10::Allocator* allocator_for(c10::Device device);
 
 // On the CPU they are never the pool's, whatever ResultScope lives.
 c10::DataPtr allocate_on(c10::Device device, size_t nbytes);
-// The same, and the host may write them at once. See Note [Freed bytes may still be in use].
-c10::DataPtr allocate_to_fill(c10::Device device, size_t nbytes);
 
 void register_allocators();
 

@@ -10,6 +10,7 @@ import torch
 from gpu_helpers import (
     HAS_WRITE_HOOK,
     asked_of_the_gpu,
+    checkpoint,
     fall_behind,
     needs_cuda,
     on_device,
@@ -89,13 +90,6 @@ def test_the_audit_counts_the_waits_that_the_driver_sees():
         torch.unimem.synchronize()
     assert (report.waits, asked["waits"]) == (2, 2)
     assert "2 waits" in str(report)
-
-
-def checkpoint(path, lead, **options):
-    """A tensor as safetensors gives it: a slice of a mapped file's storage."""
-    path.write_bytes(bytes(lead) + data(300).numpy().tobytes())
-    whole = torch.UntypedStorage.from_file(str(path), nbytes=lead + 1200, **options)
-    return torch.empty(0).set_(whole[lead:])
 
 
 def test_weights_in_a_private_mapping_cost_no_wait_and_at_most_one_copy(tmp_path):

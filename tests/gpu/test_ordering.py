@@ -7,7 +7,7 @@ import os
 import numpy as np
 import pytest
 import torch
-from gpu_helpers import fall_behind, on_device, pending
+from gpu_helpers import checkpoint, fall_behind, on_device, pending
 from helpers import U, assert_same, data, overwrite_freed_memory
 
 from torch_unimem import flags, lend, share, shares_memory
@@ -274,6 +274,16 @@ def test_a_freed_block_is_reused_only_after_its_kernels(reuse):
     sevens = [reuse() for _ in range(3)]
     assert_same(result, (data(300) + 1) * 2)
     assert [set(values.tolist()) for values in sevens] == [{7}] * 3
+
+
+@pytest.mark.usefixtures("on_the_host")
+def test_a_weight_is_rehomed_to_a_freed_block_only_after_its_kernels(tmp_path):
+    first, second = (checkpoint(tmp_path / str(seed), 13, seed).to(U) for seed in range(2))
+    first.neg().cpu()
+    fall_behind()
+    result = first * 2
+    del first
+    assert_same(second + result, data(300, seed=1) + data(300) * 2)
 
 
 def test_a_segment_that_the_cache_gives_up_outlives_its_kernels():

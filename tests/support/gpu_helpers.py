@@ -45,6 +45,13 @@ def on_device(*shape, seed=0, dtype=torch.float32):
     return u
 
 
+def checkpoint(path, lead, seed=0, **options):
+    """A tensor as safetensors gives it: a slice of a mapped file's storage."""
+    path.write_bytes(bytes(lead) + data(300, seed=seed).numpy().tobytes())
+    whole = torch.UntypedStorage.from_file(str(path), nbytes=lead + 1200, **options)
+    return torch.empty(0).set_(whole[lead:])
+
+
 def pending():
     """Return a result that the engine has not yet computed, and what it will be."""
     u = on_device(300)

@@ -7,6 +7,7 @@
 #include <random>
 #include <thread>
 
+#include "base/pending.h"
 #include "engines/engine.h"
 #include "engines/queue.h"
 #include "engines/reach.h"
@@ -84,6 +85,12 @@ void on_gpu(const c10::Storage& storage, Intent intent, std::function<void(char*
     gpu.enqueue([=, bytes = static_cast<char*>(found[0].bytes->handle)] { kernel(bytes); });
   }
   after_launch(access, found);
+}
+
+c10::DataPtr allocate_to_fill(c10::Device device, size_t nbytes) {
+  c10::DataPtr bytes = allocate_on(device, nbytes);
+  if (!device.is_cpu()) pending::wait();
+  return bytes;
 }
 
 c10::Storage filled(c10::Device device, size_t nbytes, int value) {
