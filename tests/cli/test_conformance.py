@@ -10,6 +10,7 @@ from helpers import data, run
 from torch_unimem import shares_memory
 from torch_unimem.cli.conformance import op_checks
 from torch_unimem.cli.conformance.catalog import all_cases, op_case
+from torch_unimem.cli.conformance.compare import difference
 from torch_unimem.cli.conformance.replica import Replica
 from torch_unimem.cli.conformance.results import run_case
 from torch_unimem.cli.conformance.selection import select
@@ -38,6 +39,14 @@ ORDINARY = ["ops/mul/", "foreach/_foreach_neg/", "modules/nn.Linear/", "optimize
 @pytest.mark.parametrize("name", select(ORDINARY, ["float64"]))
 def test_each_check_compares_results_and_not_just_errors(name):
     assert run_case(all_cases()[name], most_samples=20).samples["passed"] > 0
+
+
+@pytest.mark.parametrize(("zero", "differs"), [(0.0, False), (-0.0, True)])
+def test_a_neg_view_is_compared_by_its_stored_bits(zero, differs):
+    def view(imaginary, device):
+        return torch._neg_view(torch.full((5, 5), complex(1, imaginary), device=device).T)
+
+    assert bool(difference(view(zero, "unimem"), view(0.0, "cpu"), "result")) == differs
 
 
 def test_a_fault_in_a_check_is_a_failure_and_not_the_same_error():

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torch_unimem._base.torch_internals import storage_id
+from torch_unimem._base.torch_internals import negative_view, storage_id
 from torch_unimem.cli.conformance.replica import sparse_parts
 
 # A GPU sums in another order, and its convolutions may use TF32.
@@ -60,7 +60,10 @@ def _dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
         return list(tensor.unbind())
     if tensor.is_quantized:
         return [tensor.int_repr(), tensor.dequantize()]
-    return [tensor] if is_dense(tensor) else sparse_parts(tensor)
+    if not is_dense(tensor):
+        return sparse_parts(tensor)
+    # The stored values, since the sign that torch gives a negated complex zero varies by layout.
+    return [negative_view(tensor) if tensor.is_neg() else tensor]
 
 
 def _bits(part: torch.Tensor) -> torch.Tensor:
