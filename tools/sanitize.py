@@ -17,7 +17,9 @@ CORE = (
     "move lifetime autograd bridge layouts transfer_modes copy_on_write serialization sources "
     "stress statistics calls exports mapped_checkpoints"
 )
-ENGINE_FILES = "queue regions locate reach native_results link eviction streaming residency"
+ENGINE_FILES = (
+    "queue regions locate reach native_results link eviction streaming residency capture side_work"
+)
 USE_AFTER_FREE = """
 import ctypes, torch, torch_unimem
 ctypes.memmove(ctypes.create_string_buffer(64), torch.ones(64, device="unimem").data_ptr(), 64)

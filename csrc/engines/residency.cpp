@@ -10,6 +10,7 @@
 #include "engines/queue.h"
 #include "engines/streaming.h"
 #include "pool/allocators.h"
+#include "storage/mapped_file.h"
 #include "storage/origins.h"
 #include "storage/write_hook.h"
 

@@ -1,5 +1,6 @@
 #include "storage/access.h"
 
+#include <c10/util/ScopeExit.h>
 #include <c10/util/flat_hash_map.h>
 
 #include <cstring>
@@ -84,6 +85,12 @@ struct Relocation {
     std::shared_ptr<c10::DataPtr> left_behind;
     c10::Storage old;
     Access claim;
+    bool is_uncounted = false;
+    const auto count_again = c10::make_scope_exit([&] {
+      if (!is_uncounted) return;
+      const Ownership held;
+      set_counted(held, holder_of(held, storage), true);
+    });
     Ownership lock;
     if (!is_needed(lock)) return false;
     const c10::Device device = storage.device();
@@ -115,6 +122,9 @@ struct Relocation {
     while (is_used(&storage, is_running)) wait();
     if (!is_needed(lock)) return false;
     const void* source = storage.data();
+    // Or the peak would have the tensor twice, with its old bytes and with its new ones.
+    set_counted(lock, holder_of(lock, storage), false);
+    is_uncounted = true;
     lock.unlock();
 
     if (overwriter) old = {c10::Storage::use_byte_size_t(), nbytes, c10::DataPtr(nullptr, device)};
@@ -151,6 +161,7 @@ struct Relocation {
         access.left_behind_.push_back(left_behind);  // It may be reading them.
       }
     }
+    is_uncounted = false;
     if (how.when_done) how.when_done(lock);
     return true;
   }

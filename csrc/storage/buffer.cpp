@@ -50,8 +50,7 @@ void release_holder(void* context) {
   set_evicted(lock, *holder, false);
   const bool last = --buffer.holder_count == 0;
   if (!holder->on_host()) {
-    held_on(buffer, holder->device) -= holder->range.size();
-    recount(lock, buffer);
+    set_counted(lock, holder.get(), false);
   } else if (--buffer.holders_on_host < 2) {
     observe_host_reads(lock, buffer, false);
   }
@@ -142,6 +141,14 @@ void recount(const Ownership&, Buffer& buffer) {
     const size_t nbytes = index == buffer.heap ? 0 : std::min(held, buffer.range.size());
     if (nbytes != counted) pool::count_moved(index, std::exchange(counted, nbytes), nbytes);
   }
+}
+
+void set_counted(const Ownership& lock, Holder* holder, bool is_counted) {
+  if (!holder || holder->on_host() || std::exchange(holder->is_counted, is_counted) == is_counted)
+    return;
+  const size_t nbytes = holder->range.size();
+  held_on(*holder->buffer, holder->device) += is_counted ? nbytes : -nbytes;
+  recount(lock, *holder->buffer);
 }
 
 bool is_alone(const Ownership&, Holder& holder) {

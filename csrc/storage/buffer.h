@@ -86,6 +86,7 @@ struct Holder : c10::IntrusiveListHook {
   bool alone = false;       // It is known to overlap no other holder.
   bool is_copy = false;     // A lazy move made it, so it is no part of any shared memory.
   bool only_reads = false;  // It is ours, never written, and so not watched.
+  bool is_counted = true;   // In its device's statistics.
   Promise promise = Promise::None;
   // The threads that its write hook has run on. See Note [torch clears the hook afterwards].
   std::thread::id writer;
@@ -147,6 +148,8 @@ c10::DataPtr pointer_to(Holder& holder);
 
 // Brings the devices' statistics in line with the holders.
 void recount(const Ownership&, Buffer& buffer);
+// Takes a device's holder out of those, or puts it back. A null or host one is left alone.
+void set_counted(const Ownership&, Holder* holder, bool is_counted);
 
 // Or writing each row of a buffer would take n squared.
 constexpr size_t kMostHoldersCompared = 4096;

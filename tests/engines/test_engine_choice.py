@@ -42,7 +42,7 @@ def machine(tmp_path):
     """The variables for a process tree in which the late engine is the only GPU."""
     (tmp_path / "sitecustomize.py").write_text("import late_engine")
     return {
-        "PYTHONPATH": f"{tmp_path}:{ROOT / 'tests'}",
+        "PYTHONPATH": f"{tmp_path}:{ROOT / 'tests/support'}",
         "XDG_CACHE_HOME": str(tmp_path),
         "TORCH_UNIMEM_ENGINE": "cpu",
     }

@@ -63,3 +63,31 @@ def test_torchs_viewer_draws_a_snapshot(tmp_path):
     assert "total_reserved" in _memory_viz.segsum(snapshot)
     assert f" {u.numel()}\n" in _memory_viz.memory(snapshot, format_flamegraph=str)
     assert "<html>" in _memory_viz.segment_plot(snapshot)
+
+
+@pytest.mark.parametrize("write", [torch.Tensor.neg_, torch.Tensor.zero_])
+@pytest.mark.parametrize("born_on", ["cpu", U])
+def test_the_copy_at_a_first_write_does_not_raise_the_peak(born_on, write):
+    source = torch.ones(1024, device=born_on)
+    host, u = source.cpu(), source.to(U)
+    torch.unimem.reset_peak_memory_stats()
+    before = torch.unimem.memory_allocated()
+    write(u)
+    assert (torch.unimem.max_memory_allocated(), torch.unimem.memory_allocated()) == (before,) * 2
+    assert host.sum() == 1024
+
+
+def test_a_first_write_that_finds_no_memory_leaves_the_tensor_counted():
+    host = torch.ones(2**24)
+    u = host.to(U)
+    torch.unimem.empty_cache()
+    before = torch.unimem.memory_allocated()
+    torch.unimem.set_per_process_memory_fraction(1e-9)
+    try:
+        with pytest.raises(torch.OutOfMemoryError):
+            u.neg_()
+    finally:
+        torch.unimem.set_per_process_memory_fraction(1.0)
+    assert torch.unimem.memory_allocated() == before
+    del u
+    assert torch.unimem.memory_allocated() == before - host.nbytes

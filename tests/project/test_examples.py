@@ -22,13 +22,14 @@ def pages_with(language):
 
 
 @pytest.mark.slow
-def test_distilgpt2_matches_the_cpu_without_a_copy():
+def test_distilgpt2_matches_the_cpu_and_its_weights_leave_their_file_once():
     done = run(ROOT / "examples" / "distilgpt2.py")
     assert done.returncode == 0, done.stdout + done.stderr
     assert "device: unimem:0" in done.stdout
     assert "tokens equal the CPU's: True" in done.stdout
     assert "losses equal the CPU's: True" in done.stdout
-    assert " 0 copies (0 B)" in done.stdout
+    assert " 76 copies (312.5 MiB)" in done.stdout  # The model's own count and size.
+    assert re.search(r"76 +312.5 MiB +first write", done.stdout)
 
 
 @pytest.mark.parametrize("page", pages_with("python"))
