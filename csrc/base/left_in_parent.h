@@ -1,7 +1,7 @@
 // The tensors that a forked child did not get. See Note [A child gets no large pinned tensor].
 #pragma once
 
-#include <c10/util/Exception.h>
+#include <c10/core/StorageImpl.h>
 
 #include <algorithm>
 #include <vector>
@@ -21,8 +21,10 @@ inline bool is_left_in_parent(const void* address) {
   return found != left_in_parent->end() && found->begin <= byte;
 }
 
-inline void refuse_if_left_in_parent(const void* address) {
-  TORCH_CHECK(!is_left_in_parent(address),
+// Another thread may be giving the storage new bytes, so only such a child reads its address. There
+// the answer is the same for both addresses, since what was left in the parent never moves.
+inline void refuse_if_left_in_parent(const c10::StorageImpl& storage) {
+  TORCH_CHECK(!left_in_parent || !is_left_in_parent(storage.data()),
               "This unimem tensor is in memory that the GPU's driver has pinned, which a forked "
               "child does not get. Before the fork, move it with .cpu() or call share_memory_(). "
               "Or use the \"spawn\" start method.");

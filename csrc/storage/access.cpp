@@ -193,7 +193,7 @@ bool exchange_bytes(c10::StorageImpl& storage, const Exchange& how) {
 }
 
 void separate(c10::StorageImpl& storage, Access* overwriter) {
-  refuse_if_left_in_parent(storage.data());
+  refuse_if_left_in_parent(storage);
   for (Ownership lock; must_separate(lock, holder_of(lock, storage)); lock.lock()) {
     Holder& writer = *holder_of(lock, storage);
     Buffer* const buffer = writer.buffer;

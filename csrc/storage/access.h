@@ -71,7 +71,7 @@ class Access : public c10::IntrusiveListHook {
 
 // What any use of a storage's bytes starts with, also one that passes no door.
 inline void prepare_any_use(const c10::StorageImpl& storage) {
-  refuse_if_left_in_parent(storage.data());
+  refuse_if_left_in_parent(storage);
   pending::join(storage);
 }
 
