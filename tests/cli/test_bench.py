@@ -277,8 +277,7 @@ def test_ctrl_c_keeps_the_finished_rows_and_leaves_no_child(tmp_path):
     assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))
 
 
-@pytest.mark.parametrize(("ours", "status"), [(1.001, 0), (1.5, 1), (float("nan"), 1)])
-def test_a_step_with_other_values_fails_the_gpu_suite(ours, status, monkeypatch, capsys):
+def pretend_a_gpu(monkeypatch, ours=1.0):
     counts = ["peak_host_bytes", "peak_device_bytes", "waits", "copied_bytes", "ops_on_the_cpu"]
 
     def process(backend, environment=None):
@@ -291,6 +290,32 @@ def test_a_step_with_other_values_fails_the_gpu_suite(ours, status, monkeypatch,
 
     monkeypatch.setattr(gpu, "measuring_process", process)
     monkeypatch.setattr(gpu, "choice", SimpleNamespace(resolve=lambda: "cuda"))
+
+
+def test_steps_picks_those_of_the_gpu_suite(monkeypatch, capsys):
+    pretend_a_gpu(monkeypatch)
+    assert main(["bench", "gpu", "--steps", "resnet_training, decode", "--json"]) == 0
+    steps = json.loads(capsys.readouterr().out)["suites"]["gpu"]["steps"]
+    assert list(steps) == ["resnet_training", "decode"]
+    assert main(["bench", "gpu", "--steps", "decode,encode"]) == 2
+    assert "no step 'encode'. The steps are: decode, " in capsys.readouterr().err
+    assert main(["bench", "ops", "--steps", "decode"]) == 2
+    assert "--steps is for the gpu suite" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_paths_picks_the_moves_of_the_transfer_suite(capsys):
+    assert main(["bench", "--sizes", "64k", "--paths", "unimem,host copy", "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)["suites"]["transfer"]
+    assert [move["path"] for move in result["moves"]] == ["unimem", "host copy", "unimem"]
+    assert ("add" in result, result["matrix"]) == (False, [])
+    assert main(["bench", "--sizes", "64k", "--paths", "unimem,tape"]) == 2
+    assert "no path 'tape'. The paths are: unimem, " in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("ours", "status"), [(1.001, 0), (1.5, 1), (float("nan"), 1)])
+def test_a_step_with_other_values_fails_the_gpu_suite(ours, status, monkeypatch, capsys):
+    pretend_a_gpu(monkeypatch, ours)
     assert main(["bench", "gpu", "--quick"]) == status
     shown = capsys.readouterr().out
     assert "One warm step on unimem" in shown

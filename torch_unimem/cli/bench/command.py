@@ -62,6 +62,10 @@ def _trials(text: str) -> int:
     return int(text)
 
 
+def _names(text: str) -> list[str]:
+    return list(dict.fromkeys(name.strip() for name in text.split(",")))
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's options."""
     add = parser.add_argument
@@ -75,6 +79,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--detail", action="store_true", help="show every row of the transfer suite")
     add("--quick", action="store_true", help="use small sizes and few rounds")
     add("--sizes", "--size", type=_sizes, help='for transfer, such as "64k,512mb,4 GiB"')
+    add("--paths", type=_names, help='for transfer: only these moves, such as "unimem,cuda"')
+    add("--steps", type=_names, help='for gpu: only these, such as "decode,resnet_training"')
     add("--trials", type=_trials, metavar="N", help="for models: repeat in new processes")
     add("--gpu-memory", type=_size, metavar="SIZE", help="for offload: the cap on GPU memory")
     add("--plot", type=Path, metavar="FILE", help="draw the results; needs matplotlib")
@@ -96,8 +102,9 @@ def _reopen(options: argparse.Namespace) -> dict[str, Any]:
 def run(options: argparse.Namespace) -> dict[str, Any]:
     """Run the suites and return the report."""
     names = list(dict.fromkeys(options.suites)) or ["transfer"]
-    if options.trials and "models" not in names:
-        raise CommandError("--trials is for the models suite")
+    for option, suite in {"trials": "models", "paths": "transfer", "steps": "gpu"}.items():
+        if getattr(options, option) and suite not in names:
+            raise CommandError(f"--{option} is for the {suite} suite")
     if names[0] == "compare":
         if options.plot or options.sizes or options.quick:
             raise CommandError("compare takes no --plot, --sizes or --quick")

@@ -9,6 +9,7 @@ from torch_unimem.cli.bench.contest import UNIMEM, agrees
 from torch_unimem.cli.bench.probes.steps import CUDA_STEPS, STEPS
 from torch_unimem.cli.bench.probes.timing import summarize
 from torch_unimem.cli.bench.processes import measuring_process, row
+from torch_unimem.cli.bench.selection import check_names
 from torch_unimem.cli.errors import CommandError
 from torch_unimem.cli.reports import progress_bar
 from torch_unimem.cli.tables import Block, Table
@@ -22,7 +23,7 @@ def _compare(name: str, gpu: str, tiny: bool) -> dict[str, Any]:
     with measuring_process(False) as stock, measuring_process(True, flags) as ours:
         processes = {gpu: stock, UNIMEM: ours}
         firsts = [p.ask("start_stepping", name, path, gpu, tiny) for path, p in processes.items()]
-        rounds = [[p.ask("time_step") for p in (stock, ours)] for _ in range(101 if tiny else 5)]
+        rounds = [[p.ask("time_step") for p in (stock, ours)] for _ in range(101 if tiny else 21)]
         return {"same_values": agrees(firsts[1], firsts[0], 2e-2)} | {
             path: process.ask("summarize_step")
             | {"host_seconds": summarize([times[side][0] for times in rounds])}
@@ -38,11 +39,11 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
             "the gpu suite needs a GPU engine. `torch-unimem info` says why none is used, and "
             "TORCH_UNIMEM_ENGINE names one."
         )
+    known = [*STEPS, *(CUDA_STEPS if gpu == "cuda" else ())]
+    check_names("step", options.steps, known)
     result: dict[str, Any] = {"gpu": gpu, "name": get_device_name(), "steps": {}, "notes": []}
     with progress_bar() as progress:
-        for name in progress.track(
-            STEPS | (CUDA_STEPS if gpu == "cuda" else {}), description="gpu"
-        ):
+        for name in progress.track(options.steps or known, description="gpu"):
             with row(result, name, ours=True):
                 result["steps"]["tiny " * options.quick + name] = _compare(name, gpu, options.quick)
     if not all(step["same_values"] for step in result["steps"].values()):

@@ -10,6 +10,7 @@ import psutil
 
 from torch_unimem._base.units import format_bytes, format_rate, format_seconds, format_spread
 from torch_unimem.cli.bench.processes import measuring_process, row
+from torch_unimem.cli.bench.selection import check_names
 from torch_unimem.cli.errors import CommandError
 from torch_unimem.cli.info.links import gpu_links
 from torch_unimem.cli.reports import progress_bar
@@ -52,18 +53,23 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         measuring_process(False) as stock,
         measuring_process(True) as ours,
     ):
-        with row(result, "the large add", ours=True):
-            result["add"] = ours.ask("measure_add", min(ADD_BYTES, sizes[-1], available // 32 * 4))
+        if not options.paths:
+            with row(result, "the large add", ours=True):
+                nbytes = min(ADD_BYTES, sizes[-1], available // 32 * 4)
+                result["add"] = ours.ask("measure_add", nbytes)
         paths: dict[tuple[bool, bool], list[str]] = {}
         for backend, outward in itertools.product((True, False), repeat=2):
             with row(result, "unimem" if backend else "the stock paths", backend):
                 paths[backend, outward] = (ours if backend else stock).ask(
                     "route_names", backend, outward
                 )
+        if len(paths) == 4:  # Otherwise a process has failed, and a note says why.
+            check_names("path", options.paths, [*paths[True, True], *paths[False, True]])
         plan = [
             (backend, outward, path, size)
             for outward, size, backend in itertools.product((True, False), sizes, (True, False))
             for path in paths.get((backend, outward), ())
+            if not options.paths or path in options.paths
             if options.sizes or size <= LARGEST_FOR_ALL or (outward and path in MAIN_PATHS)
         ]
         for job in progress.track(plan, description="transfer"):
@@ -71,7 +77,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
             way = "to the device" if outward else "to the host"
             with row(result, f"{format_bytes(size)} {way} on {path}", backend):
                 result["moves"].append((ours if backend else stock).ask("measure_move", *job))
-        for backend, process in ((True, ours), (False, stock)):
+        for backend, process in () if options.paths else ((True, ours), (False, stock)):
             with row(result, "copies between devices", backend):
                 result["matrix"] += process.ask("measure_matrix", backend, min(2**26, sizes[-1]))
     return result
