@@ -8,13 +8,13 @@ import torch
 from helpers import data, run
 
 from torch_unimem import shares_memory
-from torch_unimem.cli.conformance import op_checks
+from torch_unimem.cli.conformance import op_checks, trial
 from torch_unimem.cli.conformance.catalog import all_cases, op_case
 from torch_unimem.cli.conformance.compare import difference
 from torch_unimem.cli.conformance.replica import Replica
 from torch_unimem.cli.conformance.results import run_case
 from torch_unimem.cli.conformance.selection import select
-from torch_unimem.cli.conformance.trial import CPU_DISAGREES, Trial, Verdict, judge
+from torch_unimem.cli.conformance.trial import CPU_DISAGREES, GPU_DISAGREES, Trial, Verdict, judge
 from torch_unimem.cli.errors import CommandError
 
 SAMPLE = sorted({*select(sample=2000), *select(["modules/", "optimizers/"], ["float32"])})
@@ -106,6 +106,20 @@ def test_only_a_cpu_that_disagrees_with_itself_excuses_a_difference():
     assert judge(Trial(lambda _: fail("both"), str))[0] is Verdict.SAME_ERROR
     wrong_words = Trial(lambda replica: fail(replica.device.type), str, error_pattern="cpu")
     assert judge(wrong_words)[0] is Verdict.FAILED
+
+
+@pytest.mark.parametrize(("on_stock", "excused"), [(3, True), (2, False), (4, False)])
+def test_only_the_same_gradient_on_the_stock_gpu_excuses_one(on_stock, excused, monkeypatch):
+    monkeypatch.setattr(trial, "_stock_gpu", lambda: "cpu:0")
+    factors = {"cpu": 2, "unimem": 3, "cpu:0": on_stock}
+
+    def gradient(replica):
+        x = replica(data(4).requires_grad_())
+        return torch.autograd.grad((x * factors[str(replica.device)]).sum(), x)
+
+    verdict, reason = judge(Trial(gradient, str))
+    assert verdict is (Verdict.SKIPPED if excused else Verdict.FAILED)
+    assert (reason == GPU_DISAGREES) == excused
 
 
 def test_replicas_share_no_bytes_and_keep_views_together():

@@ -143,13 +143,6 @@ def _cpu_disagrees_with_itself(trial: Trial, actual: _Outcome, first: _Outcome) 
     return False
 
 
-def _gpu_disagrees_with_the_cpu(trial: Trial, actual: _Outcome, gpu: str) -> bool:
-    # Backward through a native tensor fails in a process that has imported the backend.
-    if any(tensor.requires_grad for tensor in actual.replica.tensors) and not actual.error:
-        return False
-    return not _mismatch(trial, actual, _attempt(trial, gpu))
-
-
 def judge(trial: Trial, device: str = "unimem") -> tuple[Verdict, str]:
     """Return the trial's verdict, with the reason for anything but a plain pass."""
     init()  # torch's samples save the accelerator's random state, so it must not change under them.
@@ -176,7 +169,7 @@ def _judge(trial: Trial, device: str) -> tuple[Verdict, str]:
                 return Verdict.PASSED, ""
         elif _cpu_disagrees_with_itself(trial, actual, expected):
             return Verdict.SKIPPED, CPU_DISAGREES
-        elif gpu and _gpu_disagrees_with_the_cpu(trial, actual, gpu):
+        elif gpu and not _mismatch(trial, actual, _attempt(trial, gpu)):
             return Verdict.SKIPPED, GPU_DISAGREES
         return Verdict.FAILED, problem
     if expected.error and trial.error_pattern is None:
