@@ -1,5 +1,7 @@
 """Programs that use the stock GPU, in a process that has imported the backend."""
 
+from importlib.util import find_spec
+
 import pytest
 import torch
 from gpu_helpers import needs_cuda
@@ -9,9 +11,16 @@ pytestmark = needs_cuda
 
 
 def test_ordinary_programs_give_the_same_results_with_the_import():
-    expected = ordinary_results("cuda")
-    assert len(expected) >= 12
-    assert ordinary_results("cuda", "torch_unimem") == expected
+    expected, found = ordinary_results("cuda"), ordinary_results("cuda", "torch_unimem")
+    others = ("transformers", "accelerate", "peft", "lightning", "diffusers", "torchvision")
+    assert {name.partition("_")[0] for name in expected} == {"torch", *filter(find_spec, others)}
+    assert found.keys() == expected.keys()
+    for name, (device, values) in expected.items():
+        assert found[name][0] == device, name
+        # A convolution's backward adds in another order at each run.
+        ours, theirs = (torch.tensor(v, dtype=torch.float64) for v in (found[name][1], values))
+        noise = 1e-5 * theirs.abs().max().item()
+        torch.testing.assert_close({name: ours}, {name: theirs}, rtol=0, atol=noise)
 
 
 def gradients(*devices, stream=None):

@@ -11,6 +11,7 @@ from gpu_helpers import checkpoint, fall_behind, on_device, pending
 from helpers import U, assert_same, data, overwrite_freed_memory
 
 from torch_unimem import flags, lend, share, shares_memory
+from torch_unimem.engines import choice
 
 maps_memory = pytest.mark.skipif(
     os.environ.get("LATE_ENGINE") == "refusing", reason="staged ops finish at once"
@@ -19,10 +20,13 @@ maps_memory = pytest.mark.skipif(
 
 def written_by_a_child(u):
     reader, writer = os.pipe()
-    if os.fork() == 0:
-        os.write(writer, (u + 0).cpu().numpy().tobytes())
-        os._exit(0)
-    os.wait()
+    if (child := os.fork()) == 0:
+        try:
+            os.write(writer, (u + 0).cpu().numpy().tobytes())
+        finally:
+            os._exit(0)
+    os.close(writer)
+    os.waitpid(child, 0)
     return torch.frombuffer(bytearray(os.read(reader, 4096)), dtype=torch.float32)
 
 
@@ -89,6 +93,8 @@ def test_a_forked_child_never_reads_a_result_early():
     ],
 )
 def test_work_stays_queued_until_the_host_waits(wait):
+    pending()[0].to("cpu", non_blocking=True)  # Its first run may wait: see moved().
+    torch.unimem.synchronize()
     u, expected = pending()
     early = u.to("cpu", non_blocking=True)
     assert not torch.unimem.current_stream().query()
@@ -105,10 +111,10 @@ SOURCES = {
 }
 
 
-def moved(x):
-    """Mapping bytes can wait for a real GPU, so that comes first."""
+def moved(x, to_be_written=False):
+    """A real driver may wait when it maps bytes or loads a kernel, so the test's op runs first."""
     u = x.to(U)
-    (u + 0).cpu()
+    (u.mul_(1) if to_be_written else u * 2).cpu()
     fall_behind()
     return u
 
@@ -117,7 +123,7 @@ def moved(x):
 @pytest.mark.usefixtures("sharing")
 def test_a_write_to_bytes_that_the_host_sees_is_done_when_the_op_returns(source):
     x = source()
-    moved(x).mul_(2)
+    moved(x, to_be_written=True).mul_(2)
     assert torch.equal(x, data(300) * 2)
 
 
@@ -129,12 +135,15 @@ WRITES = {
     "numpy from before": lambda x: (lambda array: lambda: array.fill(0))(x.numpy()),
     "dlpack from before": lambda x: torch.from_dlpack(x).zero_,
     "a capsule from before": lambda x: torch.from_dlpack(torch.to_dlpack(x)).zero_,
+    "the storage": lambda x: lambda: x.untyped_storage().fill_(0),
+}
+WRITES_TO_ANOTHER_MOVE = {
     "another move's cpu()": lambda x: x.to(U).cpu().zero_,
     "the last of many aliases": lambda x: (lambda many: lambda: many[-1].zero_())(
         [x.to(U).cpu() for _ in range(9)]
     ),
-    "the storage": lambda x: lambda: x.untyped_storage().fill_(0),
 }
+WRITES |= WRITES_TO_ANOTHER_MOVE
 
 
 @pytest.mark.parametrize("source", SOURCES.values(), ids=SOURCES)
@@ -148,7 +157,8 @@ def test_a_host_write_does_not_reach_an_earlier_kernel(source, prepare, transfer
     fall_behind()
     result = u * 2
     write()
-    assert x[-1] == 0 or transfer == "cow"  # Some of the writes are to another move.
+    spares_x = transfer == "cow" and prepare in WRITES_TO_ANOTHER_MOVE.values()
+    assert torch.equal(x[5:], data(300)[5:] if spares_x else torch.zeros(295))
     assert_same(result, data(300) * 2)
 
 
@@ -193,7 +203,7 @@ def test_a_move_under_cow_does_not_lift_the_guard_of_a_sharing_move():
 @pytest.mark.usefixtures("sharing")
 def test_non_blocking_is_a_promise_to_synchronize():
     x = data(300)
-    moved(x)
+    moved(x, to_be_written=True)
     x.to(U, non_blocking=True).mul_(2)
     assert torch.equal(x, data(300))
     torch.unimem.synchronize()
@@ -219,9 +229,9 @@ def test_a_promise_covers_only_the_result_of_its_own_move():
     assert torch.equal(host, data(300) + 1)
 
     x = data(300)
-    first, _promised = moved(x), x.to(U, non_blocking=True)
-    first.add_(1)
-    assert torch.equal(x, data(300) + 1)
+    first, _promised = moved(x, to_be_written=True), x.to(U, non_blocking=True)
+    first.mul_(2)
+    assert torch.equal(x, data(300) * 2)
 
 
 @pytest.mark.usefixtures("sharing")
@@ -366,12 +376,12 @@ def test_queued_work_does_not_make_memory_run_out():
 
 @pytest.mark.usefixtures("on_the_host")
 def test_a_forked_child_lends_to_the_cpu_and_refuses_the_gpu():
-    u, _ = pending()
+    (u, _), engine = pending(), choice.resolve()
     if (child := os.fork()) == 0:
         with lend(u) as (alias,):
             same = shares_memory(alias, u)
         try:
-            torch.unimem.set_flags(engine="cuda")
+            torch.unimem.set_flags(engine=engine)
         except RuntimeError as error:
             os._exit(int(not same or "forked child" not in str(error)))
         os._exit(2)

@@ -11,6 +11,7 @@ import torch.utils.checkpoint
 from torch import nn
 
 DEVICE = sys.argv[1]
+torch.backends.cudnn.allow_tf32 = False  # It would magnify the last bit of a sum.
 for name in sys.argv[2:]:
     importlib.import_module(name)
 
@@ -108,6 +109,7 @@ def peft_adapter(folder):
 
 def lightning_fit(_):
     import lightning
+    from lightning.pytorch.plugins.environments import LightningEnvironment
 
     class Model(lightning.LightningModule):
         def __init__(self):
@@ -123,7 +125,9 @@ def lightning_fit(_):
 
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
     model = Model()
-    lightning.Trainer(max_epochs=2, **quiet).fit(
+    # Left to look for a cluster, Lightning starts MPI wherever mpi4py is installed.
+    alone = {"devices": 1, "plugins": LightningEnvironment()}
+    lightning.Trainer(max_epochs=2, **alone, **quiet).fit(
         model, torch.utils.data.DataLoader(sample(2, 3).cpu())
     )
     return model.seen
