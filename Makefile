@@ -14,6 +14,9 @@ REPORT ?= build/gpu-report.json
 DEADLINE ?= inf
 ONLY ?=
 CUDA_TORCH ?= 2.14.1
+# For prebuilt and rehearse-gpu: the torch of the machine to be visited, and a venv that has it.
+VISIT_TORCH ?= 2.11.0
+VISIT ?= build/venv-visit-$(VISIT_TORCH)
 # For wheel: the releases of torch to compile for. Left empty, it is all that are supported.
 RELEASES ?=
 
@@ -30,7 +33,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 export WERROR ?= 0
 
 .PHONY: bench test test-slow conformance test-ecosystem test-vision test-install sanitize check-macos
-.PHONY: check-files test-programs test-newest newest-torch wheel
+.PHONY: check-files test-programs test-newest newest-torch wheel visit-venv prebuilt rehearse-gpu
 .PHONY: test-gpu test-simulated test-faults test-arm cuda-torch cuda-venv lint format build venv clean
 
 bench: build
@@ -99,23 +102,41 @@ test-arm: $(VENV)/.torch-$(TORCH)
 
 # With a GPU it installs nothing: it builds in place, offline, against the torch that Python has.
 # PREBUILT=1 takes the extension that is there. Without a GPU it runs on the simulated one.
+STARTED := $(shell date +%s)
 STEPS = --deadline $(DEADLINE) --only '$(ONLY)'
-HAS_GPU = import torch; assert any(m.is_available() for m in (torch.cuda, torch.mps, torch.xpu))
+FIND_GPU = import torch; print(next(n for n in ("cuda", "xpu") if getattr(torch, n).is_available()))
 GPU_PYTHON = $(or $(PYTHON),python3)
 ifeq ($(shell uname -s),Darwin)
 # Every Mac has its GPU, and the simulated one is for Linux.
 test-gpu: build $(VENV)/.extra-test
-	$(BIN)/python tools/gpu_report.py $(STEPS) $(REPORT)
+	$(BIN)/python tools/gpu_report.py --engine mps --since $(STARTED) $(STEPS) $(REPORT)
 else
 test-gpu:
-	@if $(GPU_PYTHON) -c '$(HAS_GPU)' 2>/dev/null; then \
-	  $(if $(PREBUILT),,$(GPU_PYTHON) setup.py --quiet build_ext --inplace &&) \
-	  $(GPU_PYTHON) tools/gpu_report.py $(STEPS) $(REPORT); \
+	@if engine=$(if $(REHEARSE),cuda,$$($(GPU_PYTHON) -c '$(FIND_GPU)' 2>/dev/null)); then \
+	  $(GPU_PYTHON) tools/gpu_report.py --engine $$engine $(if $(PREBUILT),,--build) \
+	    --rehearse '$(REHEARSE)' --since $(STARTED) $(STEPS) $(REPORT); \
 	else \
 	  echo "$(GPU_PYTHON) has no torch that finds a GPU, so this runs on the simulated one."; \
 	  $(MAKE) test-simulated QUICK=; \
 	fi
 endif
+
+# The software of a GPU machine that is to be visited, and the simulated GPU's headers. The package
+# itself is not installed. What is built in place may replace .venv's extension, so its stamps go.
+visit-venv:
+	$(MAKE) cuda-torch CUDA=$(VISIT) CUDA_TORCH=$(VISIT_TORCH) PYTHON=$(or $(PYTHON),python3.12)
+	PIP_EXTRA_INDEX_URL= $(VISIT)/bin/python -m pip install --quiet torch==$(VISIT_TORCH) \
+	  accelerate hypothesis lightning nvidia-ml-py peft psutil pytest pytest-xdist rich scipy \
+	  torchvision transformers wrapt 'nvidia-cuda-cccl==13.0.*' 'nvidia-cuda-crt==13.0.*'
+	rm -f $(VENV)/.built-*
+
+prebuilt: visit-venv
+	PATH="$(abspath $(VISIT))/bin:$$PATH" python setup.py --quiet build_ext --inplace
+
+rehearse-gpu: visit-venv
+	rm -rf build/no-models
+	HF_HOME=$(abspath build/no-models) HF_HUB_OFFLINE=1 \
+	  $(MAKE) test-gpu PYTHON=$(abspath $(VISIT))/bin/python REHEARSE=$(or $(REHEARSE),discrete)
 
 # These run in build/, where Python finds the installed copy and not the one that was built in place.
 QUICK = --quick

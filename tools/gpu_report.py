@@ -1,27 +1,27 @@
 """Checks a GPU engine, real or simulated, and writes one JSON report. `make test-gpu` runs it.
 
-The steps come in the order of their worth, and the report is rewritten after each, so a run that is
-cut short still leaves one. Each step's output goes to a log beside the report as it comes.
+The steps come in the order of their worth, and each prints its headline figures when it ends.
 """
 
 import argparse
-import contextlib
 import json
 import math
 import os
 import re
 import signal
-import subprocess
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from timed_steps import Report, Run, Step, Turn
+
 ROOT = Path(__file__).resolve().parent.parent
 TESTS = ROOT / "tests"
-JOBS = str(min(8, os.cpu_count() or 1))
+CORES = os.cpu_count() or 1
+JOBS = str(min(8, CORES))
 IN_PARALLEL = ["-n", JOBS, "--dist", "loadgroup"]
 DTYPES = ["--dtype", "float32,int64,bfloat16", "--most-samples", "4", "--jobs", JOBS]
 # These hold on any engine: they use no op whose result depends on the order of a sum.
@@ -34,77 +34,85 @@ DIFFERENTIAL = TESTS / "moves" / "test_differential.py"
 GRAPHS, NCCL = TESTS / "gpu" / "test_graphs.py", TESTS / "gpu" / "test_nccl.py"
 PRETRAINED = TESTS / "gpu" / "test_pretrained.py"
 CROWDED_MEBIBYTES = 26  # cuBLAS's workspace takes a segment of 20.
-Report = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Turn:
-    """Where one step writes its output, and when it has to be done."""
-
-    log: Path
-    deadline: float
-
-    def run(self, command: list[str], variables: dict[str, str], output: Path) -> int:
-        """Return a command's exit status. At the deadline it is killed, with all its children."""
-        with self.log.open("a") as log, output.open("a") as results:
-            process = subprocess.Popen(
-                command,
-                env=os.environ | variables,
-                stdout=results,
-                stderr=log,
-                start_new_session=True,
-            )
-        try:
-            left = self.deadline - time.monotonic()
-            return process.wait(None if math.isinf(left) else left)
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-
-    def output(self) -> str:
-        """Return what the step has said so far."""
-        return self.log.read_text(errors="replace")
-
-
-Step = Callable[[Turn], Report]
+# The steps' own limits suit a visit of this length. They grow with a longer one.
+VISIT_SECONDS, MOST_STRETCH = 600, 10
+Work = Callable[[Turn], Report]
 
 
 class Machine:
-    """Runs Python on the real GPU, or on one kind of simulated GPU."""
+    """Runs Python on the real GPU, or on one kind of simulated GPU.
 
-    def __init__(self, *simulated: str, engine: str = "cuda", mebibytes: int = 0) -> None:
-        self.name = " ".join(("simulated", *simulated)) if simulated else "hardware"
+    `as_visitor` takes the package from this checkout, built in place, and downloads no model.
+    """
+
+    def __init__(
+        self, *simulated: str, engine: str = "cuda", mebibytes: int = 0, as_visitor: bool = False
+    ) -> None:
+        self.engine, self._computes = engine, "counting" not in simulated
         self._python = [sys.executable, *(("-m", "simulated_gpu", *simulated) if simulated else ())]
-        path = [str(TESTS / "support"), *filter(None, [os.environ.get("PYTHONPATH")])]
-        self._variables = {"TORCH_UNIMEM_ENGINE": engine, "PYTHONPATH": os.pathsep.join(path)}
+        path = [*[ROOT] * as_visitor, TESTS / "support", os.environ.get("PYTHONPATH")]
+        self._variables = {
+            "TORCH_UNIMEM_ENGINE": engine,
+            "PYTHONPATH": os.pathsep.join(map(str, filter(None, path))),
+            "PYTHONUNBUFFERED": "1",
+        }
+        if as_visitor:
+            self._variables["HF_HUB_OFFLINE"] = "1"
         if mebibytes:
             self._variables["SIMULATED_GPU_MEMORY_MIB"] = str(mebibytes)
+        self._has_own_memory = True
 
-    def _run(self, turn: Turn, output: Path, *arguments: Any) -> int:
-        command = [*self._python, "-m", *map(str, arguments)]
-        return turn.run(command, self._variables | {"PYTHONUNBUFFERED": "1"}, output)
+    def run(self, turn: Turn, *arguments: Any) -> int:
+        """Return the exit status of Python with these arguments."""
+        return turn.run([*self._python, *map(str, arguments)], self._variables)
 
     def command(self, turn: Turn, *arguments: str) -> Report:
-        """Return the report of one torch-unimem command, or why there is none."""
-        result = turn.log.with_suffix(".json")
-        result.write_text("")
-        self._run(turn, result, "torch_unimem", *arguments, "--json")
-        text = result.read_text()
-        return json.loads(text) if text else {"ok": False, "output": turn.output()}
+        """Return the report of one torch-unimem command, if it gives one."""
+        (result := turn.log.with_suffix(".json")).write_text("")
+        self.run(turn, "-m", "torch_unimem", *arguments, "--markdown", "--json", result)
+        return {"ok": False, **json.loads(result.read_text() or "{}")}
 
     def tests(self, turn: Turn, *arguments: Any) -> Report:
-        """Return whether these tests pass, and what pytest said."""
-        options = ["-qrPs", "--tb=short", "-p", "no:cacheprovider"]
-        status = self._run(turn, turn.log, "pytest", *options, *arguments)
-        return {"ok": status == 0, "output": turn.output()}
+        """Return whether these tests pass, and pytest's count of them."""
+        options = ["-qrPsfE", "--tb=short", "--show-capture=stdout", "-p", "no:cacheprovider"]
+        status = self.run(turn, "-m", "pytest", *options, *arguments)
+        tally = "".join(re.findall(r"^\d+ \w+.* in [\d.]+s", turn.output(), re.M)[-1:])
+        skipped = status == 0 and "passed" not in tally
+        return {"ok": status == 0, "skipped": skipped, "headline": tally}
+
+    def info(self, turn: Turn) -> Report:
+        """Run the self-check. Unless it passes, the later steps use the engine without it."""
+        self._variables["TORCH_UNIMEM_ENGINE"] = "auto"
+        try:
+            report = self.command(turn, "info")
+        finally:
+            self._variables["TORCH_UNIMEM_ENGINE"] = self.engine
+        facts = report.get("engines", {}).get(self.engine, {})
+        check = facts.get("self_check") or {}
+        self._has_own_memory = not check.get("integrated")
+        if facts.get("usable"):
+            return report | {"headline": f"The {self.engine} engine passed its self-check."}
+        self._variables["TORCH_UNIMEM_SELF_CHECK"] = "0"
+        why = f"{check['step']}: {check['failure']}" if check else facts.get("why", "no verdict")
+        words = f"The {self.engine} engine did not pass its self-check ({why})."
+        return report | {"ok": False, "headline": f"{words}\nThe later steps run without it."}
+
+    def questions(self, turn: Turn, group: str) -> Report:
+        """Collect the answers of gpu_questions.py. No answer is a failure, whatever it says."""
+        status = self.run(turn, ROOT / "tools" / "gpu_questions.py", group)
+        said = map(json.loads, re.findall(r'^\{"question".*\}$', turn.output(), re.M))
+        answers = {line["question"]: line["answer"] for line in said}
+        lines = [f"{question}: {json.dumps(answer)}" for question, answer in answers.items()]
+        skipped = status == 0 and all("no answer" in answer for answer in answers.values())
+        found = {"answers": answers, "headline": "\n".join(lines)}
+        return {"ok": status == 0, "skipped": skipped} | found
 
     def counts(self, turn: Turn) -> Report:
         """Compare what each model's step asks of the GPU with what it does on the stock device."""
         return self.tests(turn, COUNTS)
 
     def ordering(self, turn: Turn) -> Report:
-        """Run the tests of waits. On hardware they need the GPU to themselves."""
+        """Run the tests of waits."""
         return self.tests(turn, ORDERING)
 
     def pretrained(self, turn: Turn) -> Report:
@@ -134,40 +142,88 @@ class Machine:
         report = self.command(turn, "conformance", *options)
         return report | {"ok": report["ok"] and report["engine_ops"]["launches"] > sample}
 
-    def bench_without_values(self, turn: Turn) -> Report:
-        """Run the gpu suite where kernels compute nothing, so that no value is there to compare."""
-        report = self.command(turn, "bench", "gpu", "--quick")
+    def bench(self, turn: Turn, *arguments: str) -> Report:
+        """Run benchmarks. Their tables and notes are the headline."""
+        report = self.command(turn, "bench", *arguments)
+        rows = re.findall(r"^\| (?!:?-).*", turn.output(), re.M)
+        notes = [note for suite in report.get("suites", {}).values() for note in suite["notes"]]
+        return report | {"headline": "\n".join(rows + notes)}
+
+    def bench_gpu(self, turn: Turn, *arguments: str) -> Report:
+        """Run the gpu suite. Where kernels compute nothing, no value is there to compare."""
+        report = self.bench(turn, "gpu", *arguments)
         suite = report.get("suites", {}).get("gpu")
-        return report | {"ok": bool(suite and suite["steps"] and not suite["notes"])}
+        is_whole = bool(suite and suite["steps"] and not suite["notes"])
+        return report | {"ok": is_whole and (report["ok"] or not self._computes)}
+
+    def offload(self, turn: Turn, *arguments: str) -> Report:
+        """Run the offload suite, on a GPU that has memory of its own."""
+        if not self._has_own_memory:
+            return {"ok": True, "skipped": True, "headline": "The GPU has no memory of its own."}
+        return self.bench(turn, "offload", *arguments)
 
 
-def on_hardware(engine: str, has_own_memory: bool = True) -> dict[str, Step]:
-    """Return the steps for a real GPU. Only CUDA has the tests of its routes and counts."""
-    gpu = Machine(engine=engine)
-    steps: dict[str, Step] = {
-        "counts": gpu.counts,
-        "ordering": gpu.ordering,
-        "contract": gpu.contract,
-        "pretrained": gpu.pretrained,
-        "bench": lambda turn: gpu.command(turn, "bench", "transfer", "gpu", "--quick"),
-        "offload": lambda turn: gpu.command(turn, "bench", "offload"),
-        "conformance": gpu.conformance,
+def build(turn: Turn) -> Report:
+    """Compile the extension in place, with the ninja that is installed beside this Python."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    command = [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"]
+    return {"ok": turn.run(command, {"PATH": path}) == 0}
+
+
+def visit(engine: str, builds: bool = False, rehearsed_on: str = "") -> dict[str, Step]:
+    """Return the steps for a real GPU. Only CUDA has the questions, the routes and the counts.
+
+    A rehearsal takes the same steps on a simulated machine, with the differences named here.
+    """
+    gpu = counting = Machine(engine=engine, as_visitor=True)
+    moved, sample, small = "4GiB", 1500, []
+    if rehearsed_on:
+        gpu = Machine("computing", rehearsed_on, as_visitor=True)
+        counting = Machine("counting", rehearsed_on, as_visitor=True)
+        moved, sample, small = "256MiB", 300, ["--quick"]
+    move = ["transfer", "--sizes", moved, "--paths", f"unimem,{engine}"]
+
+    def bench(turn: Turn) -> Report:
+        moves, models = gpu.bench(turn, "transfer", "--quick"), counting.bench_gpu(turn, "--quick")
+        suites = moves.get("suites", {}) | models.get("suites", {})
+        return models | {"ok": moves["ok"] and models["ok"], "suites": suites}
+
+    steps = {
+        "info": Step(gpu.info, 90),
+        "speed": Step(lambda t: counting.bench_gpu(t, "--steps", "decode,resnet_training"), 90),
+        "move": Step(lambda turn: gpu.bench(turn, *move), 150),
+        "driver-questions": Step(lambda turn: gpu.questions(turn, "driver"), 120),
+        "engine-questions": Step(lambda turn: gpu.questions(turn, "engine"), 75),
+        # The counts mostly compile, and no other process changes them.
+        "counts": Step(counting.counts, 420, in_background=CORES > 8),
+        "ordering": Step(gpu.ordering, 120, beside_others=True),
+        "contract": Step(gpu.contract, 270, beside_others=True),
+        "pretrained": Step(gpu.pretrained, 90, beside_others=True),
+        "conformance": Step(lambda turn: gpu.conformance(turn, sample), 300, beside_others=True),
+        "offload": Step(lambda turn: gpu.offload(turn, *small), 240),
+        "bench": Step(bench, 600),
     }
-    if not has_own_memory or engine == "mps":
+    if engine == "mps":
         del steps["offload"]
     if engine != "cuda":
-        del steps["counts"], steps["pretrained"]
-        steps["contract"] = lambda turn: gpu.tests(turn, *CONTRACT)
-    return steps
+        for name in ("driver-questions", "engine-questions", "counts", "pretrained"):
+            del steps[name]
+        steps["contract"] = replace(steps["contract"], work=lambda turn: gpu.tests(turn, *CONTRACT))
+    if not builds:
+        return steps
+    first = {"build": Step(build, in_background=True, required=True)}
+    if questions := steps.pop("driver-questions", None):  # They need no extension.
+        first["driver-questions"] = replace(questions, beside_others=True)
+    return first | steps
 
 
-def simulated(quick: bool) -> dict[str, Step]:
+def simulated(quick: bool) -> dict[str, Work]:
     """Return the steps for the simulated GPU."""
     coherent, registered = Machine("computing", "coherent"), Machine("computing", "registered")
     counting = Machine("counting", "registered")
     discrete = Machine("computing", "discrete")
     crowded = Machine("computing", "discrete", mebibytes=CROWDED_MEBIBYTES)
-    steps: dict[str, Step] = {
+    steps: dict[str, Work] = {
         "counts": counting.counts,
         "ordering": registered.ordering,
         "contract": registered.contract,
@@ -178,7 +234,7 @@ def simulated(quick: bool) -> dict[str, Step]:
         "residency-coherent": Machine("computing", "coherent_discrete").residency,
         "conformance-discrete": lambda turn: discrete.conformance(turn, 300 if quick else 1500),
     }
-    more: dict[str, Step] = {
+    more: dict[str, Work] = {
         "pretrained": registered.pretrained,
         "pretrained-discrete": discrete.pretrained,
         "contract-discrete": discrete.contract,
@@ -190,95 +246,61 @@ def simulated(quick: bool) -> dict[str, Step]:
         "counts-coherent": Machine("counting", "coherent").counts,
         "conformance-coherent": coherent.conformance,
         "bench-transfer": lambda turn: registered.command(turn, "bench", "transfer", "--quick"),
-        "bench-gpu": counting.bench_without_values,
+        "bench-gpu": lambda turn: counting.bench_gpu(turn, "--quick"),
     }
     return steps if quick else steps | more
 
 
-class Run:
-    """Takes steps, and keeps the report's file up to date."""
-
-    def __init__(self, report: Path, seconds: float, is_simulated: bool) -> None:
-        self._file, self._deadline = report, time.monotonic() + seconds
-        self._logs = report.with_name(f"{report.stem}-logs")
-        self._logs.mkdir(parents=True, exist_ok=True)
-        self._head = {"kind": "test-gpu", "version": 2, "simulated": is_simulated}
-        self._parts: dict[str, Report] = {}
-        self._not_run: list[str] = []
-
-    @property
-    def ok(self) -> bool:
-        """Whether every step has run and passed."""
-        return not self._not_run and all(part["ok"] for part in self._parts.values())
-
-    def _write(self) -> None:
-        whole = self._head | {"ok": self.ok, "not_run": self._not_run, "steps": self._parts}
-        draft = self._file.with_suffix(".draft")
-        draft.write_text(json.dumps(whole, indent=1))
-        draft.replace(self._file)
-
-    def take(self, name: str, step: Step, then: list[str]) -> Report:
-        """Take one step. `then` names those that are still to come."""
-        self._not_run = [name, *then]
-        self._write()
-        if (start := time.monotonic()) >= self._deadline:
-            return {"ok": False}
-        turn = Turn(self._logs / f"{name}.log", self._deadline)
-        turn.log.write_text("")
-        try:
-            part = step(turn)
-            verdict = "passed" if part["ok"] else "FAILED"
-        except subprocess.TimeoutExpired:
-            part, verdict = {"ok": False, "timed_out": True, "output": turn.output()}, "CUT SHORT"
-        self._parts[name], self._not_run = part, then
-        self._write()
-        print(f"{name}: {verdict} after {time.monotonic() - start:.0f} s", flush=True)
-        if not part["ok"]:
-            print(part.get("output") or json.dumps(part.get("failures"), indent=1), flush=True)
-        return part
-
-    def take_all(self, steps: dict[str, Step]) -> None:
-        """Take the steps in order, until the deadline."""
-        names = list(steps)
-        for position, name in enumerate(names):
-            self.take(name, steps[name], names[position + 1 :])
-            if name in self._not_run:
-                print("The deadline came before:", ", ".join(self._not_run))
-                return
+def parse_options() -> tuple[argparse.Namespace, dict[str, Step]]:
+    """Return the options, and the steps that they pick."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("report", type=Path)
+    add("--logs", type=Path, default=ROOT / "build" / "gpu-report-logs", metavar="FOLDER")
+    add("--engine", choices=("cuda", "mps", "xpu"), default="cuda")
+    add("--build", action="store_true", help="compile in place first; start in the checkout")
+    add("--rehearse", default="", metavar="MACHINE", help="take the hardware's steps on this one")
+    add("--simulated", action="store_true", help="take the simulated GPU's own steps")
+    add("--quick", action="store_true", help="the simulated GPU's part of CI")
+    add("--deadline", type=float, default=math.inf, metavar="SECONDS")
+    add("--since", type=float, default=time.time(), help="the Unix time that it counts from")
+    add("--only", default="", metavar="STEPS", help='such as "counts,contract"')
+    options = parser.parse_args()
+    only = re.findall(r"[^,\s]+", options.only)
+    if options.simulated:
+        steps = {"info": Step(Machine("computing", "registered").info, required=True)}
+        steps |= {name: Step(work) for name, work in simulated(options.quick and not only).items()}
+    else:
+        steps = visit(options.engine, options.build, options.rehearse)
+    if unknown := sorted(set(only) - set(steps)):
+        parser.error(f"there is no step {unknown[0]!r}. The steps are: {', '.join(steps)}")
+    picked = {"build", "info", *(only or steps)}
+    return options, {name: step for name, step in steps.items() if name in picked}
 
 
 def main() -> int:
-    """Run the self-check and, on the first GPU engine that passes, all the rest."""
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("report", type=Path)
-    parser.add_argument("--simulated", action="store_true")
-    parser.add_argument("--quick", action="store_true", help="the simulated GPU's part of CI")
-    parser.add_argument("--deadline", type=float, default=math.inf, metavar="SECONDS")
-    parser.add_argument("--only", default="", metavar="STEPS", help='such as "counts,contract"')
-    options = parser.parse_args()
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))  # So that the step ends too.
-    only = re.findall(r"[^,\s]+", options.only)
-    known = simulated(quick=False) if options.simulated else on_hardware("cuda")
-    if unknown := sorted(set(only) - set(known)):
-        parser.error(f"there is no step {unknown[0]!r}. The steps are: {', '.join(known)}")
+    """Take the steps, and succeed if the self-check passed and no step failed."""
+    options, steps = parse_options()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))  # So that the steps end too.
+    # A shell's background job ignores SIGINT, and the steps would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    is_simulated = bool(options.simulated or options.rehearse)
+    where = "the simulated GPU" if is_simulated else "hardware"
+    seconds = options.deadline - (time.time() - options.since)
+    stretch = min(max(options.deadline / VISIT_SECONDS, 1), MOST_STRETCH)
+    run = Run(options.report, options.logs, seconds, stretch)
+    run.head = {"kind": "test-gpu", "version": 2, "simulated": is_simulated}
+    print(f"Checking the {options.engine} engine on {where}: {', '.join(steps)}", flush=True)
+    run.take_all(steps)
 
-    run = Run(options.report, options.deadline, options.simulated)
-    first = Machine("computing", "registered") if options.simulated else Machine(engine="cpu")
-    print(f"Checking the engines: {first.name}", flush=True)
-    info = run.take("info", lambda turn: first.command(turn, "info"), only or list(known))
-    engines = info.get("engines", {})
-    usable = [name for name, facts in engines.items() if name != "cpu" and facts["usable"]]
-    if usable:
-        quick = options.quick and not only
-        has_own_memory = not engines[usable[0]]["self_check"]["integrated"]
-        steps = simulated(quick) if options.simulated else on_hardware(usable[0], has_own_memory)
-        run.take_all({name: step for name, step in steps.items() if not only or name in only})
-    else:
-        reasons = [f"{name}: {facts['why']}" for name, facts in engines.items()]
-        print("No GPU engine is usable:", *reasons, sep="\n  ")
-    where = "the simulated GPU" if options.simulated else "hardware"
-    print(f"{'Passed' if run.ok else 'FAILED'} on {where}. The report is in {options.report}.")
-    return 0 if run.ok else 1
+    print("\nIn summary:", *map(run.summary, run.parts), sep="\n")
+    if run.not_run:
+        print("Not run, or not to their end:", ", ".join(run.not_run))
+    verdict = f"FAILED ({', '.join(run.failed)})" if run.failed else "Passed"
+    if run.not_run and not run.failed:
+        verdict = "No step failed"
+    print(f"{verdict} on {where}. The report is in {options.report}.")
+    return int(bool(run.failed) or "info" in run.not_run)
 
 
 if __name__ == "__main__":
