@@ -36,3 +36,36 @@ jobs:
         with:
           python-version: "3.12"
       - run: ${{ matrix.command }}
+
+  mps:
+    name: the mps engine on macos-15
+    runs-on: macos-15
+    timeout-minutes: 60
+    # A hosted runner's GPU is virtual, and may lack what torch's MPS kernels need.
+    continue-on-error: true
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: make build
+      - name: A product on stock mps, which tells the runner's faults from the engine's
+        shell: bash
+        run: |
+          .venv/bin/python - <<'END' 2>&1 | tee build/stock-mps.log
+          import torch
+          x = torch.arange(64.0).view(8, 8)
+          torch.testing.assert_close((x.to("mps") @ x.to("mps")).cpu(), x @ x)
+          print("Stock mps works with torch", torch.__version__)
+          END
+      - if: ${{ !cancelled() }}
+        run: make test-gpu ONLY=ordering,contract
+        timeout-minutes: 40
+      - if: ${{ always() }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: mps-report
+          path: |
+            build/gpu-report.json
+            build/gpu-report-logs
+            build/stock-mps.log
