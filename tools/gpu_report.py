@@ -33,6 +33,9 @@ RESIDENCY = TESTS / "gpu" / "test_residency.py"
 DIFFERENTIAL = TESTS / "moves" / "test_differential.py"
 GRAPHS, NCCL = TESTS / "gpu" / "test_graphs.py", TESTS / "gpu" / "test_nccl.py"
 PRETRAINED = TESTS / "gpu" / "test_pretrained.py"
+ON_HOPPER = [
+    TESTS / "gpu" / f"test_{name}.py" for name in ("simulator", "budget", "cudnn", "registrations")
+]
 CROWDED_MEBIBYTES = 26  # cuBLAS's workspace takes a segment of 20.
 # The steps' own limits suit a visit of this length. They grow with a longer one.
 VISIT_SECONDS, MOST_STRETCH = 600, 10
@@ -222,6 +225,7 @@ def simulated(quick: bool) -> dict[str, Work]:
     coherent, registered = Machine("computing", "coherent"), Machine("computing", "registered")
     counting = Machine("counting", "registered")
     discrete = Machine("computing", "discrete")
+    hopper = Machine("computing", "hopper")
     crowded = Machine("computing", "discrete", mebibytes=CROWDED_MEBIBYTES)
     steps: dict[str, Work] = {
         "counts": counting.counts,
@@ -232,11 +236,15 @@ def simulated(quick: bool) -> dict[str, Work]:
         "traffic": Machine("counting", "discrete").traffic,
         "residency": discrete.residency,
         "residency-coherent": Machine("computing", "coherent_discrete").residency,
+        "hopper": lambda turn: hopper.tests(turn, *ON_HOPPER, *IN_PARALLEL),
         "conformance-discrete": lambda turn: discrete.conformance(turn, 300 if quick else 1500),
     }
     more: dict[str, Work] = {
         "pretrained": registered.pretrained,
         "pretrained-discrete": discrete.pretrained,
+        "pretrained-coherent": coherent.pretrained,
+        "residency-hopper": hopper.residency,
+        "counts-hopper": Machine("counting", "hopper").counts,
         "contract-discrete": discrete.contract,
         "values-discrete": discrete.values,
         "values-crowded": crowded.values,

@@ -15,12 +15,13 @@ WORK = ROOT / "build" / "faults"
 
 
 class Fault(NamedTuple):
-    """A statement to skip, and the test of tests/gpu/test_ordering.py that has to notice."""
+    """A statement to skip, and the test of tests/gpu that has to notice."""
 
     file: str
     statement: str
     test: str
     followed_by: str = ""  # Tells it from others like it.
+    machine: str = "registered"
 
 
 FAULTS = {
@@ -56,6 +57,43 @@ FAULTS = {
         "never_reads_a_result_early",
         "\n  record_move",
     ),
+    "the drop of replicas at a host write": Fault(
+        "storage/access.cpp",
+        "if (holder) drop_replicas(lock, *holder);",
+        "shared_bytes_are_uploaded_once",
+        machine="discrete",
+    ),
+    "the drop of replicas at a door": Fault(
+        "storage/access.cpp", "drop_replicas(lock, *written);", "stale_replica", machine="discrete"
+    ),
+    "the keep-alive of an upload's source": Fault(
+        "engines/residency.cpp",
+        "buffer.mapped = true;",
+        "source_of_an_upload_outlives",
+        machine="discrete",
+    ),
+    "the upload stream's wait for earlier kernels": Fault(
+        "engines/torch_gpu.cpp",
+        "after.block(*second_stream_);",
+        "streams_the_rest",
+        machine="discrete",
+    ),
+    "the kernels' wait for the upload stream": Fault(
+        "engines/torch_gpu.cpp", "done.block(stream_);", "streams_the_rest", machine="discrete"
+    ),
+    "a graph's hold on its operands": Fault(
+        "engines/capture.cpp",
+        "held_.push_back({locations[i].block, *block->owner});",
+        "later_writes_reach_a_graph",
+    ),
+    "the wait for a collective": Fault(
+        "engines/side_work.cpp",
+        "work->engine.on_its_stream(work->block_stream);",
+        "one_processs_gradients",
+    ),
+    "a kernel's wait for an unawaited collective": Fault(
+        "engines/reach.cpp", "join_side_work(*use.storage);", "keeps_its_operands_and_their_order"
+    ),
 }
 
 
@@ -66,7 +104,7 @@ def build() -> None:
         shutil.copytree(ROOT / folder, WORK / folder, ignore=shutil.ignore_patterns("*.so"))
     for file in ("setup.py", "pyproject.toml", "README.md"):
         shutil.copy(ROOT / file, WORK)
-    for name, (file, statement, _, rest) in FAULTS.items():
+    for name, (file, statement, _, rest, _) in FAULTS.items():
         path = WORK / "csrc" / file
         before, after = path.read_text().split(statement + rest)  # It stands there once.
         kept = f'std::string_view(std::getenv("UNIMEM_FAULT")) != "{name}"'
@@ -76,17 +114,17 @@ def build() -> None:
     subprocess.run(command, cwd=WORK, env=os.environ | {"PATH": path_first}, check=True)
 
 
-def passes(fault: str, tests: str) -> bool:
+def passes(fault: str, tests: str, machine: str) -> bool:
     """Return whether the tests pass on the simulated GPU, without the named statement."""
-    python = [sys.executable, "-m", "simulated_gpu", "computing", "registered"]
+    python = [sys.executable, "-m", "simulated_gpu", "computing", machine]
     pytest = ["-m", "pytest", "-qx", "-p", "no:cacheprovider", "-k", tests]
     variables = {
         "UNIMEM_FAULT": fault,
-        "PYTHONPATH": str(ROOT / "tests/support"),
+        "PYTHONPATH": os.pathsep.join([str(WORK), str(ROOT / "tests/support")]),
         "TORCH_UNIMEM_SELF_CHECK": "0",
     }
     done = subprocess.run(
-        [*python, *pytest, ROOT / "tests/gpu/test_ordering.py"],
+        [*python, *pytest, ROOT / "tests/gpu"],
         cwd=WORK,
         env=os.environ | variables,
         capture_output=True,
@@ -100,11 +138,13 @@ def passes(fault: str, tests: str) -> bool:
 def main() -> None:
     """Exit with an error unless every fault is caught."""
     build()
-    if not passes("none", " or ".join(fault.test for fault in FAULTS.values())):
-        sys.exit("The tests fail with nothing removed.")
+    for machine in {fault.machine for fault in FAULTS.values()}:
+        tests = " or ".join(fault.test for fault in FAULTS.values() if fault.machine == machine)
+        if not passes("none", tests, machine):
+            sys.exit("The tests fail with nothing removed.")
     missed = False
     for name, fault in FAULTS.items():
-        missed |= (passed := passes(name, fault.test))
+        missed |= (passed := passes(name, fault.test, fault.machine))
         print(f"Without {name}: {'MISSED' if passed else 'a test fails'}", flush=True)
     sys.exit(missed)
 

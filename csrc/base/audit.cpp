@@ -21,7 +21,7 @@ namespace {
 std::atomic<const Listener*> listener{nullptr};
 std::atomic<void (*)(const Activity&)> profiler{nullptr};
 std::atomic<uint64_t> retags{0}, retagged_bytes{0}, launches{0}, waits{0}, cpu_ops{0};
-std::atomic<uint64_t> uploaded_bytes{0}, downloaded_bytes{0};
+std::atomic<uint64_t> uploaded_bytes{0}, downloaded_bytes{0}, registrations{0};
 std::atomic<uint64_t> crossed[static_cast<size_t>(Crossing::Count)];
 thread_local Span::State* innermost = nullptr;
 using Copies = std::vector<std::pair<std::string_view, size_t>>;
@@ -87,7 +87,8 @@ bool is_observed() {
 }
 
 Counts counts() {
-  return {retags, retagged_bytes, launches, waits, cpu_ops, uploaded_bytes, downloaded_bytes};
+  return {retags,  retagged_bytes, launches,         waits,
+          cpu_ops, uploaded_bytes, downloaded_bytes, registrations};
 }
 
 void note_crossing(Crossing why, size_t nbytes) {
@@ -130,6 +131,10 @@ void note_cpu_op() {
 
 void note_wait() {
   if (is_observed()) count(waits, &Counts::waits);
+}
+
+void note_registration() {
+  if (is_observed()) count(registrations, &Counts::registrations);
 }
 
 void note_launch() {

@@ -14,7 +14,8 @@
 namespace unimem::audit {
 
 struct Counts {
-  uint64_t retags, retagged_bytes, launches, waits, cpu_ops, uploaded_bytes, downloaded_bytes;
+  uint64_t retags, retagged_bytes, launches, waits, cpu_ops, uploaded_bytes, downloaded_bytes,
+      registrations;
 };
 
 // Why bytes cross the link to a GPU that has memory of its own.
@@ -56,6 +57,7 @@ void set_listener(const Listener* listener);
 void set_profiler(void (*record)(const Activity& activity));
 
 inline std::atomic<bool> spans_are_wanted{false};
+inline std::atomic<bool> are_copies_forbidden{false};  // One that only saves time is then left out.
 
 // One thing that the device does: an op, a move, a copy or a wait. What this thread notes while it
 // lives is put down to it. `name` must outlive it.
@@ -97,6 +99,7 @@ std::map<std::string, uint64_t> crossings();
 void note_cpu_op();
 void note_launch();
 void note_wait();
+void note_registration();
 
 // For the innermost Span alone: it is no op, but runs kernels of that kind.
 void note_kernels(bool on_a_gpu);

@@ -19,6 +19,7 @@ namespace unimem::pending {
 struct WorkingSet {
   size_t limit = 0;  // Zero is no limit.
   size_t used = 0;
+  bool is_the_gpus_own = false;  // Otherwise it is a part of the host's memory.
 };
 
 struct Hooks {

@@ -63,26 +63,18 @@ bool has_saved_tensor_hooks() {
   return !at::SavedTensorDefaultHooks::get_tls_state().stack.empty();
 }
 
-void copy_on_cuda_by_a_kernel_if(bool (*is_wanted)()) {
-  static const auto stock = reinterpret_cast<at::native::copy_fn>(
-      reinterpret_cast<at::native::DispatchStubImpl&>(at::native::copy_stub).cuda_dispatch_ptr);
-  static const auto elementwise = [] {
-    Dl_info home;
-    void* library = dladdr(reinterpret_cast<void*>(stock), &home)
-                        ? dlopen(home.dli_fname, RTLD_LAZY | RTLD_NOLOAD)
-                        : nullptr;
-    return reinterpret_cast<void (*)(at::TensorIteratorBase&)>(
-        dlsym(library, "_ZN2at6native23direct_copy_kernel_cudaERNS_18TensorIteratorBaseE"));
-  }();
-  static const auto wanted = is_wanted;
-  if (!elementwise) return;
-  at::native::copy_stub.set_cuda_dispatch_ptr([](at::TensorIterator& copy, bool non_blocking) {
-    const at::TensorBase &to = copy.tensor_base(0), &from = copy.tensor_base(1);
-    const bool is_plain = to.device() == from.device() && to.dtype() == from.dtype() &&
-                          to.is_conj() == from.is_conj() && to.is_neg() == from.is_neg() &&
-                          to.scalar_type() != at::kFloat4_e2m1fn_x2;
-    is_plain&& copy.is_contiguous() && wanted() ? elementwise(copy) : stock(copy, non_blocking);
-  });
+CudaCopy cuda_copy() {
+  void* whole =
+      reinterpret_cast<at::native::DispatchStubImpl&>(at::native::copy_stub).cuda_dispatch_ptr;
+  Dl_info home;
+  void* library = dladdr(whole, &home) ? dlopen(home.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : nullptr;
+  void* kernel = dlsym(library, "_ZN2at6native23direct_copy_kernel_cudaERNS_18TensorIteratorBaseE");
+  return {reinterpret_cast<at::native::copy_fn>(whole),
+          reinterpret_cast<decltype(CudaCopy::by_a_kernel)>(kernel)};
+}
+
+void set_cuda_copy(at::native::copy_fn copy) {
+  at::native::copy_stub.set_cuda_dispatch_ptr(copy);
 }
 
 void set_flatten_indices(at::Tensor (*kernel)(const at::Tensor&, c10::IntArrayRef)) {

@@ -17,6 +17,8 @@
 
 namespace at {
 class Tensor;
+struct TensorIterator;
+struct TensorIteratorBase;
 }  // namespace at
 
 namespace c10 {
@@ -154,9 +156,14 @@ bool has_saved_tensor_hooks();
 constexpr c10::DispatchKey kDisguiseKey = c10::DispatchKey::TESTING_ONLY_GenericMode;
 constexpr c10::DispatchKey kDrawingKey = c10::DispatchKey::TESTING_ONLY_GenericWrapper;
 
-// Has a plain copy_ within a CUDA device launch torch's elementwise kernel, and call no memcpy,
-// whenever `is_wanted`. Kernels make such copies too, past the bridge.
-void copy_on_cuda_by_a_kernel_if(bool (*is_wanted)());
+// What copy_ calls when either side is on a CUDA device. Kernels make such copies too, past the
+// bridge.
+struct CudaCopy {
+  void (*whole)(at::TensorIterator& copy, bool non_blocking);
+  void (*by_a_kernel)(at::TensorIteratorBase& copy);  // It calls no memcpy, and may be null.
+};
+CudaCopy cuda_copy();
+void set_cuda_copy(decltype(CudaCopy::whole) copy);
 
 // torch calls these two past the dispatcher.
 void set_flatten_indices(at::Tensor (*kernel)(const at::Tensor&, c10::IntArrayRef));

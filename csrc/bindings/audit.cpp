@@ -20,6 +20,7 @@ void bind_audit(py::module_& module) {
       .def_readonly("retagged_bytes", &audit::Counts::retagged_bytes)
       .def_readonly("launches", &audit::Counts::launches)
       .def_readonly("waits", &audit::Counts::waits)
+      .def_readonly("registrations", &audit::Counts::registrations)
       .def_readonly("cpu_ops", &audit::Counts::cpu_ops)
       .def_readonly("uploaded_bytes", &audit::Counts::uploaded_bytes)
       .def_readonly("downloaded_bytes", &audit::Counts::downloaded_bytes);
@@ -39,7 +40,8 @@ void bind_audit(py::module_& module) {
                fallback_listener = on_fallback.release();
                op_listener = on_op.release();
              });
-  module.def("set_auditing", [](bool on, bool tracing) {
+  module.def("set_auditing", [](bool on, bool tracing, bool forbids_copies) {
+    audit::are_copies_forbidden = forbids_copies;
     audit::set_listener(tracing ? &kTracing : on ? &kCounting : nullptr);
   });
   module.def("flush_audit", &audit::flush);

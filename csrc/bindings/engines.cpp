@@ -56,6 +56,7 @@ void bind_engines(py::module_& module) {
       .def_property_readonly("has_own_routes", &Engine::has_own_routes)
       .def_property_readonly("holds_results", &residency::is_on)
       .def_property_readonly("lost", &queue::is_lost)
+      .def_readwrite("total_memory", &Engine::total_memory)
       .def("prefer_own_memory", &Engine::prefer_own_memory)
       .def("supports", &Engine::supports);
   module.def("gpu_kinds", [] {

@@ -1,10 +1,11 @@
 #include <torch/csrc/profiler/combined_traceback.h>
 
 #include "bindings/bindings.h"
-#include "engines/eviction.h"
+#include "engines/budget.h"
 #include "pool/history.h"
 #include "pool/pool.h"
 #include "storage/buffer.h"
+#include "storage/mapped_file.h"
 
 namespace unimem {
 
@@ -86,7 +87,7 @@ void bind_memory(py::module_& module) {
     }
     return found;
   });
-  module.def("set_gpu_cap", &eviction::set_cap);
+  module.def("set_gpu_cap", &budget::set_cap);
   module.def("gpu_bytes", [] {
     const Ownership lock;
     return std::tuple(gpu_blocks.bytes.load(), gpu_blocks.peak_bytes.load(),
@@ -94,6 +95,7 @@ void bind_memory(py::module_& module) {
   });
   module.def("reset_gpu_peak", [] { gpu_blocks.peak_bytes = gpu_blocks.bytes.load(); });
   module.def("is_on_gpu", [](const c10::Storage& storage) { return is_on_gpu(storage); });
+  module.def("tells_written_pages", &tells_written_pages);
   bind_history(module);
 }
 

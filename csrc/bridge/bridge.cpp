@@ -61,7 +61,12 @@ void run(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack, 
     const Arguments arguments = arguments_of(op, *stack);
     std::string reason = reason_to_stay(*engine, op, call.plan, keys, arguments);
     if (call.plan.touches_bytes && reason.empty()) {
-      const std::exception_ptr refusal = run_on(engine, call);
+      std::exception_ptr refusal = run_on(engine, call);
+      if (refusal && prepare_second_try(*engine, op, call.plan, arguments, refusal)) [[unlikely]] {
+        Call again = call;
+        again.may_refuse_scratch = false;
+        refusal = run_on(engine, again);
+      }
       if (!refusal) return;
       reason = reason_after_refusal(op, call.plan, arguments, refusal);
     }

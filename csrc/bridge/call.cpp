@@ -121,6 +121,25 @@ void push_native(const Call& call, const c10::IValue& argument, Loan& loan, Stac
   }
 }
 
+// torch tries cuDNN's plans until one gets its scratch, and keeps that plan. Were we to make room
+// for any, the first would evict the model at every call.
+size_t most_to_evict_for(const Call& call, Arguments arguments) {
+  if (!call.plan.convolves || !call.may_refuse_scratch) return SIZE_MAX;
+  double nbytes = 0;
+  for (const c10::IValue& argument : arguments)
+    visit_tensors(argument, [&](const at::Tensor& operand) { nbytes += operand.nbytes(); });
+  const at::Tensor &input = arguments[0].toTensor(), &weight = arguments[1].toTensor();
+  if (call.plan.filters == 1 && std::min(input.dim(), weight.dim()) > 2 && input.numel() > 0) {
+    const bool is_transposed = arguments[6].toBool();
+    double result = input.nbytes() / input.size(1);
+    result *= is_transposed ? weight.size(1) * arguments[8].toInt() : weight.size(0);
+    const double stride = extent_of(arguments[3].toIntVector());
+    nbytes += is_transposed ? result * stride : result / stride;
+  }
+  // Padding may add to the result.
+  return static_cast<size_t>(std::clamp(1.25 * nbytes, 0.0, 0x1p62));
+}
+
 void run_kernel(Engine* engine, const Call& call, Stack& native) {
   std::optional<DrawingScope> drawing;
   if (call.plan.may_draw && !call.plan.generator && call.device.type() == kUnimem &&
@@ -129,7 +148,7 @@ void run_kernel(Engine* engine, const Call& call, Stack& native) {
   }
   if (engine) {
     const queue::Launch queueing(*engine);
-    const NativeResults results(engine, call.device);
+    const NativeResults results(engine, call.device, most_to_evict_for(call, native));
     engine->launch(call.op, keys_on(call.keys, engine->device().type()), &native);
   } else {
     const ResultScope results(call.device);
@@ -170,7 +189,6 @@ std::exception_ptr run_on(Engine* engine, const Call& call) {
     declare_operands(call, arguments, loan);
     if (engine && call.plan.looks_up)
       loan.note_lookup(arguments[0].toTensor(), bytes_looked_up(call, arguments));
-    if (engine && call.plan.takes_any_address) loan.takes_any_address();
     if (engine && call.plan.filters) loan.note_filters(arguments[*call.plan.filters].toTensor());
     const bool leaves_bytes_alone =
         !call.plan.touches_bytes &&

@@ -12,6 +12,7 @@ struct Call {
   torch::jit::Stack& stack;
   c10::Device device;                // Where results go.
   bool passes_cpu_operands = false;  // As they are, to a GPU's kernel that takes them.
+  bool may_refuse_scratch = true;
 };
 
 // Replaces the arguments on the stack by the results. A null `engine` is the cpu engine. If a GPU's

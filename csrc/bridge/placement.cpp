@@ -2,6 +2,7 @@
 
 #include "base/flags.h"
 #include "bridge/arguments.h"
+#include "engines/eviction.h"
 #include "engines/queue.h"
 #include "engines/registry.h"
 #include "tensor/parts.h"
@@ -40,16 +41,11 @@ bool has_operand_that_shares(const c10::Storage& written, Arguments arguments) {
   return found;
 }
 
-// Whether the cpu engine can start afresh after the engine's kernel threw: it then computes what
-// the engine lacks, or raises the CPU's error. It must not meet values that the kernel changed.
-bool may_run_again(const c10::OperatorHandle& op, const Plan& plan, Arguments arguments,
-                   const c10::Error& error) {
+// Whether the op can start afresh after its kernel threw. It must not meet values that the kernel
+// changed. `has_not_written` is what the error tells of a kernel that writes one tensor.
+bool may_start_afresh(const c10::OperatorHandle& op, const Plan& plan, Arguments arguments,
+                      bool has_not_written) {
   const c10::FunctionSchema& schema = op.schema();
-  if (dynamic_cast<const c10::OutOfMemoryError*>(&error) ||
-      dynamic_cast<const c10::AcceleratorError*>(&error) ||
-      !(op.hasKernelForDispatchKey(c10::DispatchKey::CPU) || has_composite_kernel(op))) {
-    return false;
-  }
   std::vector<const void*> read, overwritten;
   bool updates = false, updates_a_list = false, has_cpu_operand = false;
   for (size_t i = 0; i < arguments.size(); ++i) {
@@ -66,9 +62,27 @@ bool may_run_again(const c10::OperatorHandle& op, const Plan& plan, Arguments ar
   if (plan.term != Loan::Term::TorchKernel) return !schema.is_mutable();
   // torch's kernels look at dtypes and devices, and size their outputs, before they write. In a
   // list they do so for one tensor after another.
-  const bool before_any_write = dynamic_cast<const c10::NotImplementedError*>(&error) ||
-                                dynamic_cast<const CannotGrow*>(&error) || has_cpu_operand;
-  return !updates_a_list && (!updates || before_any_write);
+  return !updates_a_list && (!updates || has_not_written || has_cpu_operand);
+}
+
+// The cpu engine then computes what the engine lacks, or raises the CPU's error.
+bool may_run_on_the_cpu(const c10::OperatorHandle& op, const Plan& plan, Arguments arguments,
+                        const c10::Error& error) {
+  if (dynamic_cast<const c10::OutOfMemoryError*>(&error) ||
+      dynamic_cast<const c10::AcceleratorError*>(&error) ||
+      !(op.hasKernelForDispatchKey(c10::DispatchKey::CPU) || has_composite_kernel(op))) {
+    return false;
+  }
+  return may_start_afresh(op, plan, arguments,
+                          dynamic_cast<const c10::NotImplementedError*>(&error) ||
+                              dynamic_cast<const CannotGrow*>(&error));
+}
+
+// Each library has its own words for it, and torch gives none of them a type.
+bool is_of_a_driver_without_memory(const c10::Error& error) {
+  constexpr std::string_view words[] = {"error: out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED",
+                                        "OUT_OF_DEVICE_MEMORY"};
+  return std::ranges::any_of(words, [&](auto some) { return error.msg().find(some) != some.npos; });
 }
 
 // A structured op's composite only calls its out= form.
@@ -169,13 +183,27 @@ std::string reason_to_stay(const Engine& engine, const c10::OperatorHandle& op, 
   return draws_on_the_cpu ? "random numbers come from the CPU's stream" : "";
 }
 
+bool prepare_second_try(Engine& engine, const c10::OperatorHandle& op, const Plan& plan,
+                        Arguments arguments, std::exception_ptr refusal) try {
+  std::rethrow_exception(refusal);
+} catch (const c10::Error& error) {
+  if (!engine.has_own_memory() || running_capture) return false;
+  if (is_of_a_driver_without_memory(error)) {
+    eviction::give_room_to_driver(engine);
+  } else if (!plan.convolves) {
+    return false;
+  }
+  // A pointwise op is one kernel, which was not loaded.
+  return may_start_afresh(op, plan, arguments, op.hasTag(at::Tag::pointwise));
+}
+
 std::string reason_after_refusal(const c10::OperatorHandle& op, const Plan& plan,
                                  Arguments arguments, std::exception_ptr refusal) {
   try {
     std::rethrow_exception(refusal);
   } catch (const c10::Error& error) {
     queue::synchronize();  // If the cause is a lost engine, this says so.
-    if (!may_run_again(op, plan, arguments, error)) throw;
+    if (!may_run_on_the_cpu(op, plan, arguments, error)) throw;
     const std::string& message = error.msg();
     return "the engine's kernel refused: " +
            message.substr(0, std::min<size_t>(message.find('\n'), 100));

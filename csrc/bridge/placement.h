@@ -30,6 +30,11 @@ void refuse_kernel_of_another_engine(const c10::OperatorHandle& op);
 std::string reason_to_stay(const Engine& engine, const c10::OperatorHandle& op, const Plan& plan,
                            c10::DispatchKeySet keys, Arguments arguments);
 
+// Whether the engine's kernel, which threw `refusal`, gets a second try, in which no scratch is
+// refused. If the driver was short of memory, it has been given some by then.
+bool prepare_second_try(Engine& engine, const c10::OperatorHandle& op, const Plan& plan,
+                        Arguments arguments, std::exception_ptr refusal);
+
 // Why the cpu engine takes over from a kernel that threw `refusal`. Throws that if it must not.
 std::string reason_after_refusal(const c10::OperatorHandle& op, const Plan& plan,
                                  Arguments arguments, std::exception_ptr refusal);

@@ -50,11 +50,7 @@ Plan::Plan(const c10::OperatorHandle& op) {
   term = is_torchs ? Loan::Term::TorchKernel : Loan::Term::OtherKernel;
   touches_bytes = !is_one_of(schema.name(), {"set_", "is_set_to", "_efficientzerotensor"});
   looks_up = is_one_of(schema.name(), {"index_select", "index", "gather", "embedding"});
-  // These are given views at any offset all the time, and choose their loads by the address.
-  takes_any_address =
-      looks_up || (is_torchs && op.hasTag(at::Tag::pointwise)) ||
-      is_one_of(schema.name(), {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "copy_", "cat",
-                                "sum", "mean", "native_layer_norm", "_fused_rms_norm"});
+  convolves = is_one_of(schema.name(), {"convolution", "_convolution", "convolution_backward"});
   if (is_torchs && schema.name().find("convolution") != std::string::npos)
     filters = schema.argumentIndexWithName("weight");
   may_draw = !is_torchs || op.hasTag(at::Tag::nondeterministic_seeded);

@@ -30,7 +30,7 @@ class Plan {
   bool touches_bytes;  // False for the few ops that only look at or rearrange a tensor's metadata.
   bool may_draw;       // It may draw random numbers.
   bool looks_up;       // It reads the rows of its first argument that its indices name.
-  bool takes_any_address;           // On a GPU it needs no more alignment than its elements do.
+  bool convolves;      // Its kernel asks for scratch, and makes do with less.
   std::optional<size_t> generator;  // The position of that argument.
   std::optional<size_t> filters;    // That of a convolution's weight.
   // For an engine with no kernel. See torch_unimem/stand_ins.

@@ -82,6 +82,8 @@ class Engine {
   c10::DispatchKey key() const {
     return c10::computeDispatchKey(at::kFloat, at::kStrided, device());
   }
+
+  size_t total_memory = 0;  // By the device's properties, which only torch's Python has.
 };
 
 }  // namespace unimem

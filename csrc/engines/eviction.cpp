@@ -4,6 +4,8 @@
 
 #include <ranges>
 
+#include "engines/budget.h"
+#include "engines/capture.h"
 #include "engines/engine.h"
 #include "engines/link.h"
 #include "engines/native_results.h"
@@ -12,36 +14,6 @@
 
 namespace unimem::eviction {
 namespace {
-
-// The rest is for the allocator's rounding and holes, and for the libraries' workspaces.
-constexpr double kUsableShare = 0.98;
-// A replica above this part of the limit goes last, or the place that weights stream through would
-// be as large as the largest of them.
-constexpr size_t kLargeIsOneIn = 32;
-constexpr size_t kEvictionsBetweenLooks = 256;
-
-std::atomic<size_t> cap{SIZE_MAX};
-std::atomic<size_t> room{0};  // What the GPU has for us, as far as we know.
-std::atomic<bool> has_looked{false};
-std::atomic<size_t> evictions{0};
-
-// What the program's native tensors held of the GPU when `room` was last lowered or first set.
-std::atomic<size_t> native_back_then{0};
-
-size_t native_bytes(Engine& engine) {
-  const auto stats = dynamic_cast<c10::DeviceAllocator&>(*engine.allocator())
-                         .getDeviceStats(engine.device().index());
-  const auto allocated = static_cast<size_t>(stats.requested_bytes[0].current);
-  return allocated - std::min(allocated, gpu_blocks.bytes.load());
-}
-
-// Freed native tensors stay in torch's cache, where the driver does not count them as free.
-void take_what_native_tensors_freed(Engine& engine) {
-  const size_t before = native_back_then, now = before ? native_bytes(engine) : 0;
-  if (now >= before) return;
-  native_back_then = now;
-  room += before - now;
-}
 
 bool is_idle(const GpuBlock& block) {
   if (block.wrapped && block.is_counted) return false;  // Its bytes would stay in a graph's pool.
@@ -71,9 +43,12 @@ GpuBlock* choose_victim(const Ownership&, const UseTimes& incoming, size_t large
 
 // False if every block is in use. One that turns out to be is pinned in `passed_over`.
 bool evict_one(Engine& engine, const UseTimes& incoming, std::vector<BlockRef>& passed_over) {
-  const size_t large = limit(engine) / kLargeIsOneIn;
+  const size_t large = budget::largest_to_stream(engine);
   Ownership lock;
-  GpuBlock* victim = choose_victim(lock, incoming, large);
+  // A result has no past, so it goes by that of the weight which came in last.
+  static UseTimes latest_incoming;
+  if (incoming.latest != 0) latest_incoming = incoming;
+  GpuBlock* victim = choose_victim(lock, latest_incoming, large);
   if (!victim) return lock.unlock(), streaming::give_up_place();
   if (Holder* holder = victim->replica_of) {
     set_evicted(lock, *holder, true);
@@ -90,31 +65,52 @@ bool evict_one(Engine& engine, const UseTimes& incoming, std::vector<BlockRef>& 
   return true;
 }
 
+// Returns how many bytes have left, which may be fewer.
+size_t evict(Engine& engine, size_t nbytes, const UseTimes& incoming,
+             std::vector<BlockRef>& passed_over) {
+  const size_t before = gpu_blocks.bytes;
+  while (gpu_blocks.bytes + nbytes > before && evict_one(engine, incoming, passed_over)) continue;
+  return before - std::min(before, gpu_blocks.bytes.load());
+}
+
+BlockRef try_block(Engine& engine, size_t nbytes) {
+  c10::DataPtr bytes = budget::try_allocate(engine, nbytes);
+  if (bytes) return c10::make_intrusive<GpuBlock>(engine, std::move(bytes), nbytes, true);
+  return budget::release_cache(engine), BlockRef();
+}
+
 }  // namespace
 
 BlockRef allocate_block(Engine& engine, size_t nbytes, const UseTimes& incoming) {
+  using budget::limit;
   std::vector<BlockRef> passed_over;
-  if (gpu_blocks.bytes + nbytes > limit(engine)) {
-    take_what_native_tensors_freed(engine);
-    if (++evictions % kEvictionsBetweenLooks == 0) look_for_more_room(engine);
-  }
-  while (nbytes <= limit(engine)) {
+  if (gpu_blocks.bytes + nbytes > limit(engine)) budget::note_miss(engine);
+  for (bool has_been_refused = false; nbytes <= limit(engine); has_been_refused = true) {
     while (gpu_blocks.bytes + nbytes > limit(engine)) {
       if (!evict_one(engine, incoming, passed_over)) return {};
     }
-    try {
-      return c10::make_intrusive<GpuBlock>(engine, allocate_natively(engine, nbytes), nbytes, true);
-    } catch (const c10::OutOfMemoryError&) {
-      // Holes or another program are to blame. A refusal costs a wait, so it must not recur.
-      const size_t before = gpu_blocks.bytes, step = std::max(nbytes / 4, before / 64);
-      while (gpu_blocks.bytes + step > before && evict_one(engine, incoming, passed_over)) continue;
-      const size_t freed = before - std::min(before, gpu_blocks.bytes.load());
-      room = std::min(room.load(), before + nbytes - std::max<size_t>(freed, 1));
-      native_back_then = native_bytes(engine);
-      if (freed == 0) return {};
-    }
+    if (BlockRef block = try_block(engine, nbytes)) return block;
+    // A refusal costs a wait, so it must not recur. Far below the limit, the cache was to blame.
+    const size_t before = gpu_blocks.bytes, step = (before + nbytes) / 256 + 1;
+    if (!has_been_refused && before + nbytes + 16 * step < limit(engine)) continue;
+    const size_t cut = step + budget::lack(engine);
+    budget::lower_limit(engine, before + nbytes - std::min(cut, before + nbytes));
   }
   return {};
+}
+
+BlockRef block_if_it_fits(Engine& engine, size_t nbytes) {
+  return gpu_blocks.bytes + nbytes <= budget::limit(engine) ? try_block(engine, nbytes)
+                                                            : BlockRef();
+}
+
+void give_room_to_driver(Engine& engine) {
+  std::vector<BlockRef> passed_over;
+  budget::release_cache(engine);
+  for (size_t lack; (lack = budget::lack(engine)) > 0; budget::release_cache(engine)) {
+    if (evict(engine, lack, /*incoming=*/{}, passed_over) == 0 || possible_captures > 0) return;
+    budget::lower_limit(engine, gpu_blocks.bytes);
+  }
 }
 
 bool migrate_to_host(c10::StorageImpl& storage, audit::Crossing why) {
@@ -144,37 +140,6 @@ bool migrate_to_host(c10::StorageImpl& storage, audit::Crossing why) {
   using Patience = Exchange::Patience;
   return exchange_bytes(
       storage, {is_needed, makes_room ? Patience::None : Patience::Waits, make, when_done});
-}
-
-// Only memory that is free now counts, so this causes no refusal.
-void look_for_more_room(Engine& engine) {
-  const auto [free, total] = memory_info(engine);
-  const auto margin = static_cast<size_t>((1 - kUsableShare) * total);
-  if (free <= 2 * margin || gpu_blocks.bytes + free - margin <= room) return;
-  room = gpu_blocks.bytes + free - margin;
-  native_back_then = 0;
-}
-
-void set_cap(size_t nbytes) {
-  cap = nbytes;
-}
-
-size_t limit(Engine& engine) {
-  if (!has_looked) [[unlikely]] {
-    room = static_cast<size_t>(kUsableShare * memory_info(engine).first);
-    native_back_then = native_bytes(engine);
-    has_looked = true;
-  }
-  return std::min(cap.load(), room.load());
-}
-
-bool is_large(Engine& engine, size_t nbytes) {
-  return nbytes > limit(engine) / kLargeIsOneIn;
-}
-
-std::pair<size_t, size_t> memory_info(Engine& engine) {
-  return dynamic_cast<c10::DeviceAllocator&>(*engine.allocator())
-      .getMemoryInfo(engine.device().index());
 }
 
 }  // namespace unimem::eviction

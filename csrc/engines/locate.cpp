@@ -121,12 +121,15 @@ const Mapping* mapping_of_buffer(Engine& engine, c10::StorageImpl& storage) {
   Buffer& buffer = buffer_of(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(&storage));
   const bool pins = !engine.mapper().rules().sees_all_memory;
   if (buffer.file && !buffer.file->prepare_for_driver(pins)) return nullptr;
-  return mapping_of(engine, [&](Visit visit) {
+  const Mapping* mapping = mapping_of(engine, [&](Visit visit) {
     const Ownership lock;
     buffer.mapped = true;
     visit(buffer.range, buffer.mappings);
     return true;
   });
+  const Ownership lock;
+  buffer.leaves_vacancy |= mapping->is_our_registration() && buffer.origin == Origin::Private;
+  return mapping;
 }
 
 const Mapping* mapping_of_storage(Engine& engine, c10::StorageImpl& storage) {
@@ -153,6 +156,10 @@ bool pin(Engine& engine, c10::StorageImpl& storage) {
 std::optional<NativeBytes> locate_in_pool(Engine& engine, const void* block) {
   const Mapping* known = mapping_of_known_segment(engine, block);
   return (known ? known : mapping_of_segment(engine, block))->locate(block);
+}
+
+size_t bytes_before_an_edge(Engine& engine, ByteRange bytes) {
+  return regions_of(engine).bytes_before_an_edge(bytes);
 }
 
 size_t mapped_bytes(Engine& engine) {

@@ -5,6 +5,7 @@
 
 #include "engines/capture.h"
 #include "engines/engine.h"
+#include "engines/eviction.h"
 #include "engines/link.h"
 #include "engines/locate.h"
 #include "engines/residency.h"
@@ -46,6 +47,13 @@ c10::DataPtr allocate_for_kernel(c10::Allocator* self, size_t nbytes) {
     if (Capture* capture = Capture::current()) {
       return capture->allocate(nbytes, scope->device, scope->engine->device());
     }
+    if (residency::is_on(scope->engine) && scope->most_to_evict_for != SIZE_MAX) {
+      BlockRef block = nbytes > scope->most_to_evict_for
+                           ? eviction::block_if_it_fits(*scope->engine, nbytes)
+                           : eviction::allocate_block(*scope->engine, nbytes);
+      TORCH_CHECK_WITH(OutOfMemoryError, block, "The GPU has no room for ", nbytes, " bytes.");
+      return pointer_to(std::move(block), scope->device, scope->engine->device());
+    }
     if (residency::is_on(scope->engine)) {
       c10::DataPtr bytes =
           residency::allocate(*scope->engine, nbytes, scope->device, scope->engine->device());
@@ -73,8 +81,11 @@ void lend_pool_to(c10::Allocator& allocator) {
   __atomic_store_n(&VirtualTable::of(allocator), &table->slots[0], __ATOMIC_RELEASE);
 }
 
-NativeResults::NativeResults(Engine* engine, c10::Device device)
-    : engine(engine), device(device), innermost_(innermost, this) {}
+NativeResults::NativeResults(Engine* engine, c10::Device device, size_t most_to_evict_for)
+    : engine(engine),
+      device(device),
+      most_to_evict_for(most_to_evict_for),
+      innermost_(innermost, this) {}
 
 Engine* NativeResults::current_engine() {
   return innermost ? innermost->engine : nullptr;

@@ -26,13 +26,15 @@ void lend_pool_to(c10::Allocator& allocator);
 // the engine was lent the pool and can map it.
 class NativeResults {
  public:
-  NativeResults(Engine* engine, c10::Device device);
+  // With `most_to_evict_for`, a request that finds no room in the GPU's own memory is refused.
+  NativeResults(Engine* engine, c10::Device device, size_t most_to_evict_for = SIZE_MAX);
 
   // That of this thread's innermost, if there is one.
   static Engine* current_engine();
 
   Engine* const engine;
   const c10::Device device;
+  const size_t most_to_evict_for;
 
  private:
   history::KernelScope recorded_;

@@ -9,12 +9,13 @@
 #include "base/audit.h"
 #include "base/locks.h"
 #include "base/pending.h"
+#include "engines/budget.h"
 #include "engines/engine.h"
-#include "engines/eviction.h"
 #include "engines/kept_bytes.h"
 #include "engines/locate.h"
 #include "engines/residency.h"
 #include "engines/side_work.h"
+#include "storage/vacancies.h"
 
 namespace unimem::queue {
 namespace {
@@ -110,14 +111,16 @@ size_t cached() {
 void empty_cache() {
   if (c10::DeviceAllocator* keeper = keeper_of_results()) keeper->emptyCache();
   residency::empty_cache();
+  const Ownership lock;
+  vacancies.clear();
 }
 
 pending::WorkingSet working_set() {
   Engine* engine = active;
   if (!engine) return {};
   if (residency::is_on(engine)) {
-    const auto [free, total] = eviction::memory_info(*engine);
-    return {total, total - free};
+    const auto [free, total] = budget::memory_of(*engine);
+    return {total, total - std::min(total, free), /*is_the_gpus_own=*/true};
   }
   c10::DeviceAllocator* keeper = keeper_of_results();
   const size_t results = keeper ? keeper->getDeviceStats(0).reserved_bytes[0].current : 0;

@@ -12,6 +12,7 @@
 #include "pool/pool.h"
 #include "storage/mapped_file.h"
 #include "storage/origins.h"
+#include "storage/vacancies.h"
 #include "storage/write_hook.h"
 
 namespace unimem {
@@ -19,6 +20,7 @@ namespace {
 
 constexpr std::string_view kRehomed = "re-homed once, since the engine cannot reach these bytes";
 
+constexpr std::string_view kComesAndGoes = "input copied, since each new one would be registered";
 constexpr std::string_view kOwnBuffer = "weight given a buffer of its own, once, for convolutions";
 
 bool is_in_place(const Location& location) {
@@ -31,7 +33,8 @@ bool locate_all(Engine& engine, const Access& access, std::span<Location> locati
   bool all = true;
   for (size_t i = 0; i < locations.size(); ++i) {
     const BlockRef& block = locations[i].block;
-    locations[i].bytes = block ? NativeBytes{block->address(), 0}
+    const size_t offset = locations[i].is_a_part ? -locations[i].first : 0;
+    locations[i].bytes = block ? NativeBytes{block->address(), offset}
                                : locate(engine, *access.uses[i].storage, locations[i].alignment);
     all &= is_in_place(locations[i]);
   }
@@ -52,6 +55,31 @@ void bring_within_reach(c10::StorageImpl& storage) {
   audit::note_copy(kRehomed, storage.nbytes());
   // Unlike a device's heap, that one seldom has a block that queued kernels may still use.
   relocate(storage, data, *pinned_allocator());
+}
+
+// See Note [Inputs that come and go are copied].
+void copy_if_there_is_a_vacancy(c10::StorageImpl& storage) {
+  if (internals::deleter_of(storage) != &release_holder) return;
+  Ownership lock;
+  const void* data = storage.data();
+  const Holder* holder = holder_of(lock, storage);
+  if (!holder) return;
+  Buffer& buffer = *holder->buffer;
+  // One that is moved a second time is no such input.
+  const bool is_new = !std::exchange(buffer.has_met_engine, true) && buffer.mappings.empty() &&
+                      !buffer.heap && !buffer.file;
+  if (!is_new || !holder->range.contains(buffer.range) || !can_relocate(lock, storage) ||
+      !vacancies.take(buffer.size)) {
+    return;
+  }
+  lock.unlock();
+  const audit::Span span("re-home");
+  audit::note_copy(kComesAndGoes, storage.nbytes());
+  if (!relocate(storage, data, *pinned_allocator())) return;
+  lock.lock();
+  // It is kept until its kernels are done, so that the next copy need not wait for those.
+  if (Holder* copy = holder_of(lock, storage))
+    copy->buffer->leaves_vacancy = copy->buffer->mapped = true;
 }
 
 void give_own_buffer(c10::StorageImpl& storage) {
@@ -95,7 +123,11 @@ bool guard_from_host(const Ownership& lock, const Access::Use& use) {
 void for_engine(Engine& engine, Access& access, std::span<Location> locations) {
   for (const Access::Use& use : access.uses) join_side_work(*use.storage);
   if (Capture* capture = Capture::current()) capture->hold_operands(engine, access, locations);
-  if (residency::is_on(&engine)) residency::move_written(engine, access, locations);
+  if (residency::is_on(&engine)) {
+    residency::move_written(engine, access, locations);
+  } else if (vacancies.any() && !audit::are_copies_forbidden) {
+    for (const Access::Use& use : access.uses) copy_if_there_is_a_vacancy(*use.storage);
+  }
   access.begin();
   if (locate_all(engine, access, locations) || !engine.facts().maps_host_memory) return;
   access.end();

@@ -19,12 +19,14 @@ class Engine;
 
 // Where an engine finds one storage of an Access.
 struct Location {
-  size_t alignment = 1;  // What the kernel needs of its address.
-  size_t used = 0;       // The bytes of the operands on it.
+  size_t alignment = 1;               // What the kernel needs of its address.
+  size_t used = 0;                    // The bytes of the operands on it.
+  size_t first = SIZE_MAX, last = 0;  // The offsets between which those lie.
   size_t looked_up = 0;  // If the kernel only looks rows up in it, the bytes that it will read.
   std::optional<NativeBytes> bytes = {};  // Empty if it has to be staged.
   BlockRef block = {};                    // If they are in the GPU's own memory.
   bool is_uploading = false;
+  bool is_a_part = false;  // The block has only the bytes from `first` on that the kernel uses.
   bool wants_own_buffer = false;  // At an offset in a buffer object, the kernel would copy it.
 };
 

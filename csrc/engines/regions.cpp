@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "base/audit.h"
 #include "base/locks.h"
 
 namespace unimem {
@@ -51,9 +52,18 @@ std::shared_ptr<Mapping> Regions::acquire(ByteRange bytes) {
   return mapping;
 }
 
+size_t Regions::bytes_before_an_edge(ByteRange bytes) const {
+  const std::lock_guard lock(mutex_for(Lock::Engine));
+  const auto next = by_end_.upper_bound(bytes.begin);
+  if (next == by_end_.end()) return bytes.size();
+  const ByteRange& region = next->second->range;
+  return std::min(bytes.end, bytes.begin < region.begin ? region.begin : region.end) - bytes.begin;
+}
+
 Regions::Entry* Regions::add(ByteRange range) {
   const auto region = mapper_.map(range);
   if (!region) return nullptr;
+  if (region->ours) audit::note_registration();
   auto* entry = new Entry{range, *region, 0};
   if (rules_.overlap == Mapper::Overlap::Refused) by_end_[range.end] = entry;
   mapped_bytes_ += range.size();

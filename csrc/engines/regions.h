@@ -29,6 +29,7 @@ class Mapping {
 
   // Empty if the driver refused the range.
   std::optional<NativeBytes> locate(const void* address) const;
+  bool is_our_registration() const { return entry_ && entry_->region.ours && handle_is_address_; }
 
  private:
   friend class Regions;
@@ -52,6 +53,7 @@ class Regions {
   // Never null: a refusal is a mapping that locates nothing.
   std::shared_ptr<Mapping> acquire(ByteRange bytes);
 
+  size_t bytes_before_an_edge(ByteRange bytes) const;
   size_t mapped_bytes() const { return mapped_bytes_; }
 
  private:

@@ -3,6 +3,7 @@
 #include <c10/core/CachingDeviceAllocator.h>
 
 #include "base/pending.h"
+#include "engines/budget.h"
 #include "engines/capture.h"
 #include "engines/eviction.h"
 #include "engines/link.h"
@@ -18,6 +19,10 @@ namespace unimem::residency {
 namespace {
 
 using audit::Crossing;
+
+// Below this, an upload costs less than the driver's calls that would let kernels read in place.
+constexpr size_t kSmallestPinned = 32 * kMiB;
+constexpr size_t kPartAlignment = 512;  // That of the GPU's allocator.
 
 // See Note [Statics are made before any fork].
 [[maybe_unused]] const bool hooks_are_set = [] {
@@ -68,8 +73,10 @@ bool can_keep_replica(const Ownership& lock, Holder& holder, c10::StorageImpl& s
   return true;
 }
 
-// A block with the values of a storage that is on the host. Null if there is no room.
-BlockRef uploaded(Engine& engine, const c10::Storage& storage, Crossing why, BlockRef into = {}) {
+// A block with the values of a storage that is on the host, or of the `part` that an op uses. Null
+// if there is no room.
+BlockRef uploaded(Engine& engine, const c10::Storage& storage, Crossing why, BlockRef into = {},
+                  const Location* part = nullptr) {
   c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
   Ownership lock;
   Holder& holder =
@@ -77,18 +84,19 @@ BlockRef uploaded(Engine& engine, const c10::Storage& storage, Crossing why, Blo
   Buffer& buffer = *holder.buffer;
   recount(lock, buffer);
   const UseTimes uses = holder.uses;
-  const bool streams = holder.is_evicted && !into;
+  const bool streams = holder.is_evicted && !into && !part;
+  const size_t first = part ? part->first : 0, nbytes = part ? part->last - first : impl.nbytes();
   lock.unlock();
   const BlockRef block = into      ? into
                          : streams ? streaming::upload_again(engine, impl, holder)
-                                   : eviction::allocate_block(engine, impl.nbytes(), uses);
+                                   : eviction::allocate_block(engine, nbytes, uses);
   if (!block) return {};
   if (buffer.file && engine.mapper().rules().sees_all_memory && !pin(engine, impl)) {
     buffer.file->leave_file("mapped file that the host may write, and a GPU reads");
   }
   if (!streams) {
-    upload(impl.data(), *block, impl.nbytes());
-    audit::note_crossing(why, impl.nbytes());
+    upload(static_cast<const char*>(impl.data()) + first, *block, nbytes);
+    audit::note_crossing(why, nbytes);
   }
   lock.lock();
   buffer.mapped = true;  // See Note [Freed bytes may still be in use].
@@ -127,16 +135,26 @@ void move_to_gpu(Engine& engine, const Access::Use& use, Access& access, Locatio
                            overwrites ? &access : nullptr});
 }
 
-// A lookup reads a table where it is, until an upload would have been cheaper.
-bool reads_in_place(Engine& engine, c10::StorageImpl& storage, Holder& holder, Location& location) {
-  if (location.looked_up == 0) return false;
+// Whether a kernel that uses few of the bytes reads them on the host. A lookup in bytes whose
+// replica `lasts` does so until an upload would have been cheaper.
+bool reads_in_place(Engine& engine, c10::StorageImpl& storage, Holder& holder, Location& location,
+                    bool lasts) {
+  const size_t nbytes = storage.nbytes();
   Ownership lock;
-  if ((holder.looked_up += location.looked_up) >= storage.nbytes())
+  const size_t uploaded = lasts ? nbytes : location.last - location.first;
+  const bool is_worth_pinning = uploaded >= kSmallestPinned && 2 * nbytes >= holder.buffer->size;
+  if (!is_worth_pinning && !engine.mapper().rules().sees_all_memory) return false;
+  if (!lasts) {
+    if (2 * (location.looked_up ? location.looked_up : location.used) >= uploaded) return false;
+  } else if (location.looked_up == 0) {
+    return false;
+  } else if ((holder.looked_up += location.looked_up) >= nbytes) {
     return holder.looked_up = 0, false;
+  }
   lock.unlock();
   // A large one that cannot be reached where it is, is worth a new place in the host's memory.
   return locate(engine, storage, location.alignment) ||
-         (engine.facts().maps_host_memory && eviction::is_large(engine, storage.nbytes()));
+         (lasts && engine.facts().maps_host_memory && nbytes > budget::largest_to_stream(engine));
 }
 
 void replicate(Engine& engine, c10::StorageImpl& storage, Location& location) {
@@ -149,14 +167,15 @@ void replicate(Engine& engine, c10::StorageImpl& storage, Location& location) {
   const uint64_t writes = holder.buffer->writes;
   const bool lasts = can_keep_replica(lock, holder, storage) && !is_being_written(lock, storage);
   lock.unlock();
-  if (reads_in_place(engine, storage, holder, location)) return;
-  // An upload of all of it at every op would cost more than the kernel's reads of a part.
-  if (!lasts && 2 * location.used < storage.nbytes() &&
-      locate(engine, storage, location.alignment)) {
-    return;
-  }
-  location.block =
-      uploaded(engine, whole, lasts ? Crossing::FirstUpload : Crossing::UploadOfShared);
+  location.last = location.used ? std::min(location.last, storage.nbytes()) : 1;
+  location.first = std::min(location.first, location.last - 1) / kPartAlignment * kPartAlignment;
+  if (reads_in_place(engine, storage, holder, location, lasts)) return;
+  // Bytes that are uploaded at every op are uploaded only where that op uses them.
+  const size_t part = location.last - location.first;
+  const bool is_a_part = !lasts && part < storage.nbytes();
+  location.block = uploaded(engine, whole, lasts ? Crossing::FirstUpload : Crossing::UploadOfShared,
+                            /*into=*/{}, is_a_part ? &location : nullptr);
+  location.is_a_part = is_a_part && location.block;
   location.is_uploading = true;
   if (!location.block) return audit::note_crossing(Crossing::NoRoom, storage.nbytes());
   lock.lock();
@@ -223,6 +242,7 @@ void find_blocks(Engine& engine, const Access& access, std::span<Location> locat
   for (size_t i = 0; i < locations.size(); ++i) {
     c10::StorageImpl& storage = *access.uses[i].storage;
     if (locations[i].block) lock.drop_later(std::move(locations[i].block));
+    locations[i].is_a_part = false;
     // Under placement="host", a replica stays unused.
     GpuBlock* block = is_on(&engine) ? resident(lock, storage) : block_of(storage);
     if (!block) continue;
@@ -241,8 +261,8 @@ void find_blocks(Engine& engine, const Access& access, std::span<Location> locat
 void empty_cache() {
   if (Engine* engine = queue::chosen_engine(); engine && engine->has_own_memory()) {
     streaming::give_up_place();
-    dynamic_cast<c10::DeviceAllocator&>(*engine->allocator()).emptyCache();
-    eviction::look_for_more_room(*engine);
+    budget::release_cache(*engine);
+    budget::look_for_more_room(*engine);
   }
 }
 

@@ -3,6 +3,7 @@
 #include <c10/core/CachingDeviceAllocator.h>
 
 #include "base/pending.h"
+#include "engines/budget.h"
 #include "engines/engine.h"
 #include "engines/eviction.h"
 #include "engines/link.h"
@@ -29,7 +30,7 @@ void say_once(Engine& engine, size_t evicted) {
   using c10::CachingAllocator::format_size;
   TORCH_WARN_ONCE(
       "About ", format_size(evicted), " of this program's tensors do not fit in the ",
-      format_size(eviction::limit(engine)),
+      format_size(budget::limit(engine)),
       " that unimem has on the GPU, and are uploaded again when they are needed. Results "
       "are the same, but steps are slower. A smaller model, dtype or batch avoids that.");
 }
@@ -47,7 +48,7 @@ void pin_pages(Engine& engine, c10::StorageImpl& storage, const Buffer& buffer) 
 }
 
 void make_place(Engine& engine, size_t nbytes, const UseTimes& incoming) {
-  if (nbytes == 0 || eviction::is_large(engine, nbytes)) return;
+  if (nbytes == 0 || nbytes > budget::largest_to_stream(engine)) return;
   auto place = std::make_unique<EarlyPlace>();
   if (!(place->block = eviction::allocate_block(engine, nbytes, incoming))) return;
   place->position = pending::queued;
@@ -60,7 +61,7 @@ void make_place(Engine& engine, size_t nbytes, const UseTimes& incoming) {
 
 BlockRef upload_again(Engine& engine, c10::StorageImpl& storage, Holder& holder) {
   const size_t nbytes = storage.nbytes();
-  const bool is_small = nbytes < eviction::limit(engine) / kSmallIsOneIn;
+  const bool is_small = nbytes < budget::limit(engine) / kSmallIsOneIn;
   Ownership lock;
   std::unique_ptr<EarlyPlace> place;
   size_t next = 0;

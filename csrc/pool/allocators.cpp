@@ -57,9 +57,10 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   }
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
     resolve_index(device);
+    const auto [limit, used, is_the_gpus_own] = pending::working_set();
+    if (is_the_gpus_own) return {limit - used, limit};
     SystemMemory memory = system_memory();
     memory.available -= std::min(memory.available, pool::untouched_bytes());
-    const auto [limit, used] = pending::working_set();
     if (limit == 0) return {memory.available, memory.total};
     return {std::min(memory.available, limit - std::min(limit, used)),
             std::min(memory.total, limit)};

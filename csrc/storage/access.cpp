@@ -331,15 +331,24 @@ bool can_relocate(const Ownership& lock, c10::StorageImpl& storage) {
 
 bool relocate(c10::StorageImpl& storage, const void* expected, c10::Allocator& from) {
   uint64_t last_use = 0;
+  MappedFile* file = nullptr;
   const auto is_needed = [&](const Ownership& lock) {
     const Holder* holder = holder_of(lock, storage);
-    last_use = holder ? holder->buffer->last_use : pending::queued.load();
+    const Buffer* buffer = holder ? holder->buffer : nullptr;
+    last_use = !buffer                          ? pending::queued.load()
+               : buffer->mapped || buffer->heap ? buffer->last_use
+                                                : 0;
+    file = buffer ? buffer->file.get() : nullptr;
     return storage.data() == expected && !is_on_gpu(storage) && can_relocate(lock, storage);
   };
   const auto make = [&] {
     c10::DataPtr bytes = from.allocate(storage.nbytes());
     pending::wait_for(last_use);
-    std::memcpy(bytes.get(), expected, storage.nbytes());
+    if (file) {
+      file->copy_out(ByteRange::at(expected, storage.nbytes()), bytes.get());
+    } else {
+      std::memcpy(bytes.get(), expected, storage.nbytes());
+    }
     return bytes;
   };
   const c10::Storage whole(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(&storage));

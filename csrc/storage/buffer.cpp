@@ -7,6 +7,7 @@
 #include "storage/gpu_blocks.h"
 #include "storage/host_reads.h"
 #include "storage/shared_memory.h"
+#include "storage/vacancies.h"
 #include "storage/write_hook.h"
 
 namespace unimem {
@@ -65,6 +66,7 @@ void release_holder(void* context) {
   }
   buffer.unlink();
   forget_compaction(lock, buffer);
+  if (buffer.leaves_vacancy) vacancies.leave(buffer.size);
   lock.unlock();
   std::unique_ptr<Buffer> dying(&buffer);
   // See Note [Freed bytes may still be in use].

@@ -123,6 +123,8 @@ struct Buffer : c10::IntrusiveListHook {
   c10::SmallVector<OnDevice, 1> on_devices;
   std::optional<c10::DeviceIndex> heap;  // If it is a block of the pool.
   bool is_observed = false;              // See Note [Two lazy CPU tensors are observed].
+  // See Note [Inputs that come and go are copied].
+  bool leaves_vacancy = false, has_met_engine = false;
   bool has_promises = false, has_replicas = false;
   uint64_t writes = 0;    // Grows with each that could make a replica stale.
   bool mapped = false;    // A GPU has been given bytes that we must keep for it.

@@ -247,6 +247,17 @@ std::shared_ptr<MappedFile> MappedFile::guard(c10::StorageImpl& whole, ByteRange
   return mapping;
 }
 
+void MappedFile::copy_out(ByteRange from, void* to) {
+  constexpr size_t kStep = 2 * kMiB;
+  for (size_t done = 0, step; done < from.size(); done += step) {
+    step = std::min(kStep, from.size() - done);
+    std::memcpy(static_cast<char*>(to) + done, from.begin + done, step);
+    const ByteRange pages = pages_around(ByteRange::at(from.begin + done, step));
+    const std::lock_guard lock(mutex_for(Lock::Files));
+    if (is_ours && !has_left_) madvise(const_cast<char*>(pages.begin), pages.size(), MADV_DONTNEED);
+  }
+}
+
 void MappedFile::leave_file(std::string_view reason) {
   const std::lock_guard lock(mutex_for(Lock::Files));
   TORCH_CHECK_WITH(OutOfMemoryError, leave_file_locked(reason), "unimem has no memory for ",
@@ -272,6 +283,15 @@ bool MappedFile::prepare_for_driver(bool pins) {
   const std::lock_guard lock(mutex_for(Lock::Files));
   return has_left_ || (is_ours && !(pins && file_->for_lease >= 0) &&
                        mprotect(const_cast<char*>(pages_.begin), pages_.size(), PROT_READ) == 0);
+}
+
+bool tells_written_pages() {
+#ifdef __linux__
+  const int table = open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC);
+  return table >= 0 && close(table) == 0;
+#else
+  return true;
+#endif
 }
 
 // The advice loses nothing of a file's page. Linux drops it at once, and macOS when it needs room.

@@ -32,6 +32,9 @@ class MappedFile : public c10::IntrusiveListHook {
   MappedFile(ByteRange bytes, bool is_ours);
   ~MappedFile();
 
+  // Copies some of the bytes, whose pages leave this process's memory as it goes.
+  void copy_out(ByteRange from, void* to);
+
   // Puts the bytes into anonymous pages, unless they are there. The audit hears of it later.
   void leave_file(std::string_view reason);
 
@@ -53,6 +56,9 @@ class MappedFile : public c10::IntrusiveListHook {
   std::shared_ptr<OpenFile> file_;
   std::atomic<bool> has_left_{false};
 };
+
+// Whether the system tells which pages of a private mapping have been written. gVisor does not.
+bool tells_written_pages();
 
 // Takes a mapped file's pages out of this process's memory, unless some have been written.
 void drop_file_pages(ByteRange bytes);

@@ -10,6 +10,19 @@
 #include "tensor/parts.h"
 
 namespace unimem {
+namespace {
+
+void note_use(Location& location, const at::Tensor& operand, bool keeps_to_its_elements) {
+  const size_t first = keeps_to_its_elements ? operand.storage_offset() * operand.itemsize() : 0;
+  const size_t size = !keeps_to_its_elements    ? storage_of(operand).nbytes()
+                      : operand.is_contiguous() ? operand.nbytes()
+                                                : byte_range_of(operand).size();
+  location.first = std::min(location.first, first);
+  location.last = std::max(location.last, first + size);
+  location.used += keeps_to_its_elements ? operand.nbytes() : size;
+}
+
+}  // namespace
 
 Loan::Loan(Engine* engine, Term term)
     : engine_(engine),
@@ -75,12 +88,14 @@ void Loan::declare(const at::Tensor& owner, Role role) {
   if (is_dense(owner)) [[likely]] {
     if (role == Role::Fills && covers_storage(owner)) intent = Intent::Overwrite;
     storage = declare_storage(storage_of(owner), intent, owner.itemsize());
-    if (engine_) locations_[storage].used += owner.nbytes();
+    if (engine_)
+      note_use(locations_[storage], owner, term_ == Term::TorchKernel && role == Role::Reads);
   } else {
     if (role == Role::Reshapes)
       intent = Intent::Write;  // A sparse tensor's shape is in its indices.
     for_each_part(owner, [&](const at::Tensor& part) {
-      declare_storage(part.storage(), intent, part.itemsize());
+      const size_t position = declare_storage(part.storage(), intent, part.itemsize());
+      if (engine_) note_use(locations_[position], part, /*keeps_to_its_elements=*/false);
     });
   }
   if (LentTensor* lent = tensors_.of_owner(owner.unsafeGetTensorImpl())) {
@@ -152,14 +167,15 @@ void Loan::open(bool leaves_bytes_alone) {
 }
 
 void Loan::open_for_engine() {
-  const size_t least = takes_any_address_ ? 1 : engine_->alignment();
-  for (Location& location : locations_) location.alignment = std::max(location.alignment, least);
+  for (Location& location : locations_)
+    location.alignment = std::max(location.alignment, engine_->alignment());
   for_engine(*engine_, access_, locations_);
   if (term_ == Term::Queued) may_be_graphed_ = are_settled(*engine_, access_, locations_);
   for (size_t i = 0; i < storages_.size(); ++i) {
     LentStorage& lent = storages_[i];
     if (locations_[i].bytes) {
       point_alias(lent, *locations_[i].bytes);
+      if (locations_[i].is_a_part) lent.alias().set_nbytes(locations_[i].block->nbytes);
       continue;
     }
     const bool written = access_.uses[i].intent != Intent::Read;

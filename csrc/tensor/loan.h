@@ -54,8 +54,6 @@ class Loan {
   // Says of a declared tensor that the kernel reads only so many bytes of it.
   void note_lookup(const at::Tensor& table, size_t nbytes);
 
-  // Says that the kernel needs no more alignment than its elements do.
-  void takes_any_address() { takes_any_address_ = true; }
   // Says of a declared tensor that it is a convolution's weight.
   void note_filters(const at::Tensor& weight);
 
@@ -148,8 +146,7 @@ class Loan {
   const Term term_;
   SpareAliases* const spares_;
   const size_t first_spare_;
-  bool is_finished_ = false, takes_any_address_ = false, may_be_graphed_ = false,
-       is_graphed_ = false;
+  bool is_finished_ = false, may_be_graphed_ = false, is_graphed_ = false;
   LoanTable<LentTensor> tensors_;
   LoanTable<LentStorage> storages_;  // The first ones are those of the access, in its order.
   c10::SmallVector<Location, 6> locations_;

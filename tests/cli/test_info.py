@@ -4,7 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import run
+from helpers import run, run_script
+from native import other_machine
 
 from torch_unimem.cli import main
 from torch_unimem.cli.info import command, links
@@ -136,3 +137,16 @@ def test_a_path_that_the_system_refuses_is_one_line(options, path, capsys, tmp_p
     assert main([*options, f"{tmp_path}/{path}" if "loop" in path or "long" in path else path]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert path in line
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it hides a file of /proc")
+def test_without_a_page_map_info_and_the_audit_say_why_a_checkpoint_is_copied(tmp_path):
+    hidden = other_machine(tmp_path, {"proc/self/pagemap.missing": ""})
+    assert "pagemap is missing" in run("-m", "torch_unimem", "info", env=hidden).stdout
+    body = f"""
+        torch.save(torch.arange(9.0), file := {str(tmp_path / "weight.pt")!r})
+        with torch.unimem.audit() as report:
+            moved = torch.load(file, mmap=True).to("unimem")
+        print(json.dumps([moved.tolist(), [record.reason for record in report.records]]))
+    """
+    assert run_script(body, hidden) == [[*range(9)], ["this system cannot use a file in place"]]

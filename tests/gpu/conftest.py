@@ -11,6 +11,7 @@ def still_on_the_gpu():
     """Without this, a test could pass on the cpu engine."""
     name = choice.resolve()
     assert name != "cpu", "these tests need a GPU engine: run `make test-gpu`"
+    torch.unimem.empty_cache()  # Or what an earlier test has freed would decide what is copied.
     yield
     torch.unimem.synchronize()
     assert choice.resolve(name) == name

@@ -1,9 +1,10 @@
-"""Prints what one warm step of each model asks of the GPU: `counted_steps.py DEVICE [compiled]`."""
+"""Prints what one warm step of each model asks of the GPU: `counted_steps.py DEVICE STEP...`."""
 
 import gc
 import json
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 os.environ.update(USE_HUB_KERNELS="0")
@@ -13,7 +14,7 @@ sys.path += [
 ]
 
 import torch
-from gpu_helpers import PRETRAINED, asked_of_the_gpu, can_load, has_own_memory
+from gpu_helpers import ENCODER, PRETRAINED, asked_of_the_gpu, has_own_memory, shift_weights
 from probes.steps import CUDA_STEPS, STEPS
 
 
@@ -71,14 +72,47 @@ def pretrained_fine_tuning(device, tiny):
     return step
 
 
+def encoding(model, device):
+    model.to(device).eval().requires_grad_(False)
+    tokens = torch.ones(2, 16, dtype=torch.long).to(device)
+    return lambda: model(tokens)
+
+
+def pretrained_encoder(device, tiny):
+    from transformers import AutoModel
+
+    return encoding(AutoModel.from_pretrained(ENCODER), device)
+
+
+def encoder_off_16_bytes(device, tiny):
+    from transformers import BertConfig, BertModel
+
+    sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    with tempfile.TemporaryDirectory() as folder:
+        BertModel(BertConfig(vocab_size=500, **sizes)).save_pretrained(folder)
+        shift_weights(Path(folder, "model.safetensors"), 8)
+        return encoding(BertModel.from_pretrained(folder), device)
+
+
+def new_batches(device, tiny):
+    """Each step has inputs in new bytes and of another length, as a loader gives them."""
+    table, lengths = torch.ones(2**12, 8, device=device), iter(range(400, 300, -1))
+
+    def step():
+        images, rows = torch.ones(next(lengths), 2**12), torch.ones(64, dtype=torch.long)
+        return (images.to(device) @ table)[rows.to(device)].sum().item()
+
+    return step
+
+
 def cudnn_lstm(device, tiny):
-    torch.backends.cudnn.enabled = True  # So it has to be last.
-    return STEPS["lstm_training"](device, tiny)
+    step = torch.backends.cudnn.flags(enabled=True)(STEPS["lstm_training"])(device, tiny)
+    return torch.backends.cudnn.flags(enabled=True)(step)
 
 
-REAL = (pretrained_decode, pretrained_fine_tuning) if can_load(PRETRAINED) else ()
-MORE = hugging_face_decode, hugging_face_training, *REAL, cudnn_lstm
-ALL = STEPS | {step.__name__: step for step in MORE}
+MORE = hugging_face_decode, hugging_face_training, encoder_off_16_bytes, new_batches, cudnn_lstm
+REAL = pretrained_decode, pretrained_fine_tuning, pretrained_encoder
+ALL = STEPS | {step.__name__: step for step in (*MORE, *REAL)} | CUDA_STEPS
 
 
 def count(step, device):
@@ -93,14 +127,16 @@ def count(step, device):
         asked["gpu memory"] = None
     with torch.unimem.audit() as report:
         step()
-    # The driver does not see the host's copies.
+    # The driver does not see the host's copies, and a profile has no registrations.
     asked["copied bytes"] += report.copied_bytes
+    asked["registrations"] = asked.get("registrations", 0) + report.registrations
     return asked | {"on the CPU": [op for op, _ in report.fallbacks]}
 
 
 if __name__ == "__main__":
-    device = sys.argv[1]
+    device, *names = sys.argv[1:]
     if device == "unimem":
         import torch_unimem  # noqa: F401
-    steps = CUDA_STEPS if sys.argv[2:] else ALL
-    print(json.dumps({name: count(build(device, True), device) for name, build in steps.items()}))
+    for name in names:
+        gc.collect(), torch.get_device_module(device).empty_cache()
+        print(json.dumps({name: count(ALL[name](device, True), device)}), flush=True)

@@ -48,6 +48,13 @@ def prefill(device, size):
     return [lambda: model(tokens(device, 4096), use_cache=False, logits_to_keep=1)] * 5
 
 
+def chat(device, size):
+    """Prompts of many lengths leave blocks of many sizes in torch's cache."""
+    model = llama(device, size)
+    prompts = (16, 1000, 40, 3000)
+    return [lambda count=count: model(tokens(device, count)) for count in prompts]
+
+
 def frozen_backward(device, size):
     model = llama(device, size)
     model.model.embed_tokens.register_forward_hook(lambda _, __, rows: rows.requires_grad_())
@@ -64,7 +71,8 @@ def two_models(device, size):
 def measured(one_pass):
     with asked_of_the_gpu() as asked:
         one_pass()
-    return asked
+    del asked["by name"]
+    return asked | {"free": torch.cuda.mem_get_info()[0]}
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """What waits, what is copied and what runs on the CPU, each with its values checked."""
 
 import gc
-import os
 
 import psutil
 import pytest
@@ -16,7 +15,7 @@ from gpu_helpers import (
     on_device,
     pending,
 )
-from helpers import U, assert_same, data
+from helpers import U, assert_same, data, needs_files_in_place
 
 from torch_unimem import audit, shares_memory
 
@@ -132,7 +131,7 @@ def test_misaligned_weights_move_once(lead, tmp_path):
     assert_same(view, data(300)[4:] * 2)
 
 
-@pytest.mark.skipif(not os.path.exists("/proc/self/pagemap"), reason="that tells written pages")
+@needs_files_in_place
 @pytest.mark.parametrize("written", [False, True])
 @pytest.mark.usefixtures("on_the_host")
 def test_a_moved_weight_leaves_the_resident_set_unless_its_pages_were_written(written, tmp_path):
@@ -170,7 +169,7 @@ def test_misaligned_bytes_that_the_host_holds_stay_shared(tmp_path):
     u = x.to(U)
     with audit() as report:
         u.mul_(2)
-        u.cumsum_(0)  # It is not known to take any address.
+        u.cumsum_(0)
     assert any("staged" in record.reason for record in report.records)
     assert shares_memory(u, x)
     torch.testing.assert_close(x, (data(300) * 2).cumsum(0), rtol=1e-4, atol=1e-4)
@@ -213,7 +212,7 @@ def test_bytes_are_registered_once_and_until_they_are_freed(transfer):
     assert (asked["registrations"], asked["unregistrations"]) == (1, 0)
     with asked_of_the_gpu() as asked:
         del x
-    assert (asked["unregistrations"], asked["waits"]) == (1, 0)
+    assert (asked["unregistrations"], asked["waits"]) == (1, 1)  # That is the wait.
 
 
 @pytest.mark.parametrize("transfer", ["share", "cow"])

@@ -7,7 +7,15 @@ from pathlib import Path
 import pytest
 import simulated_gpu
 import torch
-from gpu_helpers import NOT_CACHED, PRETRAINED, asked_of_the_gpu, can_load, has_own_memory
+from gpu_helpers import (
+    ENCODER,
+    NOT_CACHED,
+    PRETRAINED,
+    asked_of_the_gpu,
+    assert_the_same_kernels,
+    can_load,
+    has_own_memory,
+)
 from helpers import U, run, run_script
 from torch import nn
 
@@ -15,38 +23,54 @@ from torch_unimem import audit
 from torch_unimem.cli.bench.probes.steps import CUDA_STEPS, STEPS
 from torch_unimem.cli.bench.probes.triton_kernels import add
 
+DOWNLOADS = {"pretrained_decode": PRETRAINED, "pretrained_fine_tuning": PRETRAINED}
+DOWNLOADS |= {"pretrained_encoder": ENCODER}
+EAGER = [*STEPS, "hugging_face_decode", "hugging_face_training", "encoder_off_16_bytes"]
+EAGER += ["new_batches", "cudnn_lstm", *DOWNLOADS]
+SHOWN = "kernels", "waits", "copied bytes", "registrations", "gpu memory"
+
+
+def can_run(name):
+    return name not in DOWNLOADS or can_load(DOWNLOADS[name])
+
 
 @functools.cache
-def counts(device, is_compiled):
-    done = run(Path(__file__).with_name("counted_steps.py"), device, *["compiled"] * is_compiled)
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout.splitlines()[-1])
+def counts(device, names):
+    """Return each step's counts, or its error. A new process goes on behind a step that failed."""
+    found, script = {}, Path(__file__).with_name("counted_steps.py")
+    while left := [name for name in names if name not in found]:
+        done = run(script, device, *left)
+        for line in done.stdout.splitlines():
+            found |= json.loads(line) if line.startswith('{"') else {}
+        found |= dict.fromkeys([n for n in left if n not in found][:1], done.stderr)
+    return found
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        *STEPS,
-        "hugging_face_decode",
-        "hugging_face_training",
-        "pretrained_decode",
-        "pretrained_fine_tuning",
-        "cudnn_lstm",
-        *CUDA_STEPS,
-    ],
-)
-def test_a_step_is_level_with_stock(name):
-    if name.startswith("pretrained") and not can_load(PRETRAINED):
+@pytest.mark.parametrize("name", [*EAGER, *CUDA_STEPS])
+def test_a_step_is_level_with_stock(name, request):
+    if not can_run(name):
         pytest.skip(NOT_CACHED)
-    stock, ours = (counts(device, name in CUDA_STEPS)[name] for device in ("cuda", U))
-    print(f"{name}\n  stock:  {stock}\n  unimem: {ours}")
-    assert 0 < 0.9 * stock["kernels"] <= ours["kernels"] <= 1.05 * stock["kernels"]
+    chosen = [test for test in request.session.items if test.function is request.function]
+    names = tuple(filter(can_run, (test.callspec.params["name"] for test in chosen)))
+    stock, ours = sides = [counts(device, names)[name] for device in ("cuda", U)]
+    for device, side in zip(("stock", U), sides, strict=True):
+        assert isinstance(side, dict), side
+        print(f"{name} on {device}:", {key: side.get(key) for key in SHOWN})
+    assert_the_same_kernels(ours, stock)
     assert ours["waits"] <= stock["waits"]
+    assert ours["registrations"] == 0
     has_own_memory = ours["gpu memory"] is not None
     assert ours["copied bytes"] <= stock["copied bytes"] + 2**16 * has_own_memory
     assert not has_own_memory or ours["gpu memory"] <= 1.05 * stock["gpu memory"]
     assert ours["on the CPU"] == []
-    assert ours.get("graph launches") == stock.get("graph launches")
+    is_graphed = name in ("graphed_decode", "captured_decode")
+    assert ours["graph launches"] == stock["graph launches"] >= is_graphed
+
+
+def test_a_step_that_fails_loses_no_other():
+    found = counts("cuda", ("no such step", "prefill"))
+    assert "KeyError" in found["no such step"]
+    assert found["prefill"]["kernels"] > 0
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])

@@ -49,7 +49,7 @@ def test_compiled_training_follows_the_cpu_and_never_waits(mode):
         for optimizer in optimizers:
             optimizer.step(), optimizer.zero_grad()
     assert (report.copies, report.waits, report.fallbacks, asked["waits"]) == (0, 0, {}, 0)
-    assert asked.get("graph launches") in (None, 2 * (mode != "default"))
+    assert asked["graph launches"] == 2 * (mode != "default")
     assert_close(model[0].weight.detach(), twin[0].weight.detach())
 
 
@@ -117,6 +117,7 @@ def test_a_triton_kernel_takes_them_in_a_tuple_and_by_keyword():
 
 
 def captured(step):
+    torch.cuda.current_blas_handle()  # cuBLAS cannot make its handle during a capture.
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         result = step()

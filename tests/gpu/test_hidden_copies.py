@@ -8,8 +8,8 @@ import psutil
 import pytest
 import simulated_gpu
 import torch
-from gpu_helpers import asked_of_the_gpu, assert_close, has_own_memory, on_device
-from helpers import U, data, run, run_script
+from gpu_helpers import assert_close, has_own_memory, on_device, shift_weights
+from helpers import U, data, needs_files_in_place, run, run_script
 from safetensors.torch import load_file, save_file
 
 from torch_unimem import audit
@@ -26,6 +26,7 @@ def anonymous_bytes_of(file):
 
 
 @simulated
+@needs_files_in_place
 def test_a_read_of_a_mapped_checkpoint_copies_no_page_unseen(tmp_path):
     torch.save(data(1024, 1024), file := tmp_path / "weight.pt")
     weight = torch.load(file, mmap=True).to(U)
@@ -47,19 +48,47 @@ def weights_off_16_bytes(tmp_path):
     raise AssertionError("safetensors has changed its padding")
 
 
+@needs_files_in_place
 def test_a_models_first_step_does_not_wait_for_its_weights(weights_off_16_bytes):
     x, expected = on_device(1, 64), data(1, 64)
     with audit() as report:
         for weight, reference in zip(*weights_off_16_bytes, strict=True):
             x, expected = x @ weight, expected @ reference
     assert report.waits == 0
-    assert report.copies == 0 or not COHERENT
+    assert report.copies == (0 if has_own_memory() else 20)
     assert_close(x, expected)
 
 
 def test_a_kernel_that_needs_the_alignment_gets_it(weights_off_16_bytes):
     ours, theirs = (weights[0].view(4, 4, 16, 16) for weights in weights_off_16_bytes)
     assert_close(torch.conv2d(ours, ours), torch.conv2d(theirs, theirs))
+
+
+PEAK = """
+    import psutil
+    from safetensors.torch import load_file
+    torch.ones(4).to("unimem").sum().item()
+    before = psutil.Process().memory_info().rss
+    open("/proc/self/clear_refs", "w").write("5")  # It resets the peak.
+    with torch.unimem.audit() as report:
+        weights = [weight.to("unimem") for weight in load_file({!r}).values()]
+        sums = [weight[0].sum().item() for weight in weights * 2]
+    peak = int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024
+    print(json.dumps([peak - before, report.copied_bytes, sums]))
+"""
+
+
+@simulated
+@needs_files_in_place
+def test_a_misaligned_checkpoint_is_in_memory_once_while_it_is_rehomed(tmp_path):
+    weights = {f"{n}": torch.full((2**14 if n == 7 else 2**12, 2**11), n / 2) for n in range(8)}
+    save_file(weights, file := tmp_path / "model.safetensors")
+    shift_weights(file, 8)
+    variables = {"TORCH_UNIMEM_PLACEMENT": "host"}
+    peak, copied, sums = run_script(PEAK.format(str(file)), variables)
+    assert copied == sum(weight.nbytes for weight in weights.values())
+    assert peak < 1.05 * copied
+    assert sums == [n * 2**10 for n in range(8)] * 2
 
 
 @pytest.mark.skipif(simulated_gpu.MACHINE != "registered", reason="only there all bytes are pinned")
@@ -106,10 +135,10 @@ def test_slow_host_memory_is_measured_and_avoided(speed, where, tmp_path):
 
 
 @pytest.mark.skipif(simulated_gpu.MACHINE != "registered", reason="only there a move registers")
-def test_each_shot_of_the_headline_benchmark_pays_for_its_registration():
+def test_each_shot_of_the_headline_benchmark_pays_what_a_new_batch_does():
     route = moves.routes(True, True)["unimem"]
     moves._fresh_shot(route, 2**20)
-    with asked_of_the_gpu() as asked:
+    with audit() as report:
         for _ in range(5):
             moves._fresh_shot(route, 2**20)
-    assert asked["registrations"] == 5
+    assert report.copied_bytes == 5 * 2**20

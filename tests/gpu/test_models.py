@@ -1,11 +1,10 @@
 """Whole models give the CPU's values."""
 
 import copy
-import json
 
 import pytest
 import torch
-from gpu_helpers import NOT_CACHED, assert_close, can_load
+from gpu_helpers import NOT_CACHED, assert_close, can_load, shift_weights
 from helpers import ROOT, U, run
 
 from torch_unimem import audit
@@ -25,15 +24,6 @@ def test_two_steps(name):
     assert_close(results[0] / scale, results[1] / scale, 5e-2 if narrow else 2e-3)
 
 
-def shift_to_an_odd_address(path):
-    """As safetensors wrote its files before it padded their header."""
-    contents = path.read_bytes()
-    length = int.from_bytes(contents[:8], "little")
-    header = json.dumps(json.loads(contents[8 : 8 + length])).encode()
-    header += b" " * ((5 - len(header)) % 16)
-    path.write_bytes(len(header).to_bytes(8, "little") + header + contents[8 + length :])
-
-
 @pytest.mark.usefixtures("on_the_host")
 def test_a_hugging_face_checkpoint_moves_once_and_gives_the_cpus_tokens(tmp_path, monkeypatch):
     monkeypatch.setenv("USE_HUB_KERNELS", "0")
@@ -42,7 +32,7 @@ def test_a_hugging_face_checkpoint_moves_once_and_gives_the_cpus_tokens(tmp_path
     torch.manual_seed(0)
     config = GPT2Config(n_layer=2, n_embd=128, n_head=2, vocab_size=500, initializer_range=0.2)
     GPT2LMHeadModel(config).save_pretrained(tmp_path)
-    shift_to_an_odd_address(tmp_path / "model.safetensors")
+    shift_weights(tmp_path / "model.safetensors", 13)  # As safetensors once wrote its files.
     model = GPT2LMHeadModel.from_pretrained(tmp_path)
     twin, prompt = copy.deepcopy(model), torch.tensor([[5, 6, 7]])
     options = {"max_new_tokens": 12, "do_sample": False, "pad_token_id": 0}

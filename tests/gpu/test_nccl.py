@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import simulated_gpu
 import torch
+from gpu_helpers import assert_the_same_kernels
 from helpers import data, run
 from two_ranks import network
 
@@ -56,10 +57,8 @@ def test_a_collective_keeps_its_operands_and_their_order():
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 def test_a_step_is_level_with_stock(kind):
     stock, ours = (ranks(redirected)[0][kind] for redirected in (False, True))
-    print(
-        kind,
-        *({k: side.get(k) for k in ("kernels", "waits", "collectives")} for side in (stock, ours)),
-    )
-    assert 0.9 * stock["kernels"] <= ours["kernels"] <= 1.05 * stock["kernels"]
+    for side in (stock, ours):
+        print(kind, {key: side[key] for key in ("kernels", "waits", "collectives")})
+    assert_the_same_kernels(ours, stock)
     assert ours["waits"] <= stock["waits"]
-    assert ours.get("collectives") == stock.get("collectives") != 0
+    assert ours["collectives"] == stock["collectives"] > 0

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from gpu_helpers import NOT_CACHED, PRETRAINED, assert_close, can_load
+from gpu_helpers import ENCODER, NOT_CACHED, PRETRAINED, assert_close, can_load, has_own_memory
 from helpers import U
 
 from torch_unimem import audit
@@ -36,3 +36,21 @@ def test_the_tokens_and_the_losses_are_the_cpus(monkeypatch):
     assert losses[1] < losses[0]
     assert report.fallbacks == {}
     assert report.copied_bytes < 2**16, report
+
+
+def test_an_encoder_whose_weights_are_off_16_bytes_gives_the_cpus_embeddings(monkeypatch):
+    if not can_load(ENCODER):
+        pytest.skip(NOT_CACHED)
+    monkeypatch.setenv("USE_HUB_KERNELS", "0")
+    from transformers import AutoModel, AutoTokenizer
+
+    texts = ["A move copies nothing.", "So does this one, which is longer."]
+    batch = AutoTokenizer.from_pretrained(ENCODER)(texts, padding=True, return_tensors="pt")
+    model = AutoModel.from_pretrained(ENCODER).requires_grad_(False)
+    expected, nbytes = model(**batch).last_hidden_state, sum(p.nbytes for p in model.parameters())
+    assert all(weight.data_ptr() % 16 for weight in model.parameters())
+    with audit() as report:
+        found = [model.to(U)(**batch.to(U)).last_hidden_state for _ in range(2)]
+    assert_close(found[1], expected)
+    assert report.fallbacks == {}
+    assert 0 <= report.copied_bytes - (0 if has_own_memory() else nbytes) < 2**16, report

@@ -10,7 +10,14 @@ import numpy as np
 import pytest
 import simulated_gpu
 import torch
-from gpu_helpers import HAS_WRITE_HOOK, asked_of_the_gpu, assert_close, has_own_memory, on_device
+from gpu_helpers import (
+    HAS_WRITE_HOOK,
+    asked_of_the_gpu,
+    assert_close,
+    fall_behind,
+    has_own_memory,
+    on_device,
+)
 from helpers import U, assert_same, data, run, run_script
 from torch import nn
 
@@ -101,6 +108,13 @@ def test_a_write_takes_the_replica_as_the_copy_and_an_overwrite_uploads_nothing(
     assert_same(x, data(300), device="cpu")
 
 
+def test_the_source_of_an_upload_outlives_it():
+    fall_behind()
+    result = data(300).pin_memory().to(U) * 2
+    _filler = [torch.zeros(300).pin_memory() for _ in range(9)]
+    assert_same(result, data(300) * 2)
+
+
 def test_an_overwrite_that_fails_keeps_the_values():
     x = data(300)
     u = x.to(U)
@@ -161,14 +175,50 @@ def test_set_may_grow_a_storage_that_is_on_the_gpu():
     assert_same(grown[:300] * 1, data(300))
 
 
-def test_a_table_is_read_in_place_until_an_upload_would_have_been_cheaper():
-    table, rows = data(100, 64).to(U), torch.arange(10, device=U)
+def test_a_large_table_is_read_in_place_until_an_upload_would_have_been_cheaper():
+    table, rows = data(100, 2**17).to(U), torch.arange(10, device=U)
     with audit() as early:
-        found = [nn.functional.embedding(rows, table) for _ in range(9)]
+        found = [nn.functional.embedding(rows, table)[:, :9] for _ in range(9)]
     with audit() as later:
-        found += [table[rows] for _ in range(9)]
+        found += [table[rows][:, :9] for _ in range(9)]
     assert (early.uploaded_bytes, later.uploaded_bytes) == (0, table.nbytes)
-    assert_same(torch.stack(found), data(100, 64)[:10].expand(18, -1, -1))
+    assert_same(torch.stack(found), data(100, 2**17)[:10, :9].expand(18, -1, -1))
+
+
+LOOKUPS = {
+    "small": lambda dataset: dataset[:64].clone().to(U),
+    "a small part": lambda dataset: dataset[:64].to(U),
+    "a small array": lambda dataset: share(torch.from_numpy(dataset[:64].numpy())),
+}
+
+
+@pytest.mark.parametrize("table", LOOKUPS.values(), ids=LOOKUPS)
+def test_a_lookup_pins_no_small_table_and_no_dataset_for_a_small_part(table):
+    dataset, rows = torch.arange(2**24).view(-1, 8), torch.tensor([5, 3], device=U)
+    with audit() as report:
+        found = table(dataset)[rows]
+    assert report.registrations == 0
+    assert found.tolist() == [list(range(40, 48)), list(range(24, 32))]
+
+
+PARTS = {
+    "rows": lambda t: t[40:50] * 2,
+    "two rows": lambda t: t[41] + t[43],
+    "a strided corner": lambda t: t[97:, 3::7].neg(),
+    "another dtype": lambda t: t.view(torch.int16)[50, 1:] + 1,
+    "no row": lambda t: t[100:] + 1,
+    "a list": lambda t: torch.cat([t[9], t[8]]),
+}
+
+
+@pytest.mark.parametrize("op", PARTS.values(), ids=PARTS)
+def test_an_op_on_an_array_uploads_the_part_that_it_uses_and_pins_nothing(op):
+    shared = share(torch.from_numpy(data(100, 1024).numpy()))
+    with audit() as report:
+        found = op(shared)
+    assert (report.registrations, report.fallbacks) == (0, {})
+    assert report.uploaded_bytes <= 10 * 4096
+    assert_same(found, op(data(100, 1024)))
 
 
 def test_the_host_cannot_take_bytes_that_are_lent():

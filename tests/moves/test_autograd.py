@@ -150,11 +150,11 @@ def test_a_gradient_that_the_caller_holds_is_not_added_into():
 
 
 def test_a_gradient_with_one_owner_crosses_without_a_copy():
-    x = leaf(4, 4)
+    # A GPU sums in another order than the CPU, which whole numbers do not show.
+    x, reference = (data(4, 4).round().requires_grad_() for _ in range(2))
     with audit(forbid_copies=True):
-        (x.to(U).t() @ data(4, 4, seed=1).to(U)).square().sum().backward()
-    reference = leaf(4, 4)
-    (reference.t() @ data(4, 4, seed=1)).square().sum().backward()
+        (x.to(U).t() @ data(4, 4, seed=1).round().to(U)).square().sum().backward()
+    (reference.t() @ data(4, 4, seed=1).round()).square().sum().backward()
     assert_same(x.grad, reference.grad, device="cpu")
 
 

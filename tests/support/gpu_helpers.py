@@ -3,8 +3,11 @@
 import contextlib
 import importlib
 import json
+import os
+import re
 import sys
 import tempfile
+from collections import Counter
 
 import pytest
 import simulated_gpu
@@ -15,6 +18,7 @@ HARDWARE = simulated_gpu.MODE is None and torch.cuda.is_available()
 HAS_WRITE_HOOK = torch.__version__ >= "2.13"
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="it asks torch.cuda")
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 NOT_CACHED = "`make test-gpu` downloads nothing on hardware, and the model is not in the cache"
 
 
@@ -26,7 +30,8 @@ def has_own_memory():
 def can_load(model):
     from huggingface_hub import try_to_load_from_cache
 
-    return not HARDWARE or bool(try_to_load_from_cache(model, "model.safetensors"))
+    is_offline = HARDWARE or os.environ.get("HF_HUB_OFFLINE") == "1"
+    return not is_offline or bool(try_to_load_from_cache(model, "model.safetensors"))
 
 
 def fall_behind():
@@ -52,6 +57,14 @@ def checkpoint(path, lead, seed=0, **options):
     return torch.empty(0).set_(whole[lead:])
 
 
+def shift_weights(path, lead):
+    """Pad a safetensors file's header, so that its weights start `lead` past a 16-byte boundary."""
+    contents = path.read_bytes()
+    length = int.from_bytes(contents[:8], "little")
+    header = contents[8 : 8 + length] + b" " * ((lead - 8 - length) % 16)
+    path.write_bytes(len(header).to_bytes(8, "little") + header + contents[8 + length :])
+
+
 def pending():
     """Return a result that the engine has not yet computed, and what it will be."""
     u = on_device(300)
@@ -70,9 +83,10 @@ def asked_of_the_gpu():
     """Yield a dict that has, after the block, the kernels, waits and copies that CUDA saw."""
     found = {}
     if simulated_gpu.MODE:
-        before = simulated_gpu.counts()
+        before, names = simulated_gpu.counts(), simulated_gpu.kernels()
         yield found
         found.update({name: now - before[name] for name, now in simulated_gpu.counts().items()})
+        found["by name"] = simulated_gpu.kernels() - names
         return
     torch.cuda.synchronize()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
@@ -81,14 +95,51 @@ def asked_of_the_gpu():
     with tempfile.TemporaryDirectory() as folder:
         profile.export_chrome_trace(f"{folder}/trace.json")
         with open(f"{folder}/trace.json") as file:
-            events = json.load(file)["traceEvents"]
-    calls = sorted((e["ts"], e["name"]) for e in events if e.get("cat") == "cuda_runtime")
-    end = max(time for time, name in calls if name == "cudaMemGetInfo")
-    found["kernels"] = sum(
-        e.get("cat") in ("kernel", "gpu_memset") or e.get("name", "").startswith("Memcpy DtoD")
-        for e in events
-    )
-    found["waits"] = sum(name.endswith("Synchronize") for time, name in calls if time < end)
+            found.update(counts_in_trace(json.load(file)["traceEvents"]))
+
+
+def counts_in_trace(events):
+    """Return the counts that the simulated GPU would give, from a real one's profile."""
+    calls = sorted((e for e in events if e.get("cat") == "cuda_runtime"), key=lambda e: e["ts"])
+    end = max(call["ts"] for call in calls if call["name"] == "cudaMemGetInfo")
+    calls = [call for call in calls if call["ts"] < end]
     copies = [e for e in events if e.get("cat") == "gpu_memcpy"]
+    names = Counter(e["name"] for e in events if e.get("cat") == "kernel")
+    names += Counter("Memset" for e in events if e.get("cat") == "gpu_memset")
+    names += Counter("Memcpy DtoD" for copy in copies if "DtoD" in copy["name"])
+    waiting = {
+        copy["args"]["correlation"]
+        for copy in copies
+        if "-> Pageable" in copy["name"]
+        or ("Pageable" in copy["name"] and copy["args"]["bytes"] > 2**16)
+    }
+    marks = ""
+    for call in calls:
+        if call["name"].endswith(("Synchronize", "Free", "FreeHost")):
+            marks += "w"
+        elif call["args"]["correlation"] in waiting:
+            marks += "c"
+        elif re.search("Launch|Async", call["name"]):
+            marks += "."
+    found = {
+        "kernels": names.total(),
+        "by name": names,
+        "waits": len(re.findall("cw|c|w", marks)),  # A copy and its stream's wait are one.
+        "graph launches": sum(call["name"] == "cudaGraphLaunch" for call in calls),
+        "collectives": sum(count for name, count in names.items() if "nccl" in name.lower()),
+    }
     for name, way in {"copied bytes": "", "uploaded": "HtoD", "downloaded": "DtoH"}.items():
-        found[name] = sum(e["args"]["bytes"] for e in copies if way in e["name"])
+        found[name] = sum(copy["args"]["bytes"] for copy in copies if way in copy["name"])
+    return found
+
+
+def assert_the_same_kernels(ours, stock):
+    """Where kernels run on the host's memory, a kernel stands for each memcpy within the GPU."""
+    ours, stock = Counter(ours["by name"]), Counter(stock["by name"])
+    extra, missing = ours - stock, stock - ours
+    copies = [name for name in extra if "direct_copy_kernel_cuda" in name]
+    if not has_own_memory() and sum(map(extra.get, copies)) == missing["Memcpy DtoD"]:
+        del missing["Memcpy DtoD"]
+        extra = {name: count for name, count in extra.items() if name not in copies}
+    assert stock.total() > 0
+    assert (dict(extra), dict(missing)) == ({}, {})

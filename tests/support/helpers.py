@@ -7,10 +7,24 @@ import textwrap
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 U = "unimem"
 ROOT = Path(__file__).resolve().parents[2]
+
+
+def _has_a_page_map():
+    try:
+        return os.close(os.open("/proc/self/pagemap", os.O_RDONLY)) is None
+    except OSError:
+        return False
+
+
+needs_files_in_place = pytest.mark.skipif(
+    sys.platform == "linux" and not _has_a_page_map(),
+    reason="without /proc/self/pagemap, as under gVisor, a move copies a mapped file",
+)
 
 
 def data(*shape, seed=0, dtype=torch.float32):

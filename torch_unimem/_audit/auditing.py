@@ -66,6 +66,11 @@ class AuditReport:
         return self._count("waits")
 
     @property
+    def registrations(self) -> int:
+        """The number of ranges of the host's memory that a GPU's driver was asked to map."""
+        return self._count("registrations")
+
+    @property
     def uploaded_bytes(self) -> int:
         """The bytes that went to a GPU's own memory."""
         return self._count("uploaded_bytes")
@@ -125,7 +130,8 @@ class AuditReport:
         if (fallbacks := self.fallbacks) or self.launches:
             on_cpu = sum(fallbacks.values())
             ops = f"{self.launches} ops on the GPU engine, {on_cpu} on the cpu engine"
-            lines.append(f"{ops}, {self.waits} waits")
+            mapped = f", {self.registrations} registrations" * bool(self.registrations)
+            lines.append(f"{ops}, {self.waits} waits{mapped}")
             lines += [f"{count:>8}  {op}: {reason}" for (op, reason), count in fallbacks.items()]
         if traffic := self.traffic:
             up, down = format_bytes(self.uploaded_bytes), format_bytes(self.downloaded_bytes)
@@ -180,7 +186,9 @@ def _on_op(activity: _C.Activity) -> None:
 
 
 def _listen() -> None:
-    _C.set_auditing(bool(_open_reports), any(report._trace for report in _open_reports))
+    traces = any(report._trace for report in _open_reports)
+    forbids = any(report._forbid_copies for report in _open_reports)
+    _C.set_auditing(bool(_open_reports), traces, forbids)
 
 
 _C.set_audit_listeners(_on_copy, _on_fallback, _on_op)

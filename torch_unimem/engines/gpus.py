@@ -77,7 +77,10 @@ def _open(kind: str, index: int) -> _C.Engine:
     if kind == "cuda":
         with torch.cuda.device(index):
             torch.cuda.current_blas_handle()  # Its workspace is made now, and so not in our pool.
-    return _C.open_gpu(torch.device(kind, index))
+    engine = _C.open_gpu(torch.device(kind, index))
+    if kind != "mps":
+        engine.total_memory = getattr(torch, kind).get_device_properties(index).total_memory
+    return engine
 
 
 # Where an engine differs from what `_gpu` finds in its device's module.

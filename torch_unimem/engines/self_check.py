@@ -8,7 +8,7 @@ import json
 import math
 import mmap
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from torch_unimem import _C
 from torch_unimem._audit.auditing import audit
 from torch_unimem.engines import speeds
 from torch_unimem.engines.gpus import GPUS
+from torch_unimem.engines.verdicts import Verdict
 from torch_unimem.moves.sharing import share
 
 ROWS = 256
@@ -119,24 +120,43 @@ def _fault(check: Check, x: torch.Tensor, may_copy: bool) -> str | None:
     return None if torch.equal(result.cpu(), check(_values())) else "it gave wrong values"
 
 
+def _steps(engine: _C.Engine) -> Iterator[tuple[str, Check, Callable[[], torch.Tensor]]]:
+    atomics = {
+        f"index_add_ of {dtype}": functools.partial(_index_add, dtype)
+        for dtype in filter(engine.supports, OTHER_ATOMICS)
+    }
+    for op, check in (CHECKS | atomics).items():
+        for place, make in PLACES.items():
+            yield f"{op} in {place} memory", check, make
+
+
 def examine(name: str, index: int, say: Callable[..., None]) -> None:
     """Open the engine and try it, up to its first failure."""
     step = "opening the GPU"
+
+    def passes(engine: _C.Engine, note: str = "") -> bool:
+        nonlocal step
+        for words, check, make in _steps(engine):
+            say(step=(step := words + note))
+            if fault := _fault(check, make(), engine.holds_results):
+                say(step=step, failure=fault, lasting=True)
+                return False
+        return True
+
     try:
         say(step=step)
         engine = GPUS[name].open(index)
         _C.set_active_engine(engine)
-        atomics = {
-            f"index_add_ of {dtype}": functools.partial(_index_add, dtype)
-            for dtype in filter(engine.supports, OTHER_ATOMICS)
-        }
-        for op, check in (CHECKS | atomics).items():
-            for place, make in PLACES.items():
-                say(step=(step := f"{op} in {place} memory"))
-                if fault := _fault(check, make(), engine.holds_results):
-                    return say(step=step, failure=fault, lasting=True)
+        if not passes(engine):
+            return
         say(step=(step := "timing its memory"))
-        say(step="", failure=None, lasting=True, speeds=speeds.measure(engine))
+        verdict = Verdict(None, speeds=speeds.measure(engine))
+        if verdict.finds_host_memory_slow and engine.facts.integrated:  # It will be used so.
+            _C.set_placement(_C.Placement.__members__["auto"])
+            engine.prefer_own_memory()
+            if not passes(engine, ", with results in the GPU's own"):
+                return
+        say(step="", failure=None, lasting=True, speeds=verdict.speeds)
     except Exception as error:  # A GPU that is busy or full raises too, so this may not last.
         say(step=step, failure=str(error).strip().partition("\n")[0] or repr(error), lasting=False)
 

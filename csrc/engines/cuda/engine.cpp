@@ -1,12 +1,11 @@
 // NVIDIA and AMD GPUs, both of which torch calls "cuda".
 #include <ATen/Context.h>
 
-#include "base/torch_internals.h"
+#include "engines/cuda/copies.h"
 #include "engines/cuda/mapper.h"
 #include "engines/native_results.h"
 #include "engines/pinned_at_fork.h"
 #include "engines/registry.h"
-#include "engines/residency.h"
 #include "engines/torch_gpu.h"
 
 namespace unimem {
@@ -25,18 +24,12 @@ EngineFacts cuda_facts(const drivers::HostRegistration::Facts& gpu) {
           std::to_string(gpu.driver_version)};
 }
 
-// Between two runs of the host's memory, cudaMemcpyAsync is synchronous. A kernel is not.
-bool copies_within_host_memory() {
-  const Engine* engine = NativeResults::current_engine();
-  return engine && !residency::is_on(engine) && !running_capture;
-}
-
 class CudaEngine final : public TorchGpuEngine {
  public:
   explicit CudaEngine(c10::DeviceIndex index)
       : TorchGpuEngine({c10::kCUDA, index}), mapper_(open_driver(index)) {
     lend_pool_to(*allocator());
-    internals::copy_on_cuda_by_a_kernel_if(&copies_within_host_memory);
+    take_part_in_cuda_copies(*this);
     if (!mapper_.rules().sees_all_memory) keep_pinned_tensors_from_children();
   }
 

@@ -8,8 +8,10 @@ namespace {
 constexpr uintptr_t kShift = uintptr_t{1} << 50;  // The device's address is not the host's.
 const auto primary = reinterpret_cast<CUcontext>(0x1000);
 thread_local int pushed = 0;
+thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
 bool has_context() {
+  require(capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED, "memory calls end no capture");
   return require(pushed > 0, "memory calls have a current context");
 }
 
@@ -61,7 +63,12 @@ CUresult cuCtxPushCurrent(CUcontext context) {
 }
 
 CUresult cuCtxPopCurrent(CUcontext*) {
-  settings["left_changed"] = --pushed;
+  settings["left_changed"] = --pushed || capture_mode != CU_STREAM_CAPTURE_MODE_GLOBAL;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  std::swap(*mode, capture_mode);
   return CUDA_SUCCESS;
 }
 

@@ -5,7 +5,7 @@ namespace {
 
 constexpr uintptr_t kShift = uintptr_t{1} << 50;
 constexpr int kOtherDevice = 1;
-thread_local int current = kOtherDevice;
+thread_local int current = kOtherDevice, capture_mode = 0;
 
 // A failure stays behind until it is fetched, and torch would blame it on its next op.
 int fail(int error) {
@@ -40,7 +40,7 @@ int hipGetDevice(int* device) {
 
 int hipSetDevice(int device) {
   current = device;
-  settings["left_changed"] = device != kOtherDevice;
+  settings["left_changed"] = device != kOtherDevice || capture_mode != 0;
   return 0;
 }
 
@@ -65,7 +65,13 @@ int hipHostRegister(void* base, size_t size, unsigned flags) {
   return 0;
 }
 
+int hipThreadExchangeStreamCaptureMode(int* mode) {
+  std::swap(*mode, capture_mode);
+  return 0;
+}
+
 int hipHostUnregister(void* base) {
+  require(capture_mode == 2, "memory calls end no capture");
   return forget(base) ? 0 : fail(713);
 }
 

@@ -4,24 +4,44 @@
 """
 
 import ctypes
+import functools
 import os
 import runpy
 import sys
+import warnings
+from collections import Counter
 from pathlib import Path
 
 import wrapt
 
 MODES = ("counting", "computing")
-MACHINES = ("coherent", "registered", "discrete", "coherent_discrete")
+MACHINES = ("coherent", "registered", "discrete", "coherent_discrete", "hopper")
 COUNTERS = ("kernels", "waits", "copied bytes", "registrations", "unregistrations")
 COUNTERS += ("uploaded", "downloaded", "touched on the host", "uploaded from pageable memory")
-COUNTERS += ("uploaded beside kernels", "collectives", "graph launches")
+COUNTERS += ("uploaded beside kernels", "collectives", "graph launches", "scratch")
 MODE, MACHINE = (os.environ.get(f"SIMULATED_GPU_{name}") for name in ("MODE", "MACHINE"))
 
 
 def from_the_package(path):
     """Return a module's names. A run on the stock device must not import the package."""
     return runpy.run_path(str(Path(__file__).parents[3] / "torch_unimem" / path))
+
+
+@functools.cache
+def _library():
+    return sys.modules["torch"].library.Library("aten", "IMPL")
+
+
+def kernel(name):
+    """Make the decorated function the CUDA kernel of one of torch's ops."""
+
+    def register(function):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # That it replaces another.
+            _library().impl(name, function, "CUDA")
+        return function
+
+    return register
 
 
 def _give_the_interpreter_expm1(libdevice):
@@ -33,10 +53,13 @@ def start():
     """torch calls this at the end of its import, as it does for any backend's entry point."""
     import torch
 
-    torch.backends.cudnn.enabled = False  # It has no convolutions. Tests of RNNs turn it on.
-    if MODE == "computing":
+    # The other machines have no convolutions in it. Tests of RNNs turn it on.
+    torch.backends.cudnn.enabled = MACHINE == "hopper"
+    if MODE == "computing" or MACHINE == "hopper":
         kernels = ctypes.CDLL(os.environ["SIMULATED_GPU_KERNELS"])
         kernels.simulated_gpu_replace_kernels()
+        from simulated_gpu import cudnn_kernels  # noqa: F401
+    if MODE == "computing":
         wrapt.when_imported("triton.language.extra.libdevice")(_give_the_interpreter_expm1)
         for library in ("torchvision", "bitsandbytes"):
             wrapt.when_imported(library)(
@@ -53,3 +76,11 @@ def counts():
     count = ctypes.CDLL("libcuda.so.1").simulated_gpu_count
     count.restype = ctypes.c_int64
     return {name: count(number) for number, name in enumerate(COUNTERS)}
+
+
+def kernels():
+    """Return how often the process has launched each kernel so far, by its name."""
+    lines = ctypes.CDLL("libcuda.so.1").simulated_gpu_kernels
+    lines.restype = ctypes.c_char_p
+    pairs = (line.split(" ", 1) for line in lines().decode().splitlines())
+    return Counter({name: int(launches) for launches, name in pairs})

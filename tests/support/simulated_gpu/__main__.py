@@ -15,11 +15,9 @@ HERE = Path(__file__).parent
 def environment(mode, machine):
     """Build the simulated GPU, and return the variables under which a process finds it."""
     packages = Path(sysconfig.get_path("purelib"))
-    flags = ["-O2", f"-isystem{packages / 'nvidia/cu13/include'}", "-Wl,-soname,libcuda.so.1"]
-    flags += [f"-isystem{packages / 'nvidia/nccl/include'}"]
-    names = ("machine", "cuda", "graphs", "cudnn", "nccl", "plain_calls")
-    sources = [HERE / f"{name}.cpp" for name in names]
-    driver = library("simulated-gpu", sources, flags)
+    headers = [f"-isystem{packages / 'nvidia' / name / 'include'}" for name in ("cu13", "nccl")]
+    sources = sorted(set(HERE.glob("*.cpp")) - {HERE / "kernels.cpp"})
+    driver = library("simulated-gpu", sources, ["-O2", "-Wl,-soname,libcuda.so.1", *headers])
     home = driver.parent / f"simulated-{machine}"
     (about := home / "simulated_gpu-0.dist-info").mkdir(parents=True, exist_ok=True)
     if not (about / "METADATA").exists():
@@ -48,11 +46,12 @@ def environment(mode, machine):
         "TORCH_UNIMEM_ENGINE": "cuda",
         "TORCH_DISABLE_NATIVE_JIT": "1",  # Eager ops launch what they do with no Triton.
     }
+    if mode == "computing" or machine == "hopper":
+        flags = ["-O1", "-DAT_PER_OPERATOR_HEADERS", *headers, *torch_flags(), "-lc10_cuda"]
+        found["SIMULATED_GPU_KERNELS"] = library("simulated-kernels", [HERE / "kernels.cpp"], flags)
     if mode == "counting":
         return found | {"TORCH_UNIMEM_SELF_CHECK": "0"}
-    flags = ["-O1", "-DAT_PER_OPERATOR_HEADERS", *torch_flags()]
-    kernels = library("simulated-kernels", [HERE / "kernels.cpp"], flags)
-    return found | {"SIMULATED_GPU_KERNELS": kernels, "TRITON_INTERPRET": "1"}
+    return found | {"TRITON_INTERPRET": "1"}
 
 
 parser = argparse.ArgumentParser("python -m simulated_gpu")

@@ -1,11 +1,23 @@
-// Enough of cuDNN for torch's RNNs to lay out their weights. plain_calls.cpp counts their passes.
+// Enough of cuDNN for torch's RNNs to lay out their weights, and to count their passes.
 // Handles and descriptors are opaque to torch, so no header is needed.
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <vector>
 
+#include "launches.h"
+
 namespace {
+
+struct Handle {
+  simulated::Stream stream = nullptr;
+};
+
+int count_pass(const Handle* handle, const char* name) {
+  constexpr int kExecutionFailed = 5000;
+  return simulated::launch_binary(handle->stream, simulated::kernel_named(name)) ? kExecutionFailed
+                                                                                 : 0;
+}
 
 struct Shape {
   int type = 0;
@@ -41,8 +53,24 @@ extern "C" {
 
 using Any = void*;
 
-int cudnnCreate(char** handle) {
-  return *handle = new char, 0;
+int cudnnCreate(Handle** handle) {
+  constexpr int kDeviceAllocationFailed = 4004;
+  return simulated::make_handle() ? kDeviceAllocationFailed : (*handle = new Handle(), 0);
+}
+int cudnnSetStream(Handle* handle, simulated::Stream stream) {
+  return handle->stream = stream, 0;
+}
+int cudnnGetStream(const Handle* handle, simulated::Stream* stream) {
+  return *stream = handle->stream, 0;
+}
+int cudnnRNNForward(const Handle* handle) {
+  return count_pass(handle, __func__);
+}
+int cudnnRNNBackwardData_v8(const Handle* handle) {
+  return count_pass(handle, __func__);
+}
+int cudnnRNNBackwardWeights_v8(const Handle* handle) {
+  return count_pass(handle, __func__);
 }
 int cudnnDropoutGetStatesSize(Any, size_t* size) {
   return *size = 1024, 0;

@@ -1,23 +1,9 @@
 """Computing mode's kernels that only CUDA has, built from those that the CPU has too."""
 
-import warnings
-
 import torch
 
-from simulated_gpu import from_the_package
-
-_library = torch.library.Library("aten", "IMPL")
-
-
-def kernel(name):
-    def register(function):
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # That it replaces another.
-            _library.impl(name, function, "CUDA")
-        return function
-
-    return register
-
+from simulated_gpu import from_the_package, kernel
+from simulated_gpu.attention import Attention, next_seed
 
 for _name, _function in from_the_package("stand_ins/kernels.py")["STAND_INS"].items():
     kernel(_name)(_function)
@@ -43,48 +29,10 @@ def rms_norm_backward(grad, x, shape, scale, weight, wanted):
     return ((inner - unit * along) * scale).to(x.dtype), of_weight
 
 
-class _Attention:
-    def __init__(self, query, key, value, bias, dropout, causal, scale, seed):
-        for tensor in (query, key, value):
-            assert tensor.untyped_storage().data_ptr() % 16 == 0, "CUDA error: misaligned address"
-        self.repeats = query.size(1) // key.size(1)
-        self.query = query.float()
-        self.key, self.value = (t.float().repeat_interleave(self.repeats, 1) for t in (key, value))
-        self.scale = query.size(-1) ** -0.5 if scale is None else scale
-        scores = self.query @ self.key.mT * self.scale + (0 if bias is None else bias)
-        if causal:
-            scores = scores.masked_fill(torch.ones_like(scores).triu(1).bool(), -torch.inf)
-        self.weights, self.kept = torch._safe_softmax(scores, -1), 1
-        if dropout:
-            generator = torch.Generator("cuda").manual_seed(seed.item())
-            self.kept = torch.empty_like(scores).bernoulli_(1 - dropout, generator=generator)
-            self.kept /= 1 - dropout
-
-    def forward(self, dtype):
-        mixed = ((self.weights * self.kept) @ self.value).to(dtype)
-        return mixed, self.weights.new_empty(mixed.shape[:-1])  # The backward needs no logsumexp.
-
-    def backward(self, grad):
-        of_weights = grad.float() @ self.value.mT * self.kept
-        of_scores = self.weights * (of_weights - (of_weights * self.weights).sum(-1, keepdim=True))
-        shared = (
-            of_scores.mT @ self.query * self.scale,
-            (self.weights * self.kept).mT @ grad.float(),
-        )
-        shared = [t.unflatten(1, (-1, self.repeats)).sum(2) for t in shared]
-        return [t.to(grad.dtype) for t in (of_scores @ self.key * self.scale, *shared, of_scores)]
-
-
-def _next_seed(dropout):
-    generator = torch.cuda.default_generators[0]
-    generator.set_offset(generator.get_offset() + 4 * bool(dropout))
-    return torch.tensor(hash((generator.initial_seed(), generator.get_offset())), device="cpu")
-
-
 @kernel("_scaled_dot_product_efficient_attention")
 def efficient(query, key, value, bias, with_logsumexp, dropout=0.0, causal=False, *, scale=None):
-    seed = _next_seed(dropout)
-    attention = _Attention(query, key, value, bias, dropout, causal, scale, seed)
+    seed = next_seed(dropout)
+    attention = Attention(query, key, value, bias, dropout, causal, scale, seed)
     return *attention.forward(query.dtype), seed, seed.clone()
 
 
@@ -105,7 +53,7 @@ def efficient_backward(
     *,
     scale=None,
 ):
-    *grads, of_bias = _Attention(query, key, value, bias, dropout, causal, scale, seed).backward(
+    *grads, of_bias = Attention(query, key, value, bias, dropout, causal, scale, seed).backward(
         grad
     )
     return *grads, of_bias if wanted[3] else None
@@ -113,8 +61,8 @@ def efficient_backward(
 
 @kernel("_scaled_dot_product_flash_attention")
 def flash(query, key, value, dropout=0.0, causal=False, with_mask=False, *, scale=None):
-    seed = _next_seed(dropout)
-    results = _Attention(query, key, value, None, dropout, causal, scale, seed).forward(query.dtype)
+    seed = next_seed(dropout)
+    results = Attention(query, key, value, None, dropout, causal, scale, seed).forward(query.dtype)
     return *results, None, None, query.size(2), key.size(2), seed, seed.clone(), query.new_empty(0)
 
 
@@ -122,16 +70,8 @@ def flash(query, key, value, dropout=0.0, causal=False, with_mask=False, *, scal
 def flash_backward(grad, query, key, value, *rest, scale=None):
     dropout, causal, seed, _ = rest[-4:]
     return tuple(
-        _Attention(query, key, value, None, dropout, causal, scale, seed).backward(grad)[:3]
+        Attention(query, key, value, None, dropout, causal, scale, seed).backward(grad)[:3]
     )
-
-
-@kernel("_scaled_dot_product_cudnn_attention")
-def cudnn(
-    query, key, value, bias, with_logsumexp, dropout=0.0, causal=False, _=False, *, scale=None
-):
-    *results, seed, offset = efficient(query, key, value, bias, True, dropout, causal, scale=scale)
-    return *results, None, None, query.size(2), key.size(2), seed, offset, query.new_empty(0)
 
 
 def _biased(gates, bias):

@@ -9,7 +9,8 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty_strided.h>
 #include <c10/core/CPUAllocator.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAStream.h>
 #include <c10/util/ScopeExit.h>
 #include <c10/util/hash.h>
 
@@ -18,6 +19,8 @@
 
 #include "base/library.h"
 #include "bridge/arguments.h"
+#include "graphs.h"
+#include "launches.h"
 #include "machine.h"
 
 namespace {
@@ -30,25 +33,12 @@ using Storages = std::map<const void*, c10::Storage>;
 
 void check(int error) {
   if (!error) return;
-  const char* words = error == simulated::kAssert ? "device-side assert triggered"
-                                                  : "an illegal or misaligned address";
   throw c10::AcceleratorError({__func__, __FILE__, __LINE__}, error,
-                              c10::str("CUDA error: ", words));
+                              c10::str("CUDA error: ", cudaGetErrorString(cudaError_t(error))));
 }
 
-bool is_on_default_stream() {
-  const c10::impl::VirtualGuardImpl cuda(c10::kCUDA);
-  return cuda.getStream(cuda.getDevice()).id() == 0;
-}
-
-// Null unless the current stream is being captured. Any other is then the default one.
-const void* capturing_stream() {
-  return is_on_default_stream() ? nullptr : simulated::captured_stream();
-}
-
-void wait() {
-  TORCH_CHECK(!capturing_stream(), "CUDA error: operation not permitted when stream is capturing");
-  check(simulated::wait_until(simulated::submitted()));
+cudaStream_t current_stream() {
+  return c10::cuda::getCurrentCUDAStream().stream();
 }
 
 // `like`'s elements in `bytes`. Its device is that of the storage.
@@ -121,15 +111,13 @@ class Call {
     }
     if (!op.hasTag(at::Tag::nondeterministic_seeded)) return;
     TORCH_CHECK(generator.device().is_cuda(), "Expected a 'cuda' device type for generator");
-    if ((is_captured_ = capturing_stream())) {
+    if ((is_captured_ = simulated::is_capturing(current_stream()))) {
       seed_ = 0;
       return;
     }
     seed_ = c10::get_hash(generator.current_seed(), generator.get_offset());
     generator.set_offset(generator.get_offset() + 4);
   }
-
-  std::string_view name() const { return op_.schema().name(); }
 
   Stack run_on_cpu(Stack stack) const {
     const c10::impl::ForceDispatchKeyGuard no_modes(c10::default_included_set,
@@ -196,23 +184,21 @@ std::pair<Stack, Stack> rehearse(const c10::OperatorHandle& op, const Call& call
       // Zeros may be to blame.
     }
   }
-  wait();
+  c10::cuda::stream_synchronize(current_stream());
   const Stack operands = with_storages(arguments, snapshot);
   return {operands, call.run_on_cpu(operands)};
 }
 
-// cuDNN and other libraries want 16 bytes. fused_kernels.py has that for attention.
-void check_alignment(std::string_view name, const Stack& arguments) {
-  const bool is_strict = name.find("convolution") != name.npos || !name.starts_with("aten::");
+// torch's allocator aligns every storage, and libraries fault where one is off 16 bytes.
+void check_alignment(const Stack& arguments) {
   for (const at::Tensor& tensor : tensors_in(arguments)) {
     const auto address = reinterpret_cast<uintptr_t>(tensor.storage().data());
-    const bool fits = !tensor.is_cuda() || address % (is_strict ? 16 : tensor.itemsize()) == 0;
-    check(fits ? 0 : simulated::kMisalignedAddress);
+    check(tensor.is_cuda() && address % 16 != 0 ? simulated::kMisalignedAddress : 0);
   }
 }
 
 int run_late(const Call& call, const Stack& arguments, const Stack& results) try {
-  check_alignment(call.name(), arguments);
+  check_alignment(arguments);
   at::internal::lazy_init_num_threads();
   const c10::NoGradGuard no_grad;
   const Stack operands = with_storages(arguments, reached);
@@ -249,6 +235,62 @@ void count_bytes_used(std::string_view name, const Stack& arguments, const Stack
   }
 }
 
+simulated::Job late_job(const c10::OperatorHandle& op, const Call& call, const Stack& arguments,
+                        const Stack& results) {
+  simulated::Job job{[call, in = with_storages(arguments, bare),
+                      out = with_storages(results, bare)] { return run_late(call, in, out); }};
+  const auto note = [&](const c10::IValue& value, bool writes) {
+    visit_tensors(value, [&](const at::Tensor& tensor) {
+      if (tensor.is_cuda())
+        job.touches.push_back({tensor.storage().data(), tensor.storage().nbytes(), writes});
+    });
+  };
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const c10::AliasInfo* alias = op.schema().arguments()[i].alias_info();
+    note(arguments[i], alias && alias->isWrite());
+  }
+  for (const c10::IValue& result : results) note(result, true);
+  count_bytes_used(op.schema().name(), arguments, results);
+  return job;
+}
+
+// As torch does with cuDNN's plans: it asks for much, and halves that at each refusal.
+c10::DataPtr scratch_for(const c10::OperatorHandle& op, const Stack& arguments) {
+  if (!simulated::is_hopper() || !op.schema().name().starts_with("aten::convolution")) return {};
+  const char* mebibytes = std::getenv("SIMULATED_GPU_SCRATCH_MIB");
+  size_t size = mebibytes ? std::stoul(mebibytes) << 20 : arguments[0].toTensor().nbytes();
+  for (;; size /= 2) try {
+      c10::DataPtr scratch = c10::cuda::CUDACachingAllocator::get()->allocate(size);
+      simulated::count(simulated::kScratch, size);
+      if (scratch) simulated::count_use(scratch.get(), size);
+      return scratch;
+    } catch (const c10::OutOfMemoryError&) {
+      cudaGetLastError();
+    }
+}
+
+// Counting mode's stand-in for a library's kernel, with results of the right shapes.
+void count_only(const c10::OperatorHandle& op, Stack* stack) {
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  const Stack arguments = torch::jit::pop(*stack, op.schema().arguments().size());
+  Stack results = arguments;
+  for (c10::IValue& value : results) {
+    change_tensors(value, [](const at::Tensor& tensor) {
+      return at::empty_strided(tensor.sizes(), tensor.strides(),
+                               tensor.options().device(c10::kMeta));
+    });
+  }
+  op.callBoxed(results);
+  for (c10::IValue& value : results) {
+    change_tensors(value, [](const at::Tensor& shape) {
+      return at::empty_strided(shape.sizes(), shape.strides(), shape.options().device(c10::kCUDA));
+    });
+  }
+  const c10::DataPtr scratch = scratch_for(op, arguments);
+  check(simulated::launch(current_stream(), simulated::kernel_named(op.schema().name()), {}));
+  stack->insert(stack->end(), results.begin(), results.end());
+}
+
 void simulate(const c10::OperatorHandle& op, Stack* stack) {
   check(simulated::sticky_error());
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
@@ -280,55 +322,21 @@ void simulate(const c10::OperatorHandle& op, Stack* stack) {
       return at::empty_strided(shape.sizes(), shape.strides(), options);
     });
   }
-  simulated::count(simulated::kKernels);
-  count_bytes_used(name, arguments, results);
-  if (!is_on_default_stream()) simulated::wait_for_other_streams();  // Its own may be among them.
-  simulated::submit_on(capturing_stream(),
-                       [call, in = with_storages(arguments, bare),
-                        out = with_storages(results, bare)] { return run_late(call, in, out); });
+  const c10::DataPtr scratch = scratch_for(op, arguments);
+  check(simulated::launch(current_stream(), simulated::kernel_named(std::string(name)),
+                          late_job(op, call, arguments, results)));
   stack->insert(stack->end(), results.begin(), results.end());
 }
 
-// Between whole runs of bytes, a late copy reads the host's when it runs and not when it is queued.
-bool try_late_copy(const at::Tensor& target, const at::Tensor& source) {
-  const void *to = target.const_data_ptr(), *from = source.const_data_ptr();
-  const simulated::Memory host = simulated::range_at(target.is_cuda() ? from : to).kind;
-  if (target.is_cuda() == source.is_cuda() || host == simulated::Memory::Pageable ||
-      target.dtype() != source.dtype() || target.sizes() != source.sizes() ||
-      !target.is_contiguous() || !source.is_contiguous() || source.is_conj() || source.is_neg()) {
-    return false;
-  }
-  const size_t size = target.nbytes();
-  void* into = target.is_cuda() ? simulated::reach(to, size) : const_cast<void*>(to);
-  if (source.is_cuda()) from = simulated::reach(from, size);
-  check(into && from ? 0 : simulated::kIllegalAddress);
-  const auto copies = [=] { return std::memmove(into, from, size), 0; };
-  const c10::Stream stream = c10::impl::VirtualGuardImpl(c10::kCUDA).getStream({c10::kCUDA, 0});
-  if (target.is_cuda() && stream.id() != 0 && host == simulated::Memory::Registered) {
-    simulated::submit_upload_beside(size, [=] { return std::memset(into, 0xff, size), 0; }, copies);
-  } else {
-    simulated::submit(copies);
-  }
-  return true;
-}
-
+// torch's own code runs, with its memcpys, temporaries and events. Only its kernel is stood in for.
 void copy(const c10::OperatorHandle& op, Stack* stack) {
-  const Stack arguments(stack->end() - 3, stack->end());
-  const at::Tensor &target = arguments[0].toTensor(), &source = arguments[1].toTensor();
-  if (target.device() != source.device() && target.numel() > 0) {
-    simulated::count_copy(target.storage().data(), source.storage().data(), target.nbytes());
-  }
-  if (arguments[2].toBool() && target.numel() > 0 && try_late_copy(target, source)) {
-    return torch::jit::drop(*stack, 2);
-  }
-  if (target.is_cuda()) {
-    simulate(op, stack);
-    if (source.is_cpu() && !arguments[2].toBool()) wait();
-    return;
-  }
-  wait();
-  target.copy_(over(reached(source.storage()), source));
-  torch::jit::drop(*stack, 2);
+  Stack arguments(stack->end() - 3, stack->end());
+  const auto outer = simulated::exchange_stand_in([&] {
+    const Call call(op, arguments);
+    return late_job(op, call, arguments, {arguments[0]});
+  });
+  const auto restore = c10::make_scope_exit([&] { simulated::exchange_stand_in(outer); });
+  op.callBoxedForDispatchKey(DispatchKey::CompositeExplicitAutograd, *stack);
 }
 
 void refuse(const c10::OperatorHandle& op, Stack*) {
@@ -377,10 +385,16 @@ extern "C" void simulated_gpu_replace_kernels_of(const char* library) {
   }
 }
 
+// Counting mode calls this only where it has cuDNN.
 extern "C" void simulated_gpu_replace_kernels() {
   using torch::CppFunction;
   const unimem::ReplacingKernels replacing;
   torch::Library& kernels = unimem::kernels_for("aten", DispatchKey::CUDA);
+  if (!simulated::computes()) {
+    for (const char* name : {"convolution", "convolution_backward"})
+      kernels.impl(name, CppFunction::makeFromBoxedFunction<&count_only>());
+    return;
+  }
   auto& dispatcher = c10::Dispatcher::singleton();
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     const auto op = dispatcher.findSchema(name);

@@ -4,15 +4,10 @@
 #include <unistd.h>
 
 #include <atomic>
-#include <condition_variable>
 #include <cstdlib>
-#include <deque>
+#include <cstring>
 #include <map>
 #include <mutex>
-#include <string_view>
-#include <thread>
-#include <utility>
-#include <vector>
 
 namespace simulated {
 namespace {
@@ -32,82 +27,7 @@ void fault_in(const void* bytes, size_t size) {
     madvise(static_cast<char*>(const_cast<void*>(bytes)) - lead, lead + size, kPopulateWrite);
 }
 
-bool is_set(const char* variable, std::string_view value) {
-  const char* found = std::getenv(variable);
-  return found && found == value;
-}
-
-class Queue {
- public:
-  void submit(std::function<int()> job) {
-    const std::lock_guard lock(mutex_);
-    if (job) jobs_.push_back({submitted + 1, std::move(job)});
-    ++submitted;
-  }
-
-  void submit_after(uint64_t position, std::function<int()> job) {
-    const std::lock_guard lock(mutex_);
-    auto later = jobs_.begin() + is_due(wanted_);  // The first may be running.
-    while (later != jobs_.end() && later->position <= position) ++later;
-    jobs_.insert(later, {position + 1, std::move(job)});
-  }
-
-  // Jobs run on a thread of their own, away from the caller's modes and allocators.
-  void run_until(uint64_t position) {
-    std::unique_lock lock(mutex_);
-    if (is_due(position)) {
-      std::call_once(started_, [this] { std::thread([this] { work(); }).detach(); });
-      wanted_ = std::max(wanted_, position);
-      changed_.notify_all();
-      changed_.wait(lock, [&] { return !is_due(position); });
-    }
-    completed = std::max(completed.load(), position);
-  }
-
-  std::atomic<uint64_t> submitted{0}, completed{0};
-  std::atomic<int> error{0};
-
- private:
-  struct Job {
-    uint64_t position;
-    std::function<int()> run;
-  };
-
-  bool is_due(uint64_t position) const {
-    return !jobs_.empty() && jobs_.front().position <= position;
-  }
-
-  [[noreturn]] void work() {
-    for (std::unique_lock lock(mutex_);;) {
-      changed_.wait(lock, [&] { return is_due(wanted_); });
-      auto run = std::move(jobs_.front().run);
-      lock.unlock();
-      if (!error) error = run();
-      run = nullptr;
-      lock.lock();
-      jobs_.pop_front();
-      changed_.notify_all();
-    }
-  }
-
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::once_flag started_;
-  std::deque<Job> jobs_;
-  uint64_t wanted_ = 0;
-};
-
-Queue& queue() {
-  static auto& only = *new Queue();
-  return only;
-}
-
-struct OtherStreams {
-  std::mutex mutex;
-  uint64_t waited_for = 0;
-  std::vector<std::function<int()>> unfinished;
-} other_streams;
-std::atomic<uint64_t> latest_kernel{0};
+std::atomic<size_t> memory_in_use{0};
 
 std::mutex ranges_mutex;
 
@@ -117,19 +37,15 @@ std::map<const char*, Range>& ranges() {
   return all;
 }
 
-char* host_address(const void* address) {
-  return reinterpret_cast<char*>(reinterpret_cast<uintptr_t>(address) & ~kElsewhere);
-}
-
 }  // namespace
 
 void count(Counter counter, int64_t amount) {
   counters[counter] += amount;
-  if (counter == kKernels) latest_kernel = submitted() + 1;
 }
 
-int64_t count_of(Counter counter) {
-  return counters[counter];
+bool is_set(const char* variable, const char* value) {
+  const char* found = std::getenv(variable);
+  return found && std::strcmp(found, value) == 0;
 }
 
 bool computes() {
@@ -159,7 +75,7 @@ void count_copy(const void* to, const void* from, size_t size) {
 }
 
 bool is_discrete() {
-  static const bool answer = is_set("SIMULATED_GPU_MACHINE", "discrete") ||
+  static const bool answer = is_set("SIMULATED_GPU_MACHINE", "discrete") || is_hopper() ||
                              is_set("SIMULATED_GPU_MACHINE", "coherent_discrete");
   return answer;
 }
@@ -170,50 +86,29 @@ bool is_coherent() {
   return answer;
 }
 
-void submit(std::function<int()> job) {
-  queue().submit(std::move(job));
+bool is_hopper() {
+  static const bool answer = is_set("SIMULATED_GPU_MACHINE", "hopper");
+  return answer;
 }
 
-void submit_upload_beside(size_t size, std::function<int()> starts, std::function<int()> ends) {
-  const std::lock_guard lock(other_streams.mutex);
-  if (other_streams.waited_for < latest_kernel) count(kUploadedBeside, size);
-  if (starts) queue().submit_after(other_streams.waited_for, std::move(starts));
-  other_streams.unfinished.push_back(std::move(ends));
+size_t total_memory() {
+  static const char* const mebibytes = std::getenv("SIMULATED_GPU_MEMORY_MIB");
+  return static_cast<size_t>(mebibytes ? std::atoi(mebibytes) : 16384) << 20;
 }
 
-void submit_beside(std::function<int()> ends) {
-  const std::lock_guard lock(other_streams.mutex);
-  other_streams.unfinished.push_back(std::move(ends));
+size_t free_memory() {
+  return total_memory() - memory_in_use;
 }
 
-void other_streams_wait_for(uint64_t position) {
-  const std::lock_guard lock(other_streams.mutex);
-  other_streams.waited_for = std::max(other_streams.waited_for, position);
-}
-
-void wait_for_other_streams() {
-  const std::lock_guard lock(other_streams.mutex);
-  for (auto& end : std::exchange(other_streams.unfinished, {})) submit(std::move(end));
-}
-
-uint64_t submitted() {
-  return queue().submitted;
-}
-
-int wait_until(uint64_t position) {
-  count(kWaits);
-  queue().run_until(position);
-  return sticky_error();
-}
-
-bool poll(uint64_t position) {
-  if (queue().completed >= position) return true;
-  queue().run_until(queue().completed + 1);
+bool take_memory(size_t size) {
+  for (size_t used = memory_in_use; size <= total_memory() - used;) {
+    if (memory_in_use.compare_exchange_weak(used, used + size)) return true;
+  }
   return false;
 }
 
-int sticky_error() {
-  return queue().error;
+void give_memory_back(size_t size) {
+  memory_in_use -= size;
 }
 
 bool add_range(Range range) {
@@ -240,10 +135,23 @@ Range range_at(const void* host_or_device) {
   return inside ? next->second : Range{Memory::Pageable, host, 0};
 }
 
+bool crosses_an_edge(const void* host_or_device, size_t size) {
+  const char* host = host_address(host_or_device);
+  const std::lock_guard lock(ranges_mutex);
+  const auto next = ranges().upper_bound(host);
+  if (next == ranges().end() || next->second.host >= host + size) return false;
+  return next->second.host > host || next->first < host + size;
+}
+
+char* host_address(const void* host_or_device) {
+  return reinterpret_cast<char*>(reinterpret_cast<uintptr_t>(host_or_device) & ~kElsewhere);
+}
+
 void* device_address(const void* host) {
   const Memory kind = range_at(host).kind;
-  const bool elsewhere =
-      kind == Memory::Device ? is_discrete() : kind == Memory::Registered && !is_coherent();
+  const bool elsewhere = kind == Memory::Device
+                             ? is_discrete()
+                             : kind == Memory::Registered && !is_coherent() && !is_hopper();
   return reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(host) | (elsewhere ? kElsewhere : 0));
 }
 

@@ -1,5 +1,4 @@
-// NCCL between processes of one machine, through files. On another stream than the default one, a
-// collective is as late as it may be: it runs only when the default stream waits for that stream.
+// NCCL between processes of one machine, through files.
 #define __CUDA_FP16_H__  // These need headers that the wheels lack, and nccl.h needs nothing of
                          // them.
 #define __CUDA_BF16_H__
@@ -11,9 +10,13 @@
 #include <filesystem>
 #include <fstream>
 #include <map>
+#include <memory>
+#include <numeric>
 #include <string>
+#include <utility>
 #include <vector>
 
+#include "launches.h"
 #include "machine.h"
 
 using namespace simulated;
@@ -40,20 +43,25 @@ void post(ncclComm& group, int to, const void* bytes, size_t size) {
   std::filesystem::rename(file + ".draft", file);
 }
 
-void fetch(ncclComm& group, int from, void* bytes, size_t size) {
-  const std::string file = file_of(group, from, group.rank, group.received[from]++);
-  for (int tries = 0; !std::filesystem::exists(file); ++tries)
-    tries < 120'000 ? usleep(500) : (abort(), 0);
-  std::ifstream(file).read(static_cast<char*>(bytes), size);
-  std::filesystem::remove(file);
+// The next message of each of these ranks, one after another. False while one has not come.
+bool fetch(ncclComm& group, const std::vector<int>& ranks, size_t size, Bytes& all) {
+  for (const int from : ranks) {
+    if (!std::filesystem::exists(file_of(group, from, group.rank, group.received[from])))
+      return false;
+  }
+  for (const int from : ranks) {
+    const std::string file = file_of(group, from, group.rank, group.received[from]++);
+    all.resize(all.size() + size);
+    std::ifstream(file).read(all.data() + all.size() - size, size);
+    std::filesystem::remove(file);
+  }
+  return true;
 }
 
-// What each rank has, one after another.
-Bytes gathered(ncclComm& group, const void* own, size_t size) {
-  Bytes all(size * group.ranks);
-  for (int to = 0; to < group.ranks; ++to) post(group, to, own, size);
-  for (int from = 0; from < group.ranks; ++from) fetch(group, from, all.data() + from * size, size);
-  return all;
+std::vector<int> all_ranks(const ncclComm& group) {
+  std::vector<int> ranks(group.ranks);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  return ranks;
 }
 
 size_t size_of(ncclDataType_t type) {
@@ -90,20 +98,57 @@ Bytes reduced(Bytes all, int ranks, ncclDataType_t type, ncclRedOp_t op) {
   return all;
 }
 
-// `work` gets the places of the bytes that are read and written.
-ncclResult_t launch(cudaStream_t stream, const void* in, size_t in_size, void* out, size_t out_size,
-                    std::function<void(const void*, void*)> work) {
-  count(kKernels), count(kCollectives);
-  std::function<int()> job = [=] {
-    const void* from = reach(in, in_size);
-    void* to = reach(out, out_size);
-    if ((in_size && !from) || (out_size && !to)) return kIllegalAddress;
-    if (computes()) work(from, to);
-    return 0;
-  };
-  // All of a group's collectives keep their order.
-  stream ? submit_beside(std::move(job)) : (wait_for_other_streams(), submit(std::move(job)));
-  return ncclSuccess;
+// It sends `in` to some ranks, and makes `out` from what some have sent.
+struct Exchange {
+  const char* name;
+  ncclComm* group;
+  cudaStream_t stream;
+  const void* in;
+  void* out;
+  size_t sent_size, out_size;
+  std::function<void(Bytes received, void* out)> finish;
+  std::vector<int> to = all_ranks(*group), from = all_ranks(*group);
+};
+
+// The exchanges of one group are one kernel, in which no send waits for a receive.
+Job job_of(const std::vector<Exchange>& exchanges) {
+  if (!computes()) return {};
+  const auto finished = std::make_shared<int>(-1);  // Until all is sent.
+  Job job{[=] {
+    for (const Exchange& one : exchanges) {
+      if ((one.in && !reach(one.in, one.sent_size)) || (one.out && !reach(one.out, one.out_size)))
+        return kIllegalAddress;
+      if (*finished >= 0) continue;
+      for (const int to : one.to) post(*one.group, to, host_address(one.in), one.sent_size);
+    }
+    for (*finished = std::max(*finished, 0); *finished < std::ssize(exchanges); ++*finished) {
+      const Exchange& one = exchanges[*finished];
+      Bytes received;
+      if (!fetch(*one.group, one.from, one.sent_size, received)) return kNotYet;
+      if (one.out) one.finish(std::move(received), host_address(one.out));
+    }
+    return *finished = -1, 0;  // A graph runs it again.
+  }};
+  for (const Exchange& one : exchanges) {
+    if (one.in) job.touches.push_back({one.in, one.sent_size, false});
+    if (one.out) job.touches.push_back({one.out, one.out_size, true});
+  }
+  return job;
+}
+
+thread_local int open_groups = 0;
+thread_local std::map<cudaStream_t, std::vector<Exchange>> grouped;
+
+ncclResult_t add(Exchange exchange) {
+  ncclGroupStart();
+  grouped[exchange.stream].push_back(std::move(exchange));
+  return ncclGroupEnd();
+}
+
+// Takes `size` of the received bytes, from `offset` on.
+auto taking(size_t offset, size_t size) {
+  return
+      [=](const Bytes& received, void* out) { std::memcpy(out, received.data() + offset, size); };
 }
 
 }  // namespace
@@ -118,6 +163,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 }
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* group, int ranks, ncclUniqueId id, int rank,
                                     ncclConfig_t*) {
+  if (make_handle()) return ncclUnhandledCudaError;
   return *group = new ncclComm{id.internal, ranks, rank}, ncclSuccess;
 }
 ncclResult_t ncclCommGetAsyncError(ncclComm_t, ncclResult_t* error) {
@@ -130,7 +176,7 @@ ncclResult_t ncclCommUserRank(const ncclComm_t group, int* rank) {
   return *rank = group->rank, ncclSuccess;
 }
 ncclResult_t ncclCommFinalize(ncclComm_t) {
-  return wait_for_other_streams(), wait_until(submitted()), ncclSuccess;
+  return count(kWaits), run_until(end_of_all()), ncclSuccess;
 }
 ncclResult_t ncclCommDestroy(ncclComm_t group) {
   return ncclCommFinalize(group);
@@ -139,25 +185,28 @@ ncclResult_t ncclCommAbort(ncclComm_t) {
   return ncclSuccess;
 }
 ncclResult_t ncclGroupStart() {
-  return ncclSuccess;
+  return ++open_groups, ncclSuccess;
 }
+// Nothing is queued before the outermost group ends.
 ncclResult_t ncclGroupEnd() {
+  if (--open_groups > 0) return ncclSuccess;
+  for (const auto& [stream, exchanges] : std::exchange(grouped, {})) {
+    count(kCollectives, exchanges.size());
+    if (launch(stream, kernel_named(exchanges[0].name), job_of(exchanges)))
+      return ncclUnhandledCudaError;
+  }
   return ncclSuccess;
 }
 
 ncclResult_t ncclAllGather(const void* in, void* out, size_t count, ncclDataType_t type,
                            ncclComm_t group, cudaStream_t stream) {
   const size_t size = count * size_of(type), whole = size * group->ranks;
-  return launch(stream, in, size, out, whole, [=](const void* from, void* to) {
-    std::memcpy(to, gathered(*group, from, size).data(), whole);
-  });
+  return add({__func__, group, stream, in, out, size, whole, taking(0, whole)});
 }
 ncclResult_t ncclBroadcast(const void* in, void* out, size_t count, ncclDataType_t type, int root,
                            ncclComm_t group, cudaStream_t stream) {
   const size_t size = count * size_of(type);
-  return launch(stream, in, size, out, size, [=](const void* from, void* to) {
-    std::memcpy(to, gathered(*group, from, size).data() + root * size, size);
-  });
+  return add({__func__, group, stream, in, out, size, size, taking(root * size, size)});
 }
 ncclResult_t ncclBcast(void* bytes, size_t count, ncclDataType_t type, int root, ncclComm_t group,
                        cudaStream_t stream) {
@@ -166,29 +215,26 @@ ncclResult_t ncclBcast(void* bytes, size_t count, ncclDataType_t type, int root,
 ncclResult_t ncclAllReduce(const void* in, void* out, size_t count, ncclDataType_t type,
                            ncclRedOp_t op, ncclComm_t group, cudaStream_t stream) {
   const size_t size = count * size_of(type);
-  return launch(stream, in, size, out, size, [=](const void* from, void* to) {
-    std::memcpy(to, reduced(gathered(*group, from, size), group->ranks, type, op).data(), size);
-  });
+  return add({__func__, group, stream, in, out, size, size, [=](Bytes received, void* to) {
+                taking(0, size)(reduced(std::move(received), group->ranks, type, op), to);
+              }});
 }
 ncclResult_t ncclReduceScatter(const void* in, void* out, size_t count, ncclDataType_t type,
                                ncclRedOp_t op, ncclComm_t group, cudaStream_t stream) {
   const size_t size = count * size_of(type), whole = size * group->ranks;
-  return launch(stream, in, whole, out, size, [=](const void* from, void* to) {
-    const Bytes total = reduced(gathered(*group, from, whole), group->ranks, type, op);
-    std::memcpy(to, total.data() + group->rank * size, size);
-  });
+  return add({__func__, group, stream, in, out, whole, size, [=](Bytes received, void* to) {
+                const Bytes total = reduced(std::move(received), group->ranks, type, op);
+                taking(group->rank * size, size)(total, to);
+              }});
 }
 ncclResult_t ncclSend(const void* in, size_t count, ncclDataType_t type, int peer, ncclComm_t group,
                       cudaStream_t stream) {
-  const size_t size = count * size_of(type);
-  return launch(stream, in, size, nullptr, 0,
-                [=](const void* from, void*) { post(*group, peer, from, size); });
+  return add({__func__, group, stream, in, nullptr, count * size_of(type), 0, {}, {peer}, {}});
 }
 ncclResult_t ncclRecv(void* out, size_t count, ncclDataType_t type, int peer, ncclComm_t group,
                       cudaStream_t stream) {
   const size_t size = count * size_of(type);
-  return launch(stream, nullptr, 0, out, size,
-                [=](const void*, void* to) { fetch(*group, peer, to, size); });
+  return add({__func__, group, stream, nullptr, out, size, size, taking(0, size), {}, {peer}});
 }
 
 }  // extern "C"

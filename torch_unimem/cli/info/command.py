@@ -53,7 +53,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     engines = engine_report.describe()
     found = {"devices": device_count(), "engines": engines, "switches": SWITCHES}
     found |= {"ok": not settings.refused, "refused_setting": settings.refused}
-    found |= {"calls_rebound": _C.is_slot_rebound()}
+    found |= {"calls_rebound": _C.is_slot_rebound(), "files_in_place": _C.tells_written_pages()}
     return new_report("info") | found | describe_hardware(Path("/"), engines)
 
 
@@ -88,6 +88,8 @@ def blocks(report: dict[str, Any]) -> Iterator[Block]:
         )
     yield f"Physically unified memory: {_unified(report)}"
     yield f"Pages: {_pages(report['pages'])}"
+    copied = "copied at a move, since /proc/self/pagemap is missing"
+    yield f"Mapped checkpoints: {'used in place' if report['files_in_place'] else copied}"
     yield f"unimem devices: {report['devices']}"
     yield from engine_report.blocks(report["engines"])
     rows: list[Any]
