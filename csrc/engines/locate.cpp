@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "base/audit.h"
 #include "base/locks.h"
 #include "engines/engine.h"
 #include "engines/queue.h"
@@ -43,6 +44,7 @@ std::shared_ptr<Mapping> map_for(Engine& engine, ByteRange bytes) {
     queue::synchronize();  // Freed bytes that are still mapped may have been in the way.
     mapping = regions.acquire(bytes);
   }
+  if (mapping->is_new) audit::note_registration();
   warn_if_past_working_set(engine, regions.mapped_bytes());
   return mapping;
 }

@@ -4,7 +4,6 @@
 
 #include <cstdint>
 
-#include "base/audit.h"
 #include "base/locks.h"
 
 namespace unimem {
@@ -44,7 +43,7 @@ std::shared_ptr<Mapping> Regions::acquire(ByteRange bytes) {
   Entry* entry = met == by_end_.end() ? nullptr : met->second;
   if (!entry || !entry->range.overlaps(range)) entry = add(range);
   if (!entry || !entry->range.contains(range)) return refusal();
-  ++entry->users;
+  mapping->is_new = entry->users++ == 0 && entry->region.ours;
   mapping->regions_ = this;
   mapping->entry_ = entry;
   mapping->base_ = entry->range.begin;
@@ -63,7 +62,6 @@ size_t Regions::bytes_before_an_edge(ByteRange bytes) const {
 Regions::Entry* Regions::add(ByteRange range) {
   const auto region = mapper_.map(range);
   if (!region) return nullptr;
-  if (region->ours) audit::note_registration();
   auto* entry = new Entry{range, *region, 0};
   if (rules_.overlap == Mapper::Overlap::Refused) by_end_[range.end] = entry;
   mapped_bytes_ += range.size();

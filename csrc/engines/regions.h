@@ -31,6 +31,8 @@ class Mapping {
   std::optional<NativeBytes> locate(const void* address) const;
   bool is_our_registration() const { return entry_ && entry_->region.ours && handle_is_address_; }
 
+  bool is_new = false;  // The driver made a region for it.
+
  private:
   friend class Regions;
   struct Entry {

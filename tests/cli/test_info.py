@@ -139,7 +139,6 @@ def test_a_path_that_the_system_refuses_is_one_line(options, path, capsys, tmp_p
     assert path in line
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it hides a file of /proc")
 def test_without_a_page_map_info_and_the_audit_say_why_a_checkpoint_is_copied(tmp_path):
     hidden = other_machine(tmp_path, {"proc/self/pagemap.missing": ""})
     assert "pagemap is missing" in run("-m", "torch_unimem", "info", env=hidden).stdout

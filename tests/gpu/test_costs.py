@@ -113,6 +113,7 @@ def test_a_file_that_others_can_write_is_done_with_when_the_op_returns(tmp_path)
     assert_same(result, data(300) * 2)
 
 
+@needs_files_in_place
 @pytest.mark.parametrize("lead", [8, 13])
 @pytest.mark.usefixtures("on_the_host")
 def test_misaligned_weights_move_once(lead, tmp_path):

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from gpu_helpers import NOT_CACHED, assert_close, can_load, shift_weights
-from helpers import ROOT, U, run
+from helpers import ROOT, U, needs_files_in_place, run
 
 from torch_unimem import audit
 from torch_unimem.cli.bench.probes.steps import STEPS
@@ -24,6 +24,7 @@ def test_two_steps(name):
     assert_close(results[0] / scale, results[1] / scale, 5e-2 if narrow else 2e-3)
 
 
+@needs_files_in_place
 @pytest.mark.usefixtures("on_the_host")
 def test_a_hugging_face_checkpoint_moves_once_and_gives_the_cpus_tokens(tmp_path, monkeypatch):
     monkeypatch.setenv("USE_HUB_KERNELS", "0")

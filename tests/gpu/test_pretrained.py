@@ -3,7 +3,7 @@
 import pytest
 import torch
 from gpu_helpers import ENCODER, NOT_CACHED, PRETRAINED, assert_close, can_load, has_own_memory
-from helpers import U
+from helpers import U, needs_files_in_place
 
 from torch_unimem import audit
 
@@ -38,6 +38,7 @@ def test_the_tokens_and_the_losses_are_the_cpus(monkeypatch):
     assert report.copied_bytes < 2**16, report
 
 
+@needs_files_in_place
 def test_an_encoder_whose_weights_are_off_16_bytes_gives_the_cpus_embeddings(monkeypatch):
     if not can_load(ENCODER):
         pytest.skip(NOT_CACHED)

@@ -5,7 +5,7 @@ import os
 import pytest
 import safetensors.torch
 import torch
-from helpers import U, assert_same, data, run_script
+from helpers import U, assert_same, data, needs_files_in_place, run_script
 
 from torch_unimem import audit
 
@@ -15,6 +15,7 @@ FORMATS = {
 }
 
 
+@needs_files_in_place
 @pytest.mark.parametrize("written", ["cpu", U])
 @pytest.mark.parametrize("kind", FORMATS)
 def test_they_move_with_no_copy_and_writes_stay_apart(kind, written, tmp_path):

@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from helpers import U, assert_same, data, overwrite_freed_memory, run_script
+from helpers import U, assert_same, data, needs_files_in_place, overwrite_freed_memory, run_script
 from torch import nn
 
 from torch_unimem import audit, flags, shares_memory
@@ -47,6 +47,7 @@ def test_a_checkpoint_lands_where_it_is_sent(saved_on, location, lands_on, trans
     assert_views_survived(loaded, lands_on)
 
 
+@needs_files_in_place
 def test_a_mapped_checkpoint_lands_without_a_copy(tmp_path):
     path = tmp_path / "big.pt"
     torch.save({"weight": torch.full((2**24,), 3.0, device=U)}, path)
