@@ -79,10 +79,11 @@ def _waits(call: Callable[[], object]) -> Answer:
     fall_behind(), counter.add_(1).item()  # A kernel's first launch may wait.
     for _ in range(10):
         fall_behind(), counter.add_(1)
+    earlier_work = torch.cuda.current_stream().record_event()
     start = time.perf_counter()
     call()
     seconds = time.perf_counter() - start
-    return {"waits": torch.cuda.current_stream().query(), "ms": round(1e3 * seconds, 2)}
+    return {"waits": earlier_work.query(), "ms": round(1e3 * seconds, 2)}
 
 
 def _registration_waits() -> Answer:

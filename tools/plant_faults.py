@@ -66,12 +66,6 @@ FAULTS = {
     "the drop of replicas at a door": Fault(
         "storage/access.cpp", "drop_replicas(lock, *written);", "stale_replica", machine="discrete"
     ),
-    "the keep-alive of an upload's source": Fault(
-        "engines/residency.cpp",
-        "buffer.mapped = true;",
-        "source_of_an_upload_outlives",
-        machine="discrete",
-    ),
     "the upload stream's wait for earlier kernels": Fault(
         "engines/torch_gpu.cpp",
         "after.block(*second_stream_);",
@@ -92,7 +86,7 @@ FAULTS = {
         "one_processs_gradients",
     ),
     "a kernel's wait for an unawaited collective": Fault(
-        "engines/reach.cpp", "join_side_work(*use.storage);", "keeps_its_operands_and_their_order"
+        "engines/side_work.cpp", "pending::join(storage);", "keeps_its_operands_and_their_order"
     ),
 }
 

@@ -12,8 +12,8 @@ namespace {
 
 // With it, 256 MiB remain when kernels have been loaded between two looks.
 constexpr size_t kFullMargin = 288 * kMiB, kSmallestGpuWithFullMargin = 4096 * kMiB;
-constexpr size_t kHolesAreOneIn = 100;  // The allocator's rounding, and libraries' workspaces.
-constexpr size_t kLargestRounding = 20 * kMiB;  // Of a request to one of torch's segments.
+constexpr size_t kHolesAreOneIn = 100;       // The allocator's rounding, and libraries' workspaces.
+constexpr int64_t kMostUnseen = 128 * kMiB;  // Other programs take memory too.
 // A replica above this part of the limit goes last, or the place that weights stream through would
 // be as large as the largest of them.
 constexpr size_t kLargeIsOneIn = 32;
@@ -49,7 +49,9 @@ int64_t look(Engine& engine) {
   const auto [free, total] = memory_of(engine);
   const size_t margin =
       kFullMargin * std::min(total, kSmallestGpuWithFullMargin) / kSmallestGpuWithFullMargin;
-  return surely_spare = spare_back_then = static_cast<int64_t>(free - margin);
+  spare_back_then = static_cast<int64_t>(free - margin);
+  surely_spare = std::min(spare_back_then.load(), kMostUnseen);
+  return spare_back_then;
 }
 
 int64_t holes(Engine& engine) {
@@ -110,16 +112,20 @@ void lower_limit(Engine& engine, size_t nbytes) {
 }
 
 c10::DataPtr try_allocate(Engine& engine, size_t nbytes) try {
-  if ((surely_spare -= static_cast<int64_t>(nbytes + kLargestRounding)) >= 0) [[likely]] {
-    return allocate_natively(engine, nbytes);
-  }
   const WithoutLoggedWarnings quiet;
   c10::DataPtr bytes = allocate_natively(engine, nbytes);
-  const bool has_changed = reserved_bytes(engine) != reserved_back_then;
-  const int64_t spare = has_changed ? look(engine) : surely_spare = spare_back_then.load();
-  return spare >= 0 ? std::move(bytes) : c10::DataPtr();
+  const size_t largest_segment = nbytes + (nbytes <= kMiB ? 2 : 20) * kMiB;
+  if ((surely_spare -= static_cast<int64_t>(largest_segment)) >= 0) [[likely]]
+    return bytes;
+  if (reserved_bytes(engine) != reserved_back_then) look(engine);
+  surely_spare = std::min(spare_back_then.load(), kMostUnseen);
+  return spare_back_then >= 0 ? std::move(bytes) : c10::DataPtr();
 } catch (const c10::OutOfMemoryError&) {
   return {};
+}
+
+void note_other_allocation() {
+  surely_spare = -1;
 }
 
 void release_cache(Engine& engine) {

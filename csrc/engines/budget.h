@@ -24,6 +24,8 @@ void lower_limit(Engine& engine, size_t nbytes);
 
 // From the engine's own allocator. Empty if that refuses, or if the driver would lose its margin.
 c10::DataPtr try_allocate(Engine& engine, size_t nbytes);
+// For an allocation that has gone past try_allocate().
+void note_other_allocation();
 // Has the allocator give back what it has cached, which is a wait.
 void release_cache(Engine& engine);
 // How much the driver is short of its margin now.

@@ -3,6 +3,7 @@
 #include <cstring>
 #include <utility>
 
+#include "engines/budget.h"
 #include "engines/capture.h"
 #include "engines/engine.h"
 #include "engines/eviction.h"
@@ -16,6 +17,7 @@ namespace unimem {
 namespace {
 
 thread_local const NativeResults* innermost = nullptr;
+thread_local bool is_allocating_natively = false;
 
 // A copy of an object's table of virtual functions, as the Itanium C++ ABI lays it out.
 struct VirtualTable {
@@ -65,6 +67,7 @@ c10::DataPtr allocate_for_kernel(c10::Allocator* self, size_t nbytes) {
       return {found->handle, block.release_context(), &pool::free, scope->engine->device()};
     }
   }
+  if (nbytes > 0 && !is_allocating_natively) budget::note_other_allocation();
   return VirtualTable::installed_in(*self).stock_allocate(self, nbytes);
 }
 
@@ -93,6 +96,7 @@ Engine* NativeResults::current_engine() {
 
 c10::DataPtr allocate_natively(Engine& engine, size_t nbytes) {
   const NativeResults not_ours(/*engine=*/nullptr, c10::kCPU);
+  const Scoped natively(is_allocating_natively, true);
   c10::DataPtr bytes;
   engine.on_its_stream([&] { bytes = engine.allocator()->allocate(nbytes); });
   return bytes;

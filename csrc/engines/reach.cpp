@@ -41,7 +41,7 @@ bool locate_all(Engine& engine, const Access& access, std::span<Location> locati
   return all;
 }
 
-void bring_within_reach(c10::StorageImpl& storage) {
+void bring_within_reach(c10::StorageImpl& storage, size_t alignment) {
   Ownership lock;
   const void* data = storage.data();
   const Holder* holder = holder_of(lock, storage);
@@ -49,7 +49,8 @@ void bring_within_reach(c10::StorageImpl& storage) {
   const bool is_slice = holder && holder->range.begin != holder->buffer->range.begin;
   const bool may_move = can_relocate(lock, storage);
   lock.unlock();
-  if (!may_move) return file ? file->leave_file(kRehomed) : void();
+  const bool is_aligned = reinterpret_cast<uintptr_t>(data) % alignment == 0;
+  if (!may_move) return file && is_aligned ? file->leave_file(kRehomed) : void();
   if (pool::heap_of(data) && !is_slice) return;  // Another block would be out of reach too.
   const audit::Span span("re-home");
   audit::note_copy(kRehomed, storage.nbytes());
@@ -67,7 +68,7 @@ void copy_if_there_is_a_vacancy(c10::StorageImpl& storage) {
   Buffer& buffer = *holder->buffer;
   // One that is moved a second time is no such input.
   const bool is_new = !std::exchange(buffer.has_met_engine, true) && buffer.mappings.empty() &&
-                      !buffer.heap && !buffer.file;
+                      !buffer.heap && !buffer.file && !buffer.is_pinned;
   if (!is_new || !holder->range.contains(buffer.range) || !can_relocate(lock, storage) ||
       !vacancies.take(buffer.size)) {
     return;
@@ -133,7 +134,9 @@ void for_engine(Engine& engine, Access& access, std::span<Location> locations) {
   access.end();
   for (size_t i = 0; i < locations.size(); ++i) {
     if (is_in_place(locations[i])) continue;
-    (locations[i].bytes ? give_own_buffer : bring_within_reach)(*access.uses[i].storage);
+    c10::StorageImpl& storage = *access.uses[i].storage;
+    locations[i].bytes ? give_own_buffer(storage)
+                       : bring_within_reach(storage, locations[i].alignment);
   }
   access.begin();
   locate_all(engine, access, locations);
@@ -151,7 +154,8 @@ bool are_settled(Engine& engine, const Access& access, std::span<const Location>
 }
 
 void realign(c10::StorageImpl& storage, size_t alignment) {
-  if (reinterpret_cast<uintptr_t>(storage.data()) % alignment != 0) bring_within_reach(storage);
+  if (reinterpret_cast<uintptr_t>(storage.data()) % alignment != 0)
+    bring_within_reach(storage, alignment);
 }
 
 void after_launch(const Access& access, std::span<const Location> locations) {

@@ -28,6 +28,13 @@ struct Location {
   bool is_uploading = false;
   bool is_a_part = false;  // The block has only the bytes from `first` on that the kernel uses.
   bool wants_own_buffer = false;  // At an offset in a buffer object, the kernel would copy it.
+
+  // Makes `first` and `last` the bounds of a part that is aligned as the whole storage would be.
+  void bound_part(size_t nbytes) {
+    constexpr size_t kAlignment = 512;  // That of the GPU's allocator.
+    last = used ? std::min(last, nbytes) : 1;
+    first = std::min(first, last - 1) / kAlignment * kAlignment;
+  }
 };
 
 // Fills in a location for each of the access's uses. Bytes that the engine cannot reach, such as a

@@ -22,7 +22,6 @@ using audit::Crossing;
 
 // Below this, an upload costs less than the driver's calls that would let kernels read in place.
 constexpr size_t kSmallestPinned = 32 * kMiB;
-constexpr size_t kPartAlignment = 512;  // That of the GPU's allocator.
 
 // See Note [Statics are made before any fork].
 [[maybe_unused]] const bool hooks_are_set = [] {
@@ -167,8 +166,7 @@ void replicate(Engine& engine, c10::StorageImpl& storage, Location& location) {
   const uint64_t writes = holder.buffer->writes;
   const bool lasts = can_keep_replica(lock, holder, storage) && !is_being_written(lock, storage);
   lock.unlock();
-  location.last = location.used ? std::min(location.last, storage.nbytes()) : 1;
-  location.first = std::min(location.first, location.last - 1) / kPartAlignment * kPartAlignment;
+  location.bound_part(storage.nbytes());
   if (reads_in_place(engine, storage, holder, location, lasts)) return;
   // Bytes that are uploaded at every op are uploaded only where that op uses them.
   const size_t part = location.last - location.first;

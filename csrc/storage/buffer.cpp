@@ -1,5 +1,7 @@
 #include "storage/buffer.h"
 
+#include <ATen/core/CachingHostAllocator.h>
+
 #include "base/pending.h"
 #include "pool/devices.h"
 #include "pool/pool.h"
@@ -104,6 +106,7 @@ Holder& ensure_holder(const Ownership& lock, const c10::Storage& source, Origin 
     holder->alone = true;
     buffer->original = {bytes.get_context(), bytes.get_deleter()};
     buffer->last_use = pending::queued;
+    buffer->is_pinned = dynamic_cast<at::HostAllocator*>(storage.allocator());
     buffers.insert(buffers.end(), *buffer);
     link(*holder, *buffer.release());
     if (proxy) {

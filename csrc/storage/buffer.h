@@ -125,6 +125,8 @@ struct Buffer : c10::IntrusiveListHook {
   bool is_observed = false;              // See Note [Two lazy CPU tensors are observed].
   // See Note [Inputs that come and go are copied].
   bool leaves_vacancy = false, has_met_engine = false;
+  bool is_pinned =
+      false;  // It is from torch's pinned allocator, so a native copy may be writing it.
   bool has_promises = false, has_replicas = false;
   uint64_t writes = 0;    // Grows with each that could make a replica stale.
   bool mapped = false;    // A GPU has been given bytes that we must keep for it.

@@ -89,7 +89,7 @@ void Loan::declare(const at::Tensor& owner, Role role) {
     if (role == Role::Fills && covers_storage(owner)) intent = Intent::Overwrite;
     storage = declare_storage(storage_of(owner), intent, owner.itemsize());
     if (engine_)
-      note_use(locations_[storage], owner, term_ == Term::TorchKernel && role == Role::Reads);
+      note_use(locations_[storage], owner, term_ == Term::TorchKernel && role != Role::Reshapes);
   } else {
     if (role == Role::Reshapes)
       intent = Intent::Write;  // A sparse tensor's shape is in its indices.
@@ -179,7 +179,11 @@ void Loan::open_for_engine() {
       continue;
     }
     const bool written = access_.uses[i].intent != Intent::Read;
-    extras().stages.push_back(std::make_unique<Stage>(*engine_, *lent.owner, written));
+    Location& location = locations_[i];
+    location.bound_part(lent.owner->nbytes());
+    extras().stages.push_back(
+        std::make_unique<Stage>(*engine_, *lent.owner, location.first, location.last, written));
+    lent.offset = -location.first;
     lent.made = extras().stages.back()->alias();
     lent.data = lent.made.data();
   }

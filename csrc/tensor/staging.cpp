@@ -49,23 +49,25 @@ c10::Storage copy_back(Engine& engine, const c10::Storage& native, c10::Device d
 
 }  // namespace
 
-Stage::Stage(Engine& engine, c10::StorageImpl& owner, bool written)
-    : engine_(engine), owner_(owner) {
-  const size_t nbytes = owner.nbytes();
+Stage::Stage(Engine& engine, c10::StorageImpl& owner, size_t first, size_t last, bool written)
+    : engine_(engine), owner_(owner), first_(first) {
+  const size_t nbytes = last - first;
+  const char* bytes = static_cast<const char*>(owner.data()) + first;
   const audit::Span span("stage");
   audit::note_copy("staged for the engine, which cannot map these bytes", nbytes);
   alias_ = c10::Storage(c10::Storage::use_byte_size_t(), nbytes, engine.allocator(), true);
   alias_.unsafeGetStorageImpl()->set_allocator(refusing_allocator());
-  copy_through_host(alias_, borrowed_by_host(owner.data(), nbytes), nbytes);
+  copy_through_host(alias_, borrowed_by_host(bytes, nbytes), nbytes);
   if (!written) return;
   before_ = {c10::Storage::use_byte_size_t(), nbytes, allocate_on(c10::kCPU, nbytes)};
-  std::memcpy(before_.mutable_data(), owner.data(), nbytes);
+  std::memcpy(before_.mutable_data(), bytes, nbytes);
 }
 
 // Only the bytes that changed: the others may be read-only, or another operand's to write.
 void Stage::write_back() {
   if (!before_ || queue::is_lost(engine_)) return;
-  const size_t nbytes = std::min(before_.nbytes(), owner_.nbytes());
+  const size_t nbytes =
+      std::min(before_.nbytes(), owner_.nbytes() - std::min(first_, owner_.nbytes()));
   const c10::Storage after(c10::Storage::use_byte_size_t(), nbytes, host_allocator());
   const audit::Span span("write back");
   // The kernel has run, and refusing now would lose its work.
@@ -73,7 +75,7 @@ void Stage::write_back() {
   copy_through_host(after, alias_, nbytes);
   const auto *was = static_cast<const char*>(before_.data()),
              *now = static_cast<const char*>(after.data());
-  auto* bytes = static_cast<char*>(const_cast<void*>(owner_.data()));
+  auto* bytes = static_cast<char*>(const_cast<void*>(owner_.data())) + first_;
   for (size_t i = 0; i < nbytes; ++i) {
     if (now[i] != was[i]) bytes[i] = now[i];
   }

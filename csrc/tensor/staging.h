@@ -8,10 +8,11 @@ namespace unimem {
 
 class Engine;
 
-// A copy of a storage in the engine's own memory, for one loan, whose Access covers the storage.
+// A copy of a storage's bytes from `first` to `last` in the engine's own memory, for one loan,
+// whose Access covers the storage.
 class Stage {
  public:
-  Stage(Engine& engine, c10::StorageImpl& owner, bool written);
+  Stage(Engine& engine, c10::StorageImpl& owner, size_t first, size_t last, bool written);
 
   const c10::Storage& alias() const { return alias_; }
   void write_back();
@@ -19,6 +20,7 @@ class Stage {
  private:
   Engine& engine_;
   c10::StorageImpl& owner_;
+  const size_t first_;
   c10::Storage alias_;
   c10::Storage before_;  // The values that it started with, if it is written.
 };

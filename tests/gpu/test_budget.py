@@ -44,6 +44,21 @@ def test_a_growing_cache_leaves_the_driver_its_margin_and_prints_nothing(largest
     assert "OOM" not in said
 
 
+def test_the_margin_holds_beside_a_native_tensor_that_came_later():
+    body = """
+        torch.ones(4, device="unimem")
+        native = torch.empty(2600 * MiB, dtype=torch.uint8, device="cuda")
+        kept, least = [], 2**63
+        for _ in range(24):
+            kept.append(torch.empty(16 * MiB, device="unimem"))
+            least = min(least, torch.cuda.mem_get_info()[0])
+        print(least // MiB)
+    """
+    least_free, said = on("discrete", 4096, body, MODE="counting")
+    assert 256 <= least_free < 400
+    assert "OOM" not in said
+
+
 @pytest.mark.parametrize(
     ("op", "mode"), [("x.exp()", "computing"), ("x.exp_()", "computing"), ("x @ x", "counting")]
 )

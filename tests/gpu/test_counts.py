@@ -51,7 +51,10 @@ def test_a_step_is_level_with_stock(name, request):
     if not can_run(name):
         pytest.skip(NOT_CACHED)
     chosen = [test for test in request.session.items if test.function is request.function]
-    names = tuple(filter(can_run, (test.callspec.params["name"] for test in chosen)))
+    kind = EAGER if name in EAGER else CUDA_STEPS  # The eager counts do not wait for the compiler.
+    names = tuple(
+        n for test in chosen if (n := test.callspec.params["name"]) in kind and can_run(n)
+    )
     stock, ours = sides = [counts(device, names)[name] for device in ("cuda", U)]
     for device, side in zip(("stock", U), sides, strict=True):
         assert isinstance(side, dict), side

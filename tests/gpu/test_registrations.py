@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import simulated_gpu
 import torch
-from gpu_helpers import needs_cuda, on_device
+from gpu_helpers import fall_behind, needs_cuda, on_device
 from helpers import U, assert_same, data
 
 from torch_unimem import audit, flags, share
@@ -77,6 +77,29 @@ def test_an_input_that_stays_is_copied_at_most_once_and_few_weights_are():
         results = [kept.to(U) * 2 for _ in range(5)] + [weight * 2 for weight in weights]
     assert report.copies == 2  # The kept input, and the one weight that takes its vacancy.
     assert_same(results[4], data(3000) * 2)
+
+
+@registers
+def test_a_pinned_input_is_not_copied_ahead_of_the_download_that_fills_it():
+    run_on_new_batches(on_device(300), range(2))
+    pinned = torch.zeros(3000).pin_memory()
+    fall_behind()
+    pinned.copy_(torch.full((3000,), 7.0, device="cuda"), non_blocking=True)
+    assert_same(pinned.to(U) * 1, torch.full((3000,), 7.0))
+
+
+def test_an_op_on_shared_bytes_off_16_stages_only_what_it_uses():
+    array = data(2 + 100 * 1024).numpy()
+    shared, expected = (
+        share(torch.from_numpy(array[2:])).view(100, -1),
+        data(2 + 100 * 1024)[2:].view(100, -1),
+    )
+    with audit() as report:
+        doubled, _ = shared[3] * 2, shared[70:72, 5:].add_(1)
+    assert report.copied_bytes <= 6 * 4096
+    assert_same(doubled, expected[3] * 2)
+    expected[70:72, 5:] += 1
+    assert torch.equal(torch.tensor(array[2:]), expected.flatten())
 
 
 @registers
