@@ -26,12 +26,14 @@ IN_PARALLEL = ["-n", JOBS, "--dist", "loadgroup"]
 DTYPES = ["--dtype", "float32,int64,bfloat16", "--most-samples", "4", "--jobs", JOBS]
 # These hold on any engine: they use no op whose result depends on the order of a sum.
 CONTRACT = [TESTS / "moves" / "test_lifetime.py", TESTS / "moves" / "test_autograd.py"]
+CONTRACT += [TESTS / "moves" / "test_overwrites.py"]
 COUNTS = TESTS / "gpu" / "test_counts.py"
 ORDERING = TESTS / "gpu" / "test_ordering.py"
 TRAFFIC = TESTS / "gpu" / "test_traffic.py"
 RESIDENCY = TESTS / "gpu" / "test_residency.py"
 DIFFERENTIAL = TESTS / "moves" / "test_differential.py"
 GRAPHS, NCCL = TESTS / "gpu" / "test_graphs.py", TESTS / "gpu" / "test_nccl.py"
+FENCES = TESTS / "gpu" / "test_fences.py"
 PRETRAINED = TESTS / "gpu" / "test_pretrained.py"
 ON_HOPPER = [
     TESTS / "gpu" / f"test_{name}.py" for name in ("simulator", "budget", "cudnn", "registrations")
@@ -133,7 +135,7 @@ class Machine:
 
     def residency(self, turn: Turn) -> Report:
         """Run the tests of a GPU with memory of its own."""
-        return self.tests(turn, RESIDENCY, ORDERING, GRAPHS, NCCL, *IN_PARALLEL)
+        return self.tests(turn, RESIDENCY, ORDERING, FENCES, GRAPHS, NCCL, *IN_PARALLEL)
 
     def values(self, turn: Turn) -> Report:
         """Run the tests that hold on any engine, however little of its memory is ours."""

@@ -26,11 +26,11 @@ class Fault(NamedTuple):
 
 FAULTS = {
     "the wait after a write that the host can see": Fault(
-        "engines/reach.cpp", "pending::wait();", "is_done_when_the_op_returns", "\n}"
+        "tensor/reach.cpp", "pending::wait();", "is_done_when_the_op_returns", "\n}"
     ),
     "the wait at a host write": Fault(
-        "storage/access.cpp",
-        "pending::wait_for(last_use);",
+        "storage/doors.cpp",
+        "pending::wait_for(position);",
         "does_not_reach_an_earlier_kernel",
         "\n}",
     ),
@@ -46,25 +46,25 @@ FAULTS = {
         "pool/state.cpp", "pending::keep(std::move(segment), nbytes);", "the_cache_gives_up"
     ),
     "the wait before the copy at a first write": Fault(
-        "storage/access.cpp", "pending::wait();", "first_write_copies_what", "  // For writes"
+        "storage/relocation.cpp", "pending::wait();", "first_write_copies_what", "  // For writes"
     ),
     "the wait at the host's door": Fault(
-        "storage/access.cpp", "pending::wait();", "never_reads_a_result_early", "\n}"
+        "storage/doors.cpp", "pending::wait();", "never_reads_a_result_early", "\n}"
     ),
     "the wait at a move to the host": Fault(
         "move/retag.cpp",
         "if (device.is_cpu() && !non_blocking) queue::synchronize();",
         "never_reads_a_result_early",
-        "\n  record_move",
+        "\n  if (device.is_cpu() && non_blocking",
     ),
     "the drop of replicas at a host write": Fault(
-        "storage/access.cpp",
-        "if (holder) drop_replicas(lock, *holder);",
+        "storage/doors.cpp",
+        "drop_replicas(lock, *holder);",
         "shared_bytes_are_uploaded_once",
         machine="discrete",
     ),
     "the drop of replicas at a door": Fault(
-        "storage/access.cpp", "drop_replicas(lock, *written);", "stale_replica", machine="discrete"
+        "storage/doors.cpp", "drop_replicas(lock, *written);", "stale_replica", machine="discrete"
     ),
     "the upload stream's wait for earlier kernels": Fault(
         "engines/torch_gpu.cpp",
@@ -75,18 +75,26 @@ FAULTS = {
     "the kernels' wait for the upload stream": Fault(
         "engines/torch_gpu.cpp", "done.block(stream_);", "streams_the_rest", machine="discrete"
     ),
+    "the overwriter's hold on its new bytes": Fault(
+        "storage/relocation.cpp",
+        "how.use->group->make_exclusive(lock, *how.use);",
+        "readers_never_see_an_overwrites_new_bytes",
+    ),
     "a graph's hold on its operands": Fault(
-        "engines/capture.cpp",
-        "held_.push_back({locations[i].block, *block->owner});",
+        "residency/capture.cpp",
+        "hold(lock, *block);",
         "later_writes_reach_a_graph",
     ),
     "the wait for a collective": Fault(
-        "engines/side_work.cpp",
-        "work->engine.on_its_stream(work->block_stream);",
+        "ordering/side_work.cpp",
+        "engine_.on_its_stream(block_stream);",
         "one_processs_gradients",
+        "\n  } catch",
     ),
     "a kernel's wait for an unawaited collective": Fault(
-        "engines/side_work.cpp", "pending::join(storage);", "keeps_its_operands_and_their_order"
+        "storage/doors.cpp",
+        "join_collectives_on(*use.storage);",
+        "keeps_its_operands_and_their_order",
     ),
 }
 
@@ -118,7 +126,7 @@ def passes(fault: str, tests: str, machine: str) -> bool:
         "TORCH_UNIMEM_SELF_CHECK": "0",
     }
     done = subprocess.run(
-        [*python, *pytest, ROOT / "tests/gpu"],
+        [*python, *pytest, ROOT / "tests/gpu", ROOT / "tests/moves/test_overwrites.py"],
         cwd=WORK,
         env=os.environ | variables,
         capture_output=True,

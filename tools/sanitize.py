@@ -15,10 +15,7 @@ WORK = ROOT / "build" / "sanitize"
 COMPILER = os.environ.get("CXX", "c++")
 CORE = (
     "move lifetime autograd bridge layouts transfer_modes copy_on_write serialization sources "
-    "stress statistics calls exports mapped_checkpoints"
-)
-ENGINE_FILES = (
-    "queue regions locate reach native_results link eviction streaming residency capture side_work"
+    "stress statistics calls exports mapped_checkpoints addresses overwrites"
 )
 USE_AFTER_FREE = """
 import ctypes, torch, torch_unimem
@@ -29,10 +26,14 @@ ctypes.memmove(ctypes.create_string_buffer(64), torch.ones(64, device="unimem").
 def build_races() -> Path:
     """Return the program that tests/support/races.cpp and the folders below the tensors make."""
     home = Path(torch.__file__).parent
-    folders = [ROOT / "csrc" / name for name in ("base", "pool", "storage")]
+    folders = [
+        ROOT / "csrc" / name
+        for name in ("base", "pool", "storage", "ordering", "mapping", "residency")
+    ]
     sources = [
         *(path for f in folders for path in sorted(f.glob("*.cpp"))),
-        *(ROOT / f"csrc/engines/{name}.cpp" for name in ENGINE_FILES.split()),
+        ROOT / "csrc/engines/native_results.cpp",
+        ROOT / "csrc/tensor/reach.cpp",
         ROOT / "tests/support/races.cpp",
     ]
     (WORK / "races.cpp").write_text("".join(f'#include "{source}"\n' for source in sources))

@@ -1,14 +1,11 @@
 """Registers the device with torch."""
 
-import sys
-
 import torch
 
 from torch_unimem import _C, adapters, device, patches, stand_ins
 from torch_unimem._base import torch_internals
 from torch_unimem.device import settings
 from torch_unimem.engines.gpus import may_find_a_gpu
-from torch_unimem.moves import owners
 from torch_unimem.patches import serialization
 from torch_unimem.redirection import redirect
 
@@ -29,8 +26,7 @@ def register() -> None:
     settings.load_environment()
     adapters.load_environment()
     _C.register_backend(may_find_a_gpu())
-    _C.set_cpu_needs_alignment(sys.platform == "darwin")
-    owners.register()
+    _C.learn_storage_slices(torch.UntypedStorage(1, device="cpu")[:])
     stand_ins.register()
     torch.utils.rename_privateuse1_backend("unimem")
     vars(device)["redirect"] = redirect  # It depends on everything else.

@@ -22,6 +22,11 @@ struct ByteRange {
   bool contains(const ByteRange& other) const { return begin <= other.begin && other.end <= end; }
 };
 
+// Whether a storage at that address can be viewed as any dtype.
+inline bool is_aligned(const void* address) {
+  return reinterpret_cast<uintptr_t>(address) % 16 == 0;
+}
+
 inline ByteRange whole_pages_in(ByteRange bytes, size_t page) {
   const size_t lead = -reinterpret_cast<uintptr_t>(bytes.begin) % page;
   return ByteRange::at(bytes.begin + lead,

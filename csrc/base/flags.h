@@ -21,8 +21,6 @@ inline std::atomic<Placement> placement{Placement::Auto};
 inline std::atomic<bool> strict_devices{false};
 // Under redirect(), the kind of GPU that the program takes the device for.
 inline std::atomic<c10::DeviceType> stands_for{c10::kPrivateUse1};
-// Apple's CPU kernels fault on a matrix whose address is no multiple of its element size.
-inline std::atomic<bool> cpu_needs_alignment{false};
 inline std::atomic<bool> in_use{false};  // The program has used the device.
 
 inline void note_use() {

@@ -43,6 +43,11 @@ inline c10::StorageImpl* target_of(const c10::weak_intrusive_ptr<c10::StorageImp
   return storage._unsafe_get_target();
 }
 
+inline c10::weak_intrusive_ptr<c10::StorageImpl> weak_reference_to(c10::StorageImpl& storage) {
+  using Weak = c10::weak_intrusive_ptr<c10::StorageImpl>;
+  return Weak::reclaim(c10::raw::intrusive_ptr::make_weak(&storage));
+}
+
 // These change who owns a storage's bytes while other threads use them. Writers hold
 // Lock::Ownership.
 using DeleterContext = std::unique_ptr<void, c10::DeleterFnPtr>;
@@ -164,6 +169,11 @@ struct CudaCopy {
 };
 CudaCopy cuda_copy();
 void set_cuda_copy(decltype(CudaCopy::whole) copy);
+
+// For the error with which torch.cuda.set_sync_debug_mode() refuses a wait. It has no type.
+inline bool is_a_refused_wait(const std::exception& error) {
+  return std::string_view(error.what()).starts_with("called a synchronizing");
+}
 
 // torch calls these two past the dispatcher.
 void set_flatten_indices(at::Tensor (*kernel)(const at::Tensor&, c10::IntArrayRef));

@@ -2,26 +2,30 @@
 
 #include "base/audit.h"
 #include "bindings/bindings.h"
-#include "engines/capture.h"
 #include "engines/engine.h"
-#include "engines/generator.h"
 #include "engines/native_results.h"
-#include "engines/queue.h"
 #include "engines/registry.h"
-#include "engines/residency.h"
-#include "engines/side_work.h"
 #include "ops/gpu_routes.h"
 #include "ops/overrides.h"
+#include "ordering/queue.h"
+#include "ordering/side_work.h"
 #include "pool/allocators.h"
-#include "tensor/loan.h"
+#include "random/generator.h"
+#include "residency/capture.h"
+#include "residency/residency.h"
+#include "tensor/diversion.h"
+#include "tensor/open_loan.h"
 
 namespace unimem {
 namespace {
 
+using Tensors = std::vector<at::Tensor>;
+using Positions = std::unordered_set<size_t>;
+
 py::handle engine_chooser;
 
 // Calls code that runs kernels on a loan's aliases. What those allocate belongs to `device`.
-py::object launch(const Loan& loan, const std::string& name, c10::Device device,
+py::object launch(const OpenLoan& loan, const std::string& name, c10::Device device,
                   const py::function& call) {
   const audit::Span span(name);
   Engine* engine = loan.engine();
@@ -66,8 +70,7 @@ void bind_engines(py::module_& module) {
   });
   module.def("survey_gpu",
              checked([](c10::Device gpu) { return gpu_kind(gpu.type()).survey(gpu.index()); }));
-  module.def("open_gpu",
-             checked([](c10::Device gpu) { return gpu_kind(gpu.type()).open(gpu.index()); }), kept);
+  module.def("open_gpu", checked(open_gpu), kept);
   module.def("set_active_engine", [](Engine* engine) {
     const py::gil_scoped_release while_waiting;
     queue::set_active_engine(engine);
@@ -81,19 +84,23 @@ void bind_engines(py::module_& module) {
   module.def("chosen_engine", &queue::chosen_engine, kept);
   module.def("has_gpu_route", &has_gpu_route);
   module.def("overridden_ops", &overridden_ops);
-  py::class_<Loan>(module, "Loan")
+  py::class_<OpenLoan>(module, "Loan")
       .def(py::init([](Engine* engine, bool is_queued) {
         const audit::Span span("start of a loan");
         const py::gil_scoped_release while_waiting;
-        return new Loan(engine, engine && is_queued ? Loan::Term::Queued : Loan::Term::Open);
+        return new OpenLoan(engine, is_queued ? OpenLoan::Work::Queued : OpenLoan::Work::Block);
       }))
-      .def("lend", checked(lend_all))
-      .def("try_graphing", &Loan::try_graphing)
-      .def("take_back", checked(take_back_all))
-      .def("finish", [](Loan& loan) {
+      .def("lend",
+           checked([](OpenLoan& loan, const Tensors& tensors, const Positions& written,
+                      const Positions& returned) { return loan.lend(tensors, written, returned); }))
+      .def("try_graphing", &OpenLoan::try_graphing)
+      .def("take_back", checked([](OpenLoan& loan, const Tensors& results, c10::Device device) {
+             return loan.take_back_all(results, device);
+           }))
+      .def("finish", [](OpenLoan& loan) {
         const audit::Span span("end of a loan");
         const py::gil_scoped_release while_waiting;
-        loan.finish(Loan::Outcome::Returned);
+        loan.finish();
       });
   module.def("launch", &launch);
   py::class_<Capture>(module, "Capture")

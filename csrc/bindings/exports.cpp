@@ -4,12 +4,16 @@
 // A program may have imported `to_dlpack` before us, or call TensorBase's methods directly, and a
 // missed export would be a wrong value. So torch's C functions are wrapped in their method tables,
 // which every reference to them goes through. Each wrapper leaves the arguments to torch.
+#include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/dlpack.h>
+#include <torch/csrc/Storage.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <cstring>
 
 #include "bindings/bindings.h"
+#include "storage/addresses.h"
+#include "storage/doors.h"
 #include "storage/origins.h"
 #include "storage/shared_memory.h"
 #include "tensor/parts.h"
@@ -30,6 +34,7 @@ py::handle has_torch_function;
 
 // The override mostly calls the function again, and that call is ours to see.
 bool is_overridden_in_python(PyObject* tensor) {
+  if (THPVariable_CheckExact(tensor) && !at::impl::torch_function_mode_enabled()) return false;
   return has_torch_function(py::handle(tensor)).cast<bool>();
 }
 
@@ -43,15 +48,32 @@ void wrap(PyMethodDef& method, int flags, Function& stock, Function ours) {
 
 PyCFunction stock_data_ptr = nullptr;
 
-// torch takes asking for the address as a write.
+// torch takes asking for the address as a write. See Note [An address may be compared or written
+// through].
+bool gives_address_as_it_is(const c10::Storage& storage, size_t offset) {
+  if (storage.device_type() == kUnimem) return may_have_holder(*storage.unsafeGetStorageImpl());
+  return note_address(storage, offset);
+}
+
 PyObject* read_data_ptr(PyObject* self, PyObject* unused) {
   HANDLE_TH_ERRORS
   const at::Tensor* tensor = host_tensor(self);
-  if (tensor && may_have_holder(*storage_of(*tensor).unsafeGetStorageImpl()) &&
-      !is_overridden_in_python(self)) {
+  if (tensor && !is_overridden_in_python(self) &&
+      gives_address_as_it_is(storage_of(*tensor), tensor->storage_offset() * tensor->itemsize())) {
     return PyLong_FromVoidPtr(const_cast<void*>(tensor->const_data_ptr()));
   }
   return stock_data_ptr(self, unused);
+  END_HANDLE_TH_ERRORS
+}
+
+PyCFunction stock_storage_data_ptr = nullptr;
+
+PyObject* read_storage_data_ptr(PyObject* self, PyObject* unused) {
+  HANDLE_TH_ERRORS
+  const c10::Storage& storage = THPStorage_Unpack(self);
+  if (storage && note_address(storage, /*offset=*/0))
+    return PyLong_FromVoidPtr(const_cast<void*>(storage.data()));
+  return stock_storage_data_ptr(self, unused);
   END_HANDLE_TH_ERRORS
 }
 
@@ -86,8 +108,13 @@ struct DlpackExport {
     auto token = std::make_unique<Export>(tensor->storage());
     PyObject* capsule = stock(self, args, kwargs);
     if (!capsule) return nullptr;
-    auto* managed =
-        static_cast<Managed*>(PyCapsule_GetPointer(capsule, PyCapsule_GetName(capsule)));
+    attach(static_cast<Managed*>(PyCapsule_GetPointer(capsule, PyCapsule_GetName(capsule))),
+           std::move(token));
+    return capsule;
+    END_HANDLE_TH_ERRORS
+  }
+
+  static void attach(Managed* managed, std::unique_ptr<Export> token) {
     managed->manager_ctx =
         new DlpackExport{managed->manager_ctx, managed->deleter, std::move(token)};
     managed->deleter = [](Managed* ending) {
@@ -95,8 +122,6 @@ struct DlpackExport {
       ending->manager_ctx = ours->context;
       ours->deleter(ending);
     };
-    return capsule;
-    END_HANDLE_TH_ERRORS
   }
 
   void* context;
@@ -104,53 +129,36 @@ struct DlpackExport {
   std::unique_ptr<Export> token;
 };
 
-// from_numpy and frombuffer keep the bytes' owner in a lambda, which only an example can show us.
-struct Borrower {
-  const std::type_info* lambda;
-  size_t offset;  // Of the owner's address in the std::function.
-};
-auto& borrowers = *new std::vector<Borrower>();
-py::handle size_or_base, is_unheld_batch;
+// DLPack's table of C functions, through which tvm-ffi and its kin take a tensor.
+DLPackExchangeAPI stock_exchange, our_exchange;
 
-const std::function<void(void*)>* deleter_function(const c10::Storage& storage) {
-  using Context = c10::InefficientStdFunctionContext;
-  static const c10::DeleterFnPtr known =
-      Context::makeDataPtr(nullptr, [](void*) {}, c10::kCPU).get_deleter();
-  const auto* context = storage.data_ptr().cast_context<Context>(known);
-  return context ? &context->deleter_ : nullptr;
+// Those functions return zero, or set Python's error.
+int with_export(void* object, c10::function_ref<int(std::unique_ptr<Export>)> call) {
+  HANDLE_TH_ERRORS
+  const at::Tensor* tensor = host_tensor(static_cast<PyObject*>(object));
+  return call(tensor ? std::make_unique<Export>(tensor->storage()) : nullptr);
+  END_HANDLE_TH_ERRORS_RET(-1)
 }
 
-PyObject* word_at(const std::function<void(void*)>& function, size_t offset) {
-  PyObject* word = nullptr;
-  std::memcpy(&word, reinterpret_cast<const char*>(&function) + offset, sizeof(word));
-  return word;
-}
-
-void learn_borrower(const c10::Storage& example, const py::object& owner) {
-  const auto* function = deleter_function(example);
-  for (size_t offset = 0; function && offset < sizeof(*function); offset += sizeof(void*)) {
-    if (word_at(*function, offset) != owner.ptr()) continue;
-    return borrowers.push_back({&function->target_type(), offset});
-  }
-}
-
-size_t size_of_unheld_owner(const c10::Storage& storage) {
-  if (is_shared_memory(storage.data_ptr())) {
-    const py::gil_scoped_acquire gil;
-    return is_unheld_batch(storage).cast<bool>() ? storage.nbytes() : 0;
-  }
-  const auto* function = deleter_function(storage);
-  for (const Borrower& borrower : borrowers) {
-    if (!function || function->target_type() != *borrower.lambda) continue;
-    const py::gil_scoped_acquire gil;
-    // Each link of the chain is held by the one before it alone.
-    for (PyObject* owner = word_at(*function, borrower.offset); Py_REFCNT(owner) == 1;) {
-      const py::object next = size_or_base(py::handle(owner));
-      if (py::isinstance<py::int_>(next)) return next.cast<size_t>();
-      owner = next.ptr();
-    }
-  }
-  return 0;
+void watch_dlpacks_table(const py::object& tensor_type) {
+  constexpr const char* attribute = "__dlpack_c_exchange_api__";
+  const py::capsule stock = tensor_type.attr(attribute);
+  our_exchange = stock_exchange = *stock.get_pointer<DLPackExchangeAPI>();
+  our_exchange.managed_tensor_from_py_object_no_sync = [](void* object,
+                                                          DLManagedTensorVersioned** made) {
+    return with_export(object, [&](std::unique_ptr<Export> token) {
+      const int failed = stock_exchange.managed_tensor_from_py_object_no_sync(object, made);
+      if (!failed && token) DlpackExport<DLManagedTensorVersioned>::attach(*made, std::move(token));
+      return failed;
+    });
+  };
+  // Its view lasts only for the consumer's call, so it counts as one write.
+  our_exchange.dltensor_from_py_object_no_sync = [](void* object, DLTensor* view) {
+    return with_export(object, [&](std::unique_ptr<Export>) {
+      return stock_exchange.dltensor_from_py_object_no_sync(object, view);
+    });
+  };
+  tensor_type.attr(attribute) = py::capsule(&our_exchange, stock.name());
 }
 
 }  // namespace
@@ -158,8 +166,8 @@ size_t size_of_unheld_owner(const c10::Storage& storage) {
 void watch_exports() {
   constexpr int with_keywords = METH_VARARGS | METH_KEYWORDS;
   const py::object extension = py::module_::import("torch._C");
-  const auto method = [&](const char* name) -> PyMethodDef& {
-    const py::object found = extension.attr("TensorBase").attr(name);
+  const auto method = [&](const char* name, const char* type = "TensorBase") -> PyMethodDef& {
+    const py::object found = extension.attr(type).attr(name);
     return *reinterpret_cast<PyMethodDescrObject*>(found.ptr())->d_method;
   };
   const auto function = [&](const char* name) -> PyMethodDef& {
@@ -173,6 +181,9 @@ void watch_exports() {
   using Plain = DlpackExport<DLManagedTensor>;
   using Versioned = DlpackExport<DLManagedTensorVersioned>;
   wrap(method("data_ptr"), METH_NOARGS, stock_data_ptr, &read_data_ptr);
+  wrap(method("data_ptr", "StorageBase"), METH_NOARGS, stock_storage_data_ptr,
+       &read_storage_data_ptr);
+  watch_dlpacks_table(py::module_::import("torch").attr("Tensor"));
   wrap(method("numpy"), with_keywords, stock_numpy, &export_to_numpy);
   wrap(function("_to_dlpack"), with_keywords, Plain::stock, &Plain::make);
   wrap(function("_to_dlpack_versioned"), with_keywords, Versioned::stock, &Versioned::make);
@@ -183,12 +194,6 @@ void bind_exports(py::module_& module) {
       .def(py::init<const c10::Storage&>());
   module.def("export_slice", &export_slice);
   module.def("learn_storage_slices", &learn_storage_slices);
-  module.def("learn_borrower", &learn_borrower);
-  module.def("set_owner_questions", [](py::function of_an_owner, py::function of_a_batch) {
-    size_or_base = of_an_owner.release();
-    is_unheld_batch = of_a_batch.release();
-    size_if_unheld = &size_of_unheld_owner;
-  });
 }
 
 }  // namespace unimem

@@ -1,9 +1,9 @@
 #include <torch/csrc/profiler/combined_traceback.h>
 
 #include "bindings/bindings.h"
-#include "engines/budget.h"
 #include "pool/history.h"
 #include "pool/pool.h"
+#include "residency/budget.h"
 #include "storage/buffer.h"
 #include "storage/mapped_file.h"
 
@@ -91,7 +91,7 @@ void bind_memory(py::module_& module) {
   module.def("gpu_bytes", [] {
     const Ownership lock;
     return std::tuple(gpu_blocks.bytes.load(), gpu_blocks.peak_bytes.load(),
-                      gpu_blocks.replica_bytes);
+                      gpu_blocks.replica_bytes.load());
   });
   module.def("reset_gpu_peak", [] { gpu_blocks.peak_bytes = gpu_blocks.bytes.load(); });
   module.def("is_on_gpu", [](const c10::Storage& storage) { return is_on_gpu(storage); });

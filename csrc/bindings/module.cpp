@@ -2,14 +2,14 @@
 
 #include "base/flags.h"
 #include "bindings/bindings.h"
-#include "engines/generator.h"
 #include "ops/register.h"
 #include "pool/allocators.h"
 #include "pool/devices.h"
+#include "random/generator.h"
 #include "runtime/backward.h"
 #include "runtime/runtime.h"
 #include "runtime/slot.h"
-#include "storage/access.h"
+#include "storage/doors.h"
 #include "storage/holders.h"
 #include "storage/mapped_file.h"
 #include "storage/write_hook.h"
@@ -48,7 +48,8 @@ void bind_runtime(py::module_& module) {
                slot::take(beside_a_gpu);
                register_autograd_engine();
                register_allocators();
-               register_accesses();
+               register_device_allocator();
+               register_uses();
                register_write_hook();
                register_mapped_files();
                register_storage_aliasing();
@@ -61,7 +62,6 @@ void bind_runtime(py::module_& module) {
                register_profiler_lane();
              }));
   module.def("is_slot_rebound", &slot::is_rebound);
-  module.def("set_cpu_needs_alignment", [](bool needs) { flags::cpu_needs_alignment = needs; });
   module.def("rebind_write_hook", &register_write_hook);
   module.def("note_use", &flags::note_use);
   module.def("is_in_use", [] { return flags::in_use.load(); });

@@ -1,7 +1,8 @@
 #include "base/scoped.h"
 #include "bindings/bindings.h"
 #include "move/move.h"
-#include "storage/access.h"
+#include "storage/addresses.h"
+#include "storage/doors.h"
 #include "storage/holders.h"
 #include "storage/origins.h"
 #include "storage/shared_memory.h"
@@ -12,12 +13,12 @@ namespace {
 
 // While one lives, no other thread gives the storage other bytes.
 struct Reading {
-  explicit Reading(const c10::Storage& bytes) : storage(bytes), access(bytes, Intent::Read) {
-    access.begin();
+  explicit Reading(const c10::Storage& bytes) : storage(bytes), uses(bytes, Intent::Read) {
+    begin_uses(uses);
   }
 
   const c10::Storage storage;
-  Access access;
+  Uses uses;
 };
 
 }  // namespace
@@ -39,7 +40,9 @@ void bind_sharing(py::module_& module) {
     return may_have_holder(*storage.unsafeGetStorageImpl());
   });
   module.def("distinct_address", checked([](c10::Storage storage) {
-               return reinterpret_cast<uintptr_t>(distinct_address(storage));
+               const void* address = distinct_address(storage);
+               note_address(storage, /*offset=*/0);
+               return reinterpret_cast<uintptr_t>(address);
              }));
   module.def("storage_to_read", checked(storage_to_read));
   module.def("share_storage", checked(share_storage));
@@ -48,9 +51,6 @@ void bind_sharing(py::module_& module) {
              }));
   module.def("in_shared_memory", &in_shared_memory);
   module.def("can_be_sent", &can_be_sent);
-  module.def("is_last_process_with", &is_last_process_with);
-  module.def("note_other_process",
-             checked([](c10::Storage storage) { note_other_process(storage); }));
 }
 
 }  // namespace unimem

@@ -8,6 +8,7 @@
 
 #include "base/audit.h"
 #include "base/flags.h"
+#include "residency/link.h"
 #include "storage/shared_memory.h"
 #include "tensor/alias.h"
 #include "tensor/parts.h"

@@ -9,7 +9,9 @@
 #include "bridge/arguments.h"
 #include "bridge/call.h"
 #include "bridge/placement.h"
-#include "engines/queue.h"
+#include "ordering/queue.h"
+#include "residency/residency.h"
+#include "storage/pinned.h"
 #include "tensor/parts.h"
 
 namespace unimem {
@@ -91,9 +93,12 @@ bool try_across_the_link(const c10::OperatorHandle& op, c10::DispatchKeySet keys
   refuse_in_capture("A copy between the host and the device");
   Engine* engine = queue::chosen_engine();
   if (!engine || keys.highestPriorityTypeId() != c10::DispatchKey::PrivateUse1 ||
-      !is_on_gpu(storage_of(ours)) || !engine->supports(ours.scalar_type())) {
+      !engine->supports(ours.scalar_type())) {
     return false;
   }
+  const bool crosses = is_on_gpu(storage_of(ours));
+  // A kernel can make a download from the host's memory late too. See tensor/cuda_copies.cpp.
+  if (!crosses && (waits || !engine->device().is_cuda() || residency::is_on(engine))) return false;
   std::optional<Plan> place;
   const Call call{op,     Plan::of(op, place), keys,
                   *stack, ours.device(),       /*passes_cpu_operands=*/true};
@@ -104,7 +109,8 @@ bool try_across_the_link(const c10::OperatorHandle& op, c10::DispatchKeySet keys
                          reason_after_refusal(op, call.plan, arguments_of(op, *stack), refusal));
     return false;
   }
-  audit::note_crossing(why, nbytes);
+  crosses ? audit::note_crossing(why, nbytes)
+          : audit::note_unstoppable_copy("copy_ between devices", nbytes);
   if (waits && nbytes > 0) queue::note_drained(before);
   return true;
 }
@@ -113,10 +119,9 @@ bool try_across_the_link(const c10::OperatorHandle& op, c10::DispatchKeySet keys
 bool try_download(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   const Arguments arguments = arguments_of(op, *stack);
   const at::Tensor &target = arguments[0].toTensor(), &source = arguments[1].toTensor();
-  if (!is_dense(target) || !is_dense(source) || !is_on_gpu(storage_of(source))) return false;
+  if (!is_dense(target) || !is_dense(source) || !on_unimem(source)) return false;
   const bool late =
-      arguments[2].toBool() &&
-      storage_of(target).allocator() == at::globalContext().getPinnedMemoryAllocator(kUnimem);
+      arguments[2].toBool() && is_from_pinned_allocator(*storage_of(target).unsafeGetStorageImpl());
   stack->back() = late;
   return try_across_the_link(op, keys, stack, source, audit::Crossing::CopyToHost, !late);
 }
@@ -175,6 +180,7 @@ void bridge_copy(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack*
     const bool queued =
         source.is_cpu() ? arguments[2].toBool() || source.dim() == 0 : on_unimem(source);
     if (queued && on_unimem(self)) return run(op, keys, stack, device);
+    stack->back() = false;  // The cpu engine is done when it returns, also beside a native GPU.
     if (source.is_cpu() && is_dense(source) &&
         try_across_the_link(op, keys, stack, self, audit::Crossing::CopyToGpu, /*waits=*/true)) {
       return;
@@ -190,7 +196,7 @@ void bridge_read_scalar(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   const at::Tensor& self = stack->back().toTensor();
   if (try_across_the_link(op, keys, stack, self, audit::Crossing::CopyToHost, /*waits=*/true))
     return;
-  Access reading(self.storage(), Intent::Read);
+  Uses reading(self.storage(), Intent::Read);
   for_host(reading);
   audit::note_cpu_op();
   const at::Scalar value = at::native::_local_scalar_dense_cpu(self);

@@ -4,10 +4,11 @@
 #include "bridge/arguments.h"
 #include "bridge/bridge.h"
 #include "bridge/placement.h"
-#include "engines/generator.h"
 #include "engines/native_results.h"
-#include "engines/queue.h"
+#include "ordering/queue.h"
 #include "pool/allocators.h"
+#include "random/generator.h"
+#include "tensor/call_loan.h"
 
 namespace unimem {
 namespace {
@@ -185,7 +186,7 @@ std::exception_ptr run_on(Engine* engine, const Call& call) {
     arguments = moved;
   ReusedStack native;
   {  // The loan ends before the stack lets go of the operands.
-    Loan loan(engine, call.plan.term);
+    CallLoan loan(engine, call.plan.kernel);
     declare_operands(call, arguments, loan);
     if (engine && call.plan.looks_up)
       loan.note_lookup(arguments[0].toTensor(), bytes_looked_up(call, arguments));
@@ -201,13 +202,13 @@ std::exception_ptr run_on(Engine* engine, const Call& call) {
       run_kernel(engine, call, native);
     } catch (...) {
       native.clear();  // The loan would take the aliases in it for kept ones.
-      loan.finish(Loan::Outcome::Threw);
+      loan.finish(CallLoan::Outcome::Threw);
       if (engine) return std::current_exception();
       if (call.keys.highestPriorityTypeId() == c10::DispatchKey::PrivateUse1)
         refuse_kernel_of_another_engine(call.op);
       throw;
     }
-    loan.finish(Loan::Outcome::Returned);
+    loan.finish(CallLoan::Outcome::Returned);
     for (size_t i = 0; i < native.size(); ++i) {
       const c10::Device target = is_operand(schema.returns()[i]) ? c10::kCPU : call.device;
       change_tensors(native[i],

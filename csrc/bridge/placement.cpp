@@ -2,9 +2,9 @@
 
 #include "base/flags.h"
 #include "bridge/arguments.h"
-#include "engines/eviction.h"
-#include "engines/queue.h"
 #include "engines/registry.h"
+#include "ordering/queue.h"
+#include "residency/eviction.h"
 #include "tensor/parts.h"
 
 namespace unimem {
@@ -59,7 +59,7 @@ bool may_start_afresh(const c10::OperatorHandle& op, const Plan& plan, Arguments
     });
   }
   for (const void* data : overwritten) updates |= std::count(read.begin(), read.end(), data) > 0;
-  if (plan.term != Loan::Term::TorchKernel) return !schema.is_mutable();
+  if (plan.kernel != Loan::Kernel::Torchs) return !schema.is_mutable();
   // torch's kernels look at dtypes and devices, and size their outputs, before they write. In a
   // list they do so for one tensor after another.
   return !updates_a_list && (!updates || has_not_written || has_cpu_operand);

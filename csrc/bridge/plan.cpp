@@ -47,7 +47,7 @@ Role role_of(const c10::OperatorHandle& op, const c10::Argument& argument) {
 Plan::Plan(const c10::OperatorHandle& op) {
   const c10::FunctionSchema& schema = op.schema();
   const bool is_torchs = schema.name().starts_with("aten::");
-  term = is_torchs ? Loan::Term::TorchKernel : Loan::Term::OtherKernel;
+  kernel = is_torchs ? Loan::Kernel::Torchs : Loan::Kernel::Other;
   touches_bytes = !is_one_of(schema.name(), {"set_", "is_set_to", "_efficientzerotensor"});
   looks_up = is_one_of(schema.name(), {"index_select", "index", "gather", "embedding"});
   convolves = is_one_of(schema.name(), {"convolution", "_convolution", "convolution_backward"});

@@ -26,7 +26,7 @@ class Plan {
     return role(arguments, position) != Loan::Role::Reads;
   }
 
-  Loan::Term term;
+  Loan::Kernel kernel;
   bool touches_bytes;  // False for the few ops that only look at or rearrange a tensor's metadata.
   bool may_draw;       // It may draw random numbers.
   bool looks_up;       // It reads the rows of its first argument that its indices name.

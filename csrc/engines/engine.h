@@ -68,8 +68,13 @@ class Engine {
   }
   // Calls `call` with the device and the stream current that launch() uses.
   virtual void on_its_stream(c10::function_ref<void()> call) { call(); }
+  virtual bool is_its_stream_current() const { return true; }
   // Returns when all launched work is done.
   virtual void synchronize() = 0;
+  // The same for the work of every stream, the program's own included.
+  virtual void synchronize_device() { synchronize(); }
+  // Whether a kernel's error shows only in synchronize(), and not at an event or a query.
+  virtual bool hides_errors() const { return false; }
   // Whether all launched work is done. It may wait, where the device cannot be asked.
   virtual bool idle() {
     synchronize();

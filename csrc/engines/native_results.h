@@ -1,16 +1,11 @@
-// Has a GPU's kernels allocate through us: from our pool, so that their results are born in unified
-// memory, or on a GPU with memory of its own from torch's allocator, once room has been made.
-//
-// Note [The GPU's allocator is diverted]
-// Kernels call their device's caching allocator directly. torch's way to divert it, a MemPool,
-// does not fit: C++ can enter one only if built against the vendor's SDK, one that stays entered
-// turns off empty_cache() and the retry after running out of memory for the user's own GPU tensors,
-// and its blocks would be a second cache that our statistics and limits cannot see into. So we
-// replace one virtual function, c10::Allocator::allocate, in that one object. Outside a
-// NativeResults it forwards to torch's.
+// The scope in which a thread runs a GPU's kernels for us. tensor/diversion.h has what those
+// allocate come from us.
 #pragma once
 
 #include <c10/core/Allocator.h>
+#include <c10/core/Stream.h>
+
+#include <vector>
 
 #include "base/scoped.h"
 #include "pool/history.h"
@@ -19,32 +14,43 @@ namespace unimem {
 
 class Engine;
 
-// Call it before the engine's first launch.
-void lend_pool_to(c10::Allocator& allocator);
-
-// While one lives, what this thread allocates on `engine` comes from `device`'s pool, provided that
-// the engine was lent the pool and can map it.
+// While one lives, what this thread allocates on `engine` belongs to `device`. With a null `engine`
+// it stays in the GPU's own allocator.
 class NativeResults {
  public:
   // With `most_to_evict_for`, a request that finds no room in the GPU's own memory is refused.
   NativeResults(Engine* engine, c10::Device device, size_t most_to_evict_for = SIZE_MAX);
+  ~NativeResults();
+  // For an allocation or a copy that is our own, and no kernel's.
+  static NativeResults for_ourselves() { return {nullptr, c10::kCPU}; }
 
-  // That of this thread's innermost, if there is one.
-  static Engine* current_engine();
+  static NativeResults* current() { return innermost_; }  // Null if this thread has none.
+  static Engine* current_engine() { return innermost_ ? innermost_->engine : nullptr; }
+  static bool is_for_ourselves() { return innermost_ && innermost_->device.is_cpu(); }
 
   Engine* const engine;
   const c10::Device device;
   const size_t most_to_evict_for;
+  NativeResults* const outer = innermost_;
+
+  // What a kernel has told record_stream. At the end, the engine's stream waits for those streams.
+  std::vector<c10::Stream> side_streams;
+  std::vector<const void*> used_on_side_streams;
+  std::vector<c10::DataPtr> held_back;  // They are freed after that.
 
  private:
+  static inline thread_local NativeResults* innermost_ = nullptr;
+
   history::KernelScope recorded_;
-  const Scoped<const NativeResults*> innermost_;
+  const Scoped<NativeResults*> as_innermost_{innermost_, this};
 };
+
+// Null unless this thread is capturing a CUDA graph. The kernels of a NativeResults then go there.
+inline thread_local const c10::Stream* capturing_stream = nullptr;
+// The captures in progress on all threads, with the calls in which Inductor may make one.
+inline std::atomic<int> possible_captures{0};
 
 // From the engine's own allocator, whatever NativeResults lives.
 c10::DataPtr allocate_natively(Engine& engine, size_t nbytes);
-
-// The host's address of bytes that were allocated in that way, or null for any others.
-void* pool_address(const c10::DataPtr& native);
 
 }  // namespace unimem

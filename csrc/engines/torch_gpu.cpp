@@ -5,9 +5,7 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/StreamGuard.h>
 
-#include "base/pending.h"
 #include "base/torch_internals.h"
-#include "engines/capture.h"
 #include "engines/native_results.h"
 
 namespace unimem {
@@ -53,18 +51,11 @@ void TorchGpuEngine::launch_beside(c10::Event& after, const c10::OperatorHandle&
 }
 
 void TorchGpuEngine::on_its_stream(c10::function_ref<void()> call) {
-  const Capture* capture = NativeResults::current_engine() ? Capture::current() : nullptr;
-  const c10::Stream wanted = capture ? capture->stream : stream_;
+  const bool captures = capturing_stream && NativeResults::current_engine();
+  const c10::Stream wanted = captures ? *capturing_stream : stream_;
   c10::OptionalStreamGuard on_that_stream;
   if (guard_.getStream(guard_.getDevice()) != wanted) on_that_stream.reset_stream(wanted);
   call();
-}
-
-// A wait for the whole device would end any thread's capture, and would include side work.
-void TorchGpuEngine::synchronize() {
-  if (possible_captures > 0 || pending::side_work_count > 0)
-    return guard_.synchronizeStream(stream_);
-  guard_.synchronizeDevice(device().index());
 }
 
 std::optional<c10::Event> TorchGpuEngine::record(bool timed) {

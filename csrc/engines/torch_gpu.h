@@ -20,7 +20,9 @@ class TorchGpuEngine : public Engine {
   void launch_beside(c10::Event& after, const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                      torch::jit::Stack* stack) final;
   void on_its_stream(c10::function_ref<void()> call) final;
-  void synchronize() override;
+  bool is_its_stream_current() const final { return guard_.getStream(device()) == stream_; }
+  void synchronize() override { guard_.synchronizeStream(stream_); }
+  void synchronize_device() override { guard_.synchronizeDevice(device().index()); }
   bool idle() override { return guard_.queryStream(stream_); }
   std::optional<c10::Event> record(bool timed) override;
 

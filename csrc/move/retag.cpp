@@ -9,7 +9,7 @@
 #include "base/audit.h"
 #include "base/scoped.h"
 #include "base/torch_internals.h"
-#include "engines/queue.h"
+#include "ordering/queue.h"
 #include "tensor/alias.h"
 
 namespace unimem {
@@ -37,13 +37,10 @@ bool has_bytes_to_share(const at::Tensor& tensor) {
   return has_plain_bytes(tensor) && !tensor._is_zerotensor();
 }
 
-Promise promise_of(const at::Tensor& source, bool non_blocking) {
-  if (!non_blocking) return Promise::None;
-  // Not is_pinned(), which holds for any bytes that an engine has registered.
-  const bool pinned =
-      queue::chosen_engine() && source.has_storage() &&
-      source.storage().allocator() == at::globalContext().getPinnedMemoryAllocator(kUnimem);
-  return pinned ? Promise::NoReadsOrWrites : Promise::NoReads;
+void say_it_is_pinned(const c10::Storage& storage) {
+  const Ownership lock;
+  if (Holder* holder = holder_of(lock, *storage.unsafeGetStorageImpl()))
+    holder->says_it_is_pinned = true;
 }
 
 void record_move(const at::Tensor& source, const at::Tensor& result) {
@@ -130,8 +127,6 @@ bool records_gradient(const at::Tensor& tensor) {
 at::Tensor sharing_move(const at::Tensor& source, c10::Device device, bool non_blocking) {
   at::Tensor result = shared_alias(source, device);
   if (device.is_cpu() && !non_blocking) queue::synchronize();
-  const Promise promise = promise_of(source, non_blocking);
-  for_each_part(result, [&](const at::Tensor& part) { set_promise(part.storage(), promise); });
   return result;
 }
 
@@ -141,6 +136,7 @@ LazyMove lazy_move(const at::Tensor& source, c10::Device device, bool non_blocki
                                     : lazy_structured_move(source, device);
   if (moved.refusal) return moved;
   if (device.is_cpu() && !non_blocking) queue::synchronize();
+  if (device.is_cpu() && non_blocking && is_dense(source)) say_it_is_pinned(moved.result.storage());
   record_move(source, moved.result);
   return moved;
 }

@@ -15,11 +15,12 @@
 #include "bridge/plan.h"
 #include "engines/engine.h"
 #include "engines/native_results.h"
-#include "engines/queue.h"
-#include "engines/side_work.h"
+#include "ordering/queue.h"
+#include "ordering/side_work.h"
 #include "pool/allocators.h"
+#include "storage/addresses.h"
 #include "tensor/alias.h"
-#include "tensor/loan.h"
+#include "tensor/open_loan.h"
 
 namespace unimem {
 namespace {
@@ -55,8 +56,11 @@ class WrappedWork : public c10d::Work {
 class LentWork final : public WrappedWork {
  public:
   LentWork(c10::intrusive_ptr<c10d::Work> work, c10::Device device,
-           std::vector<SparseOperand> sparse)
-      : WrappedWork(std::move(work)), device_(device), sparse_(std::move(sparse)) {}
+           std::vector<SparseOperand> sparse, std::vector<WeakStorage> exported)
+      : WrappedWork(std::move(work)),
+        device_(device),
+        sparse_(std::move(sparse)),
+        exported_(std::move(exported)) {}
 
   bool wait(std::chrono::milliseconds timeout) override {
     const bool done = work_->wait(timeout);
@@ -74,7 +78,8 @@ class LentWork final : public WrappedWork {
   }
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
     const auto future = work_->getFuture();
-    const auto retag = [device = device_](c10::ivalue::Future& done) {
+    const auto retag = [device = device_, exported = exported_](c10::ivalue::Future& done) {
+      std::ranges::for_each(exported, end_export);
       return on_device(done.value(), device);
     };
     return future->then(retag, future->elementType());
@@ -86,6 +91,7 @@ class LentWork final : public WrappedWork {
  private:
   // A sparse result has new indices and values, which only the alias has been given.
   void bring_back() {
+    std::ranges::for_each(exported_, end_export);
     std::unique_lock lock(mutex_);
     const std::vector<SparseOperand> sparse = std::exchange(sparse_, {});
     lock.unlock();
@@ -95,9 +101,10 @@ class LentWork final : public WrappedWork {
 
   const c10::Device device_;
   std::vector<SparseOperand> sparse_;
+  const std::vector<WeakStorage> exported_;  // The aliases, which gloo's threads use until the end.
 };
 
-// Its results may be used at once, since a kernel on them waits. See engines/side_work.h.
+// Its results may be used at once, since a kernel on them waits. See ordering/side_work.h.
 class WorkOnGpu final : public WrappedWork {
  public:
   WorkOnGpu(c10::intrusive_ptr<c10d::Work> work, const std::shared_ptr<SideWork>& side,
@@ -110,7 +117,7 @@ class WorkOnGpu final : public WrappedWork {
     return true;
   }
   void synchronize() override {
-    if (const auto side = side_.lock()) join_side_work(side.get());
+    if (const auto side = side_.lock()) side->join();
     c10d::Work::synchronize();
   }
   std::vector<at::Tensor> result() override { return results_; }
@@ -154,33 +161,50 @@ Engine* engine_for(Arguments arguments) {
   return nullptr;
 }
 
+// `work` is null for a part of a batch, which starts at the batch's end. See
+// patches/distributed.py.
+std::shared_ptr<SideWork> as_side_work(const std::shared_ptr<OpenLoan>& loan,
+                                       const c10::intrusive_ptr<c10d::Work>& work) {
+  const auto side = std::make_shared<SideWork>(*loan->engine());
+  side->finish = [loan] { loan->finish(); };
+  side->has_started = work.defined();
+  if (work) side->block_stream = [work] { work->wait(); };
+  if (work) side->is_done = [work] { return work->isCompleted(); };
+  side->add();
+  if (!loan->hand_to(*side) && work) side->join();
+  return side;
+}
+
 void run_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                     torch::jit::Stack* stack) {
   const size_t base = stack->size() - op.schema().arguments().size();
   Engine* engine = engine_for(torch::jit::last(*stack, stack->size() - base));
-  Loan loan(engine, engine ? Loan::Term::Queued : Loan::Term::Open);
-  const auto side = engine ? std::make_shared<SideWork>(SideWork{*engine, {}, {}}) : nullptr;
+  const auto loan = std::make_shared<OpenLoan>(engine, OpenLoan::Work::Queued);
   std::optional<c10::Device> first;
   std::vector<SparseOperand> sparse;
   std::vector<at::Tensor> written;
+  std::vector<WeakStorage> exported;
   // These schemas mark no writes, and the work outlasts the call, so every alias shares its bytes.
   for (size_t i = base; i < stack->size(); ++i) {
     visit_tensors((*stack)[i], [&](const at::Tensor& operand) {
       if (!on_unimem(operand)) return;
       if (!first) first = operand.device();
-      loan.declare(operand, Loan::Role::Writes);
+      loan->declare(operand, Loan::Role::Writes);
       if (engine && i == base) written.push_back(operand);
     });
   }
-  loan.open();
+  loan->open();
   for (size_t i = base; i < stack->size(); ++i) {
     change_tensors((*stack)[i], [&](const at::Tensor& operand) {
       if (!on_unimem(operand)) return operand;
-      if (!is_dense(operand)) sparse.push_back({operand, loan.alias_of(operand)});
-      if (side)
-        side->storages.insert(side->storages.end(),
-                              {operand.storage(), loan.alias_of(operand).storage()});
-      return loan.alias_of(operand);
+      const at::Tensor& alias = loan->alias_of(operand);
+      if (!is_dense(operand)) sparse.push_back({operand, alias});
+      for_each_part(alias, [&](const at::Tensor& part) {
+        if (engine) return;
+        export_while_it_lives(part.storage());
+        exported.push_back(part.storage().getWeakStorageImpl());
+      });
+      return alias;
     });
   }
   const c10::Device device = *first;
@@ -194,28 +218,24 @@ void run_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
     const ResultScope staging(device);
     op.redispatchBoxed(keys_on(keys, c10::kCPU), stack);
   }
+  c10::IValue* returned = nullptr;
   for (size_t i = base; i < stack->size(); ++i) {
-    c10::IValue& value = (*stack)[i];
-    if (value.isCustomClass()) {
-      if (auto work = value.toCustomClass<c10d::Work>()) {
-        if (side) {
-          side->block_stream = [work] { work->wait(); };
-          add_side_work(side);
-          work = c10::make_intrusive<WorkOnGpu>(std::move(work), side, written);
-        } else {
-          work = c10::make_intrusive<LentWork>(std::move(work), device, sparse);
-        }
-        value = std::move(work);
-      } else if (side &&
-                 (op.schema().name() == "c10d::send" || op.schema().name() == "c10d::recv_")) {
-        side->block_stream = [] {};  // It is part of a batch. See patches/distributed.py.
-        add_side_work(side);
-      }
-    }
-    change_tensors(value,
-                   [&](const at::Tensor& result) { return loan.take_back(result, c10::kCPU); });
+    if ((*stack)[i].isCustomClass()) returned = &(*stack)[i];
+    change_tensors((*stack)[i],
+                   [&](const at::Tensor& result) { return loan->take_back(result, c10::kCPU); });
   }
-  if (engine) loan.finish(Loan::Outcome::Returned);
+  using Work = c10::intrusive_ptr<c10d::Work>;
+  const Work work = returned ? returned->toCustomClass<c10d::Work>() : Work();
+  const std::string& name = op.schema().name();
+  if (engine && work) {
+    *returned = Work(c10::make_intrusive<WorkOnGpu>(work, as_side_work(loan, work), written));
+  } else if (work) {
+    *returned = Work(c10::make_intrusive<LentWork>(work, device, sparse, exported));
+  } else if (engine && (name == "c10d::send" || name == "c10d::recv_")) {
+    as_side_work(loan, work);
+  } else {
+    loan->finish();
+  }
 }
 
 }  // namespace

@@ -15,15 +15,15 @@
 #include "bridge/arguments.h"
 #include "bridge/bridge.h"
 #include "engines/engine.h"
-#include "engines/generator.h"
-#include "engines/queue.h"
 #include "move/retag.h"
 #include "ops/disguise.h"
 #include "ops/gpu_routes.h"
 #include "ops/overrides.h"
 #include "ops/register.h"
 #include "ops/traced_attention.h"
+#include "ordering/queue.h"
 #include "pool/allocators.h"
+#include "random/generator.h"
 #include "tensor/alias.h"
 
 namespace unimem {

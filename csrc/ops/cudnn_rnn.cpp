@@ -6,7 +6,7 @@
 
 #include "base/audit.h"
 #include "bridge/arguments.h"
-#include "storage/access.h"
+#include "storage/doors.h"
 #include "tensor/alias.h"
 #include "tensor/parts.h"
 

@@ -11,11 +11,11 @@
 #include <ATen/ops/view_native.h>
 
 #include "bridge/bridge.h"
-#include "engines/residency.h"
 #include "ops/register.h"
 #include "pool/allocators.h"
 #include "pool/devices.h"
-#include "storage/access.h"
+#include "residency/residency.h"
+#include "storage/doors.h"
 #include "tensor/parts.h"
 
 namespace unimem {

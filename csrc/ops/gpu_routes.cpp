@@ -10,12 +10,12 @@
 #include "bridge/bridge.h"
 #include "bridge/placement.h"
 #include "engines/engine.h"
-#include "engines/queue.h"
 #include "engines/registry.h"
 #include "move/retag.h"
 #include "ops/disguise.h"
 #include "ops/overrides.h"
 #include "ops/traced_attention.h"
+#include "ordering/queue.h"
 
 namespace unimem {
 namespace {

@@ -3,6 +3,7 @@
 
 #include "base/audit.h"
 #include "ops/register.h"
+#include "residency/link.h"
 #include "tensor/alias.h"
 
 namespace unimem {

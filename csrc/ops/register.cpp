@@ -2,13 +2,13 @@
 
 #include "bridge/bridge.h"
 #include "bridge/placement.h"
-#include "engines/generator.h"
 #include "engines/registry.h"
 #include "move/move.h"
 #include "move/wrappers.h"
 #include "ops/disguise.h"
 #include "ops/gpu_routes.h"
 #include "ops/overrides.h"
+#include "random/generator.h"
 #include "tensor/alias.h"
 
 namespace unimem {
@@ -131,6 +131,7 @@ void register_ops() {
       .impl("_local_scalar_dense", boxed<&bridge_read_scalar>());
   register_special_bridges();
   register_bridge_over_composites();
+  register_pinning();  // Afterwards, since the device keeps the composite.
   for (const auto& [host, device] : kLayouts) kernels_for("_", device).fallback(boxed<&bridge>());
   note_our_kernels();
 }

@@ -6,8 +6,8 @@
 
 #include "base/flags.h"
 #include "engines/engine.h"
-#include "engines/queue.h"
 #include "move/retag.h"
+#include "ordering/queue.h"
 
 namespace unimem {
 namespace {

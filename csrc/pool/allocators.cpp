@@ -7,7 +7,6 @@
 #include "base/pending.h"
 #include "pool/devices.h"
 #include "pool/pool.h"
-#include "pool/system_memory.h"
 
 namespace unimem {
 namespace {
@@ -28,48 +27,17 @@ c10::DataPtr from_pool_for_host(c10::DeviceIndex heap, size_t nbytes) {
   return bytes;
 }
 
-class DeviceAllocator final : public c10::DeviceAllocator {
+class PoolAllocator final : public c10::Allocator {
  public:
-  explicit DeviceAllocator(c10::DeviceIndex index) : index_(index) {}
+  explicit PoolAllocator(c10::DeviceIndex index) : index_(index) {}
 
   c10::DataPtr allocate(size_t nbytes) override {
-    const c10::Device device = resolve_device(index_);
     flags::note_use();
-    return from_pool(device.index(), nbytes, device);
+    return from_pool(index_, nbytes, {kUnimem, index_});
   }
   c10::DeleterFnPtr raw_deleter() const override { return &pool::free; }
   void copy_data(void* dest, const void* src, size_t count) const override {
     default_copy_data(dest, src, count);
-  }
-
-  bool initialized() override { return true; }
-  void emptyCache(c10::MempoolId_t) override {
-    pool::empty_cache();
-    pending::empty_gpu_cache();
-  }
-  void recordStream(const c10::DataPtr&, c10::Stream) override {}
-  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override {
-    auto stats = pool::stats(resolve_index(device));
-    auto& reserved = stats.reserved_bytes[0];
-    reserved.current += static_cast<int64_t>(pending::cached_by_engine());
-    reserved.peak = std::max(reserved.peak, reserved.current);
-    return stats;
-  }
-  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
-    resolve_index(device);
-    const auto [limit, used, is_the_gpus_own] = pending::working_set();
-    if (is_the_gpus_own) return {limit - used, limit};
-    SystemMemory memory = system_memory();
-    memory.available -= std::min(memory.available, pool::untouched_bytes());
-    if (limit == 0) return {memory.available, memory.total};
-    return {std::min(memory.available, limit - std::min(limit, used)),
-            std::min(memory.total, limit)};
-  }
-  void resetAccumulatedStats(c10::DeviceIndex device) override {
-    pool::reset_accumulated_stats(resolve_index(device));
-  }
-  void resetPeakStats(c10::DeviceIndex device) override {
-    pool::reset_peak_stats(resolve_index(device));
   }
 
  private:
@@ -156,7 +124,7 @@ class HostAllocator final : public c10::Allocator {
 c10::Allocator* device_allocator(c10::DeviceIndex index) {
   static const auto* const allocators = [] {
     auto* all = new std::vector<c10::Allocator*>();
-    for (c10::DeviceIndex i = 0; i < device_count(); ++i) all->push_back(new DeviceAllocator(i));
+    for (c10::DeviceIndex i = 0; i < device_count(); ++i) all->push_back(new PoolAllocator(i));
     return all;
   }();
   return (*allocators)[index];
@@ -187,7 +155,6 @@ c10::DataPtr allocate_on(c10::Device device, size_t nbytes) {
 
 void register_allocators() {
   device_allocator(0);  // See Note [Statics are made before any fork].
-  c10::SetAllocator(kUnimem, new DeviceAllocator(/*index=*/-1));
   c10::SetCPUAllocator(host_allocator());
   at::setHostAllocator(kUnimem, static_cast<PinnedAllocator*>(pinned_allocator()));
 }

@@ -8,9 +8,9 @@
 #include "base/flags.h"
 #include "bridge/arguments.h"
 #include "engines/engine.h"
-#include "engines/queue.h"
 #include "engines/registry.h"
 #include "ops/register.h"
+#include "ordering/queue.h"
 #include "pool/devices.h"
 #include "runtime/runtime.h"
 

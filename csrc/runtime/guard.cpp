@@ -11,9 +11,9 @@
 
 #include "base/audit.h"
 #include "base/torch_internals.h"
-#include "engines/marker.h"
-#include "engines/queue.h"
-#include "engines/side_work.h"
+#include "ordering/marker.h"
+#include "ordering/queue.h"
+#include "ordering/side_work.h"
 #include "pool/devices.h"
 #include "runtime/runtime.h"
 
@@ -58,7 +58,7 @@ class Guard final : public internals::GuardWithOneQueue {
     resolve_index(index);
     const audit::Span span("synchronize");
     join_side_work();
-    queue::synchronize();
+    queue::synchronize_device();
   }
 
   Stream getStream(Device device) const override {

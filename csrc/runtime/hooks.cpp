@@ -2,13 +2,13 @@
 #include <ATen/Context.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 
-#include "engines/generator.h"
-#include "engines/residency.h"
 #include "pool/allocators.h"
 #include "pool/devices.h"
 #include "pool/pool.h"
+#include "random/generator.h"
+#include "residency/residency.h"
 #include "runtime/runtime.h"
-#include "storage/access.h"
+#include "storage/doors.h"
 
 namespace unimem {
 namespace {
@@ -64,8 +64,8 @@ class Hooks final : public at::PrivateUse1HooksInterface {
     }
     // No value is kept, as when FSDP frees a weight or makes room for one.
     c10::DataPtr bytes = residency::allocate_result(storage.device(), nbytes);
-    Access access(storage, Intent::Read);
-    access.begin();
+    Uses uses(storage, Intent::Read);
+    begin_uses(uses);
     replace_bytes(storage, std::move(bytes), nbytes, storage.data());
     note_owner(storage);
   }

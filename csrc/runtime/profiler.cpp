@@ -3,8 +3,8 @@
 
 #include <chrono>
 
-#include "engines/marker.h"
-#include "engines/queue.h"
+#include "ordering/marker.h"
+#include "ordering/queue.h"
 #include "pool/devices.h"
 #include "runtime/runtime.h"
 

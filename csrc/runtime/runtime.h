@@ -7,6 +7,7 @@
 
 namespace unimem {
 
+void register_device_allocator();
 void register_guard();
 void register_hooks();
 void register_autocast();

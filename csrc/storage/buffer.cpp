@@ -1,13 +1,12 @@
 #include "storage/buffer.h"
 
-#include <ATen/core/CachingHostAllocator.h>
-
 #include "base/pending.h"
 #include "pool/devices.h"
 #include "pool/pool.h"
-#include "storage/access.h"
+#include "storage/compaction.h"
 #include "storage/gpu_blocks.h"
 #include "storage/host_reads.h"
+#include "storage/pinned.h"
 #include "storage/shared_memory.h"
 #include "storage/vacancies.h"
 #include "storage/write_hook.h"
@@ -39,7 +38,7 @@ void link(Holder& holder, Buffer& buffer) {
 bool is_wasteful(const Buffer& buffer) {
   size_t held = 0;
   for (const Buffer::OnDevice& entry : buffer.on_devices) held += entry.held;
-  return buffer.holders_on_host == 0 && 2 * held < buffer.size && !buffer.file;
+  return buffer.holders_on_host == 0 && 2 * held < buffer.range.size() && !buffer.file;
 }
 
 }  // namespace
@@ -68,11 +67,13 @@ void release_holder(void* context) {
   }
   buffer.unlink();
   forget_compaction(lock, buffer);
-  if (buffer.leaves_vacancy) vacancies.leave(buffer.size);
+  if (buffer.is_pinned) forget_pinned(lock, buffer);
+  if (buffer.leaves_vacancy) vacancies.leave(buffer.range.size());
   lock.unlock();
   std::unique_ptr<Buffer> dying(&buffer);
   // See Note [Freed bytes may still be in use].
-  if (const size_t nbytes = buffer.size; buffer.mapped && pending::finished < buffer.last_use) {
+  if (const size_t nbytes = buffer.range.size();
+      buffer.mapped && pending::finished < buffer.queued.until) {
     pending::keep(std::move(dying), nbytes);
   }
 }
@@ -105,8 +106,9 @@ Holder& ensure_holder(const Ownership& lock, const c10::Storage& source, Origin 
     holder = new Holder(range, bytes.device());
     holder->alone = true;
     buffer->original = {bytes.get_context(), bytes.get_deleter()};
-    buffer->last_use = pending::queued;
-    buffer->is_pinned = dynamic_cast<at::HostAllocator*>(storage.allocator());
+    if (is_from_pinned_allocator(storage)) note_pinned(lock, *buffer, *storage.allocator());
+    if (buffer->is_pinned || !holder->on_host())
+      buffer->queued = {pending::queued, pending::queued};
     buffers.insert(buffers.end(), *buffer);
     link(*holder, *buffer.release());
     if (proxy) {
@@ -168,15 +170,6 @@ bool is_alone(const Ownership&, Holder& holder) {
 
 c10::IntrusiveList<Buffer>& all_buffers_unsafe() {
   return buffers;
-}
-
-void mark_batches_as_forked() {
-  for (Buffer& buffer : buffers) {
-    if (!buffer.batch || buffer.origin != Origin::Private) continue;
-    bool has_copy = false;
-    for (const Holder& holder : buffer.holders) has_copy |= holder.is_copy;
-    buffer.origin = has_copy ? Origin::Forked : Origin::Foreign;
-  }
 }
 
 std::vector<ByteRange> adopted_ranges(c10::Device device) {

@@ -7,8 +7,8 @@
 // range of it, and the last to go frees the bytes.
 //
 // Holders that overlap are either all lazy or all sharing. A lazy holder stands for a copy that has
-// not been made, and storage/access.h makes it before any of them is written. Sharing holders see
-// each other's writes.
+// not been made, and storage/relocation.h makes it before any of them is written. Sharing holders
+// see each other's writes.
 #pragma once
 
 #include <c10/core/Storage.h>
@@ -31,8 +31,12 @@ class MappedFile;
 
 using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
 
-// Guards every Buffer and Holder. A function that takes one needs it locked. No strong reference to
-// a storage may be taken or dropped meanwhile, since that can take the GIL.
+inline c10::Storage another_reference(c10::StorageImpl& storage) {
+  return c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(&storage);
+}
+
+// Guards every Buffer, Holder and Use. A function that takes one needs it locked. No strong
+// reference to a storage may be taken or dropped meanwhile, since that can take the GIL.
 class Ownership {
  public:
   Ownership() {}
@@ -56,12 +60,13 @@ enum class Origin : uint8_t {
   Private,  // Nothing but its holders, and their counted exports, reaches the bytes.
   Foreign,  // An array, a library or another process may.
   File,     // They are our own mapping of a file, and have not been written.
-  Forked,   // They are shared memory, which a forked process reads as its own lazy copy.
 };
 
-// What a sharing move with non_blocking=True says of its result: until the host has synchronized,
-// it will not read the bytes or, if they are pinned, write them. Those are CUDA's rules.
-enum class Promise : uint8_t { None, NoReads, NoReadsOrWrites };
+// Positions in the GPU's queue: after the last kernel or copy on some bytes, and after the last
+// that writes them. See Note [A use ends at its fence].
+struct QueuedUses {
+  uint64_t until = 0, written_until = 0;
+};
 
 // The last three ops in which a GPU with memory of its own used some bytes.
 struct UseTimes {
@@ -83,16 +88,16 @@ struct Holder : c10::IntrusiveListHook {
   const c10::Device device;
   std::optional<WeakStorage> storage;  // Empty for a GPU's alias, which cannot be given new bytes.
   bool shares = false;
-  bool alone = false;       // It is known to overlap no other holder.
-  bool is_copy = false;     // A lazy move made it, so it is no part of any shared memory.
-  bool only_reads = false;  // It is ours, never written, and so not watched.
-  bool is_counted = true;   // In its device's statistics.
-  Promise promise = Promise::None;
+  bool alone = false;              // It is known to overlap no other holder.
+  bool is_copy = false;            // A lazy move made it, so it is no part of any shared memory.
+  bool only_reads = false;         // It is ours, never written, and so not watched.
+  bool is_counted = true;          // In its device's statistics.
+  bool says_it_is_pinned = false;  // As the copy of a non-blocking move to the host would be.
   // The threads that its write hook has run on. See Note [torch clears the hook afterwards].
   std::thread::id writer;
   bool has_many_writers = false;
   // See storage/gpu_blocks.h.
-  bool is_evicted = false;
+  bool is_evicted = false, has_met_empty_cache = false;
   GpuBlock* replica = nullptr;  // It holds a reference.
   UseTimes uses;
   // See Note [The next upload's place is made early].
@@ -107,16 +112,14 @@ struct Buffer : c10::IntrusiveListHook {
     size_t counted = 0;  // In its statistics.
   };
 
-  Buffer(ByteRange range, Origin origin) : range(range), size(range.size()), origin(origin) {}
+  Buffer(ByteRange range, Origin origin) : range(range), origin(origin) {}
 
   // These die from the bottom up. See Note [Mappings die before their bytes].
   internals::DeleterContext original{nullptr, nullptr};
   std::shared_ptr<MappedFile> file;  // Keeps the bytes from a change to the file that they are in.
-  std::shared_ptr<void> batch;       // Set if they are a loader's batch, in shared memory.
   MappingSlots mappings;
 
   const ByteRange range;
-  size_t size;  // Of the memory that it keeps alive, which for an array's slice is more.
   Origin origin;
   c10::IntrusiveList<Holder> holders;  // The earliest first.
   size_t holder_count = 0, holders_on_host = 0;
@@ -125,12 +128,12 @@ struct Buffer : c10::IntrusiveListHook {
   bool is_observed = false;              // See Note [Two lazy CPU tensors are observed].
   // See Note [Inputs that come and go are copied].
   bool leaves_vacancy = false, has_met_engine = false;
-  bool is_pinned =
-      false;  // It is from torch's pinned allocator, so a native copy may be writing it.
-  bool has_promises = false, has_replicas = false;
-  uint64_t writes = 0;    // Grows with each that could make a replica stale.
-  bool mapped = false;    // A GPU has been given bytes that we must keep for it.
-  uint64_t last_use = 0;  // The queue's position after the last kernel on it.
+  bool is_pinned = false;  // See Note [A pinned block is found by its context].
+  bool has_replicas = false;
+  uint64_t writes = 0;             // Grows with each that could make a replica stale.
+  bool mapped = false;             // A GPU has been given bytes that we must keep for it.
+  bool is_mapped_in_file = false;  // Its mappings were made of a file's pages.
+  QueuedUses queued;
 };
 
 // The deleter of a data pointer whose context is a Holder.
@@ -155,7 +158,7 @@ void recount(const Ownership&, Buffer& buffer);
 // Takes a device's holder out of those, or puts it back. A null or host one is left alone.
 void set_counted(const Ownership&, Holder* holder, bool is_counted);
 
-// Or writing each row of a buffer would take n squared.
+// Caps the overlap scan. Without it, writing each of n moved rows would take O(n²).
 constexpr size_t kMostHoldersCompared = 4096;
 
 // Whether the holder overlaps no other. It may say no of one among thousands.
@@ -163,9 +166,6 @@ bool is_alone(const Ownership&, Holder& holder);
 
 // For code that runs while a fork holds every lock.
 c10::IntrusiveList<Buffer>& all_buffers_unsafe();
-
-// Call it on both sides of a fork.
-void mark_batches_as_forked();
 
 // The data pointer that the Buffer took over, without its ownership.
 struct Original {

@@ -27,6 +27,8 @@ void release_block(void* context) {
       BlockRef::reclaim(static_cast<GpuBlock*>(context));  // Dies after the lock.
   const Ownership lock;
   if (--block->pointers > 0) return;
+  if (const auto hold = block->graphs_hold.lock(); hold && block->owner && block->owner->expired())
+    hold->reset();
   if (block->is_counted) pool::count_moved(block->device, block->nbytes, 0);
   block->owner.reset();
   unlist_if_unused(*block);

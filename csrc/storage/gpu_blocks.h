@@ -1,4 +1,4 @@
-// The record of what is in a GPU's own memory. engines/residency.h decides what goes there.
+// The record of what is in a GPU's own memory. residency/residency.h decides what goes there.
 //
 // Note [A pointer leads to the current values]
 // A storage's bytes are on the host, perhaps with a replica on the GPU, or on the GPU alone. In
@@ -15,7 +15,7 @@ namespace unimem {
 
 class Engine;
 
-// The number of the CUDA graph that this thread is capturing, or zero. See engines/capture.h.
+// The number of the CUDA graph that this thread is capturing, or zero. See residency/capture.h.
 inline thread_local uint64_t running_capture = 0;
 
 inline void refuse_in_capture(std::string_view what) {
@@ -43,36 +43,25 @@ struct GpuBlock : c10::intrusive_ptr_target, c10::IntrusiveListHook {
 
   // Not if it holds another storage, or if an alias that was lent may go on writing it.
   std::atomic<bool> may_be_replica{true};
-  std::atomic<int> open_writers{0};  // The open-ended loans that may be writing it now.
 
   // These are guarded by Lock::Ownership.
   size_t pointers = 0;               // The data pointers from pointer_to() that still live.
   c10::DeviceIndex device = 0;       // In whose statistics those count.
   std::optional<WeakStorage> owner;  // The storage whose bytes it is.
   Holder* replica_of = nullptr;
+  std::weak_ptr<std::optional<c10::intrusive_ptr<GpuBlock>>>
+      graphs_hold;      // It ends with the owner.
   uint64_t number = 0;  // A later replica has a higher one.
   UseTimes uses;
 };
 using BlockRef = c10::intrusive_ptr<GpuBlock>;
-
-// While one lives, the block's storage cannot migrate to the host: what the loan wrote later would
-// be lost.
-class OpenWriter {
- public:
-  explicit OpenWriter(BlockRef block) : block_(std::move(block)) { ++block_->open_writers; }
-  OpenWriter(const OpenWriter&) = delete;
-  ~OpenWriter() { --block_->open_writers; }
-
- private:
-  const BlockRef block_;
-};
 
 // Guarded by Lock::Ownership, but for the atomics.
 struct GpuBlocks {
   c10::IntrusiveList<GpuBlock> by_use;  // Those with an owner or a holder, the least recent first.
   std::map<uint64_t, GpuBlock*> replicas;
   std::atomic<size_t> bytes{0}, peak_bytes{0};
-  size_t replica_bytes = 0;
+  std::atomic<size_t> replica_bytes{0};
   size_t evicted_bytes = 0;  // Of live storages that had to leave, and have not come back.
 };
 inline GpuBlocks& gpu_blocks = *new GpuBlocks();
@@ -87,7 +76,7 @@ inline bool is_on_gpu(const c10::Storage& storage) {
   return storage && is_on_gpu(*storage.unsafeGetStorageImpl());
 }
 
-// Null unless the storage is on the GPU. The caller holds the lock, or an Access to the storage.
+// Null unless the storage is on the GPU. The caller holds the lock, or has a Use of the storage.
 inline GpuBlock* block_of(c10::StorageImpl& storage) {
   return internals::pointer_of(storage).cast_context<GpuBlock>(&release_block);
 }
@@ -111,9 +100,9 @@ void drop_replicas(const Ownership&, Holder& holder);
 
 void set_evicted(const Ownership&, Holder& holder, bool is_evicted);
 
-// The engines set these with the first block. The first gives a storage that is on the GPU bytes on
-// the host for good, and the second only copies its values there.
-inline void (*migrate_to_host)(c10::StorageImpl& storage) = nullptr;
-inline void (*download)(const GpuBlock& block, void* to, size_t nbytes) = nullptr;
+// Gives a storage that is on the GPU bytes on the host for good. `use` is the caller's, or null.
+// residency/ sets it.
+struct Use;
+inline void (*migrate_to_host)(c10::StorageImpl& storage, Use* use) = nullptr;
 
 }  // namespace unimem

@@ -5,7 +5,9 @@
 #include "pool/allocators.h"
 #include "pool/devices.h"
 #include "pool/pool.h"
-#include "storage/access.h"
+#include "storage/addresses.h"
+#include "storage/compaction.h"
+#include "storage/doors.h"
 #include "storage/gpu_blocks.h"
 #include "storage/host_reads.h"
 #include "storage/mapped_file.h"
@@ -17,10 +19,6 @@ namespace unimem {
 namespace {
 
 constexpr const char* kHeldOutside = "an array, a library or another process can write the source";
-
-// Each batch that stays in shared memory keeps a file open.
-constexpr long kMostBatches = 128;
-const auto& batches = *new std::shared_ptr<void>(std::make_shared<bool>());
 
 c10::Storage empty_storage(c10::Device device, size_t nbytes, bool resizable) {
   return {c10::Storage::use_byte_size_t(), nbytes, c10::DataPtr(nullptr, device),
@@ -38,8 +36,9 @@ Holder& hold(const Ownership& lock, const c10::Storage& storage, Buffer& buffer,
 const char* reason_not_to_hold_lazily(const Ownership& lock, c10::StorageImpl& source,
                                       Holder* holder) {
   if (is_on_gpu(source)) return "the source is in the GPU's memory";
-  if (is_exported(lock, source)) return kHeldOutside;
-  if (is_being_written(lock, source)) return "another thread is writing the source";
+  const Unfinished uses = own_uses(lock, source);
+  if (uses.has(kExport)) return kHeldOutside;
+  if (uses.has_writer) return "other work is writing the source";
   if (!source.data_ptr().get_context()) return kHeldOutside;  // It is borrowed.
   if (!holder) return is_torchs_lazy_clone(lock, source) ? "the source is a lazy clone" : nullptr;
   const Buffer& buffer = *holder->buffer;
@@ -52,10 +51,12 @@ const char* reason_not_to_hold_lazily(const Ownership& lock, c10::StorageImpl& s
 // A CPU tensor keeps its address, so it could never let go of the rest.
 const char* reason_not_to_return(const Ownership& lock, const Holder* holder, size_t whole,
                                  ByteRange range) {
-  if (2 * range.size() < (holder ? holder->buffer->size : whole)) {
+  if (2 * range.size() < (holder ? holder->buffer->range.size() : whole)) {
     return "small part of a larger buffer";
   }
-  if (holder && holder->buffer->heap == pool::kPinned) return "the source is in pinned memory";
+  if (!is_aligned(range.begin)) return "the source is off the 16-byte boundary of a copy";
+  if (holder && (holder->buffer->is_pinned || holder->buffer->heap == pool::kPinned))
+    return "the source is in pinned memory";
   return can_watch_writes(lock, nullptr, nullptr, range.begin) ? nullptr
                                                                : "a CPU tensor has these bytes";
 }
@@ -107,19 +108,13 @@ LazyCopy lazy_copy(const c10::Storage& source, size_t offset, size_t nbytes, c10
   const auto range = [&] {
     return ByteRange::at(static_cast<const char*>(impl.data()) + offset, nbytes);
   };
-  size_t adopted = 0;
-  bool is_batch = false;
   Ownership lock;
   if (!impl.resizable() || is_mapped_memory(impl.data_ptr())) [[unlikely]] {
     lock.unlock();
     if (c10::StorageImpl* file = private_file_behind(impl)) {
       return map_file_again(*file, range(), std::move(result));
     }
-    if (!may_have_holder(impl) && !is_torchs_own(impl)) {
-      is_batch = is_shared_memory(impl.data_ptr());
-      if (is_batch && batches.use_count() > kMostBatches) return {{}, "many batches are held"};
-      if ((adopted = size_if_unheld(source)) == 0) return {{}, kHeldOutside};
-    }
+    if (!may_have_holder(impl) && !is_torchs_own(impl)) return {{}, kHeldOutside};
     lock.lock();
   }
 
@@ -131,11 +126,12 @@ LazyCopy lazy_copy(const c10::Storage& source, size_t offset, size_t nbytes, c10
       !can_watch_writes(lock, known, &impl, impl.data())) {
     refusal = "writes to the source cannot be watched";
   }
+  if (!refusal || refusal == kHeldOutside) {
+    if (const char* raw = look_for_raw_writes(lock, source)) refusal = raw;
+  }
   if (refusal) return {{}, refusal};
   Holder& holder = ensure_holder(lock, source, Origin::Private);
   Buffer& buffer = *holder.buffer;
-  buffer.size = std::max(buffer.size, adopted);
-  if (is_batch) buffer.batch = batches;
   holder.alone = holder.shares = false;
   if (!holder.only_reads) watch_writes(lock, holder, impl);
   Holder& copy = hold(lock, result, buffer, range());
@@ -144,20 +140,6 @@ LazyCopy lazy_copy(const c10::Storage& source, size_t offset, size_t nbytes, c10
   watch_writes(lock, copy, *result.unsafeGetStorageImpl());
   recount(lock, buffer);
   return {std::move(result)};
-}
-
-c10::Storage eager_copy(const c10::Storage& source, c10::Device device) {
-  c10::Storage copy = empty_storage(device, source.nbytes(), /*resizable=*/true);
-  copy.set_data_ptr_noswap(allocate_on(device, source.nbytes()));
-  Access reading(source, Intent::Read);
-  reading.begin();
-  if (const GpuBlock* block = block_of(*source.unsafeGetStorageImpl())) {
-    return download(*block, copy.mutable_data(), source.nbytes()), copy;
-  }
-  reading.end();
-  for_host(reading);
-  if (source.nbytes() > 0) std::memcpy(copy.mutable_data(), source.data(), source.nbytes());
-  return copy;
 }
 
 c10::Storage alias_storage(const c10::Storage& source, c10::Device device, Tie tie) {
@@ -180,15 +162,17 @@ void make_holder(const c10::Storage& alias, const c10::Storage& source, Tie tie)
     lock.lock();
   }
   Holder* known = holder_of(lock, impl);
+  while (wait_if_kept_out(lock, impl)) known = holder_of(lock, impl);
   while (is_on_gpu(impl) || is_torchs_lazy_clone(lock, impl) ||
          (tie == Tie::Shares && must_separate(lock, known) && !known->only_reads)) {
     lock.unlock();
     if (is_on_gpu(impl)) {
-      migrate_to_host(impl);
+      migrate_to_host(impl, /*use=*/nullptr);
     } else {
       known ? separate(impl) : static_cast<void>(impl.mutable_data());
     }
     lock.lock();
+    while (wait_if_kept_out(lock, impl)) continue;
     known = holder_of(lock, impl);
   }
   const bool is_private = known || file || is_torchs_own(impl);
@@ -199,7 +183,9 @@ void make_holder(const c10::Storage& alias, const c10::Storage& source, Tie tie)
       tie == Tie::Reads && !holder.on_host() && !reason_not_to_hold_lazily(lock, impl, &holder);
   const bool shares = !may_be_lazy && !must_separate(lock, &holder);
   holder.shares = shares;
-  if (shares) drop_replicas(lock, holder);  // Nothing watches the new alias yet.
+  if (shares)
+    drop_replicas(lock, holder),
+        note_torchs_write(lock, impl);  // Nothing watches the new alias yet.
   holder.alone = false;
   Holder* added = nullptr;
   const bool is_native = !alias.device().is_cpu() && alias.device_type() != kUnimem;
@@ -220,20 +206,6 @@ void make_holder(const c10::Storage& alias, const c10::Storage& source, Tie tie)
     watch_writes(lock, *added, made);
   }
   recount(lock, buffer);
-}
-
-void set_promise(const c10::Storage& storage, Promise promise) {
-  static std::atomic<bool> any_made{false};  // Spares most programs a lock for each move.
-  if (promise != Promise::None) any_made = true;
-  if (!any_made) return;
-  const Ownership lock;
-  Holder* holder = holder_of(lock, *storage.unsafeGetStorageImpl());
-  if (!holder) return;
-  Buffer& buffer = *holder->buffer;
-  if (std::exchange(buffer.has_promises, promise != Promise::None) && !buffer.has_promises) {
-    for (Holder& other : buffer.holders) other.promise = Promise::None;
-  }
-  holder->promise = promise;
 }
 
 bool has_sharers(const c10::Storage& storage) {

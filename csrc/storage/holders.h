@@ -13,9 +13,6 @@ struct LazyCopy {
 // A storage on `device` that stands for a copy of `nbytes` of `source`, from `offset` on.
 LazyCopy lazy_copy(const c10::Storage& source, size_t offset, size_t nbytes, c10::Device device);
 
-// A copy that is made now. The caller tells the audit.
-c10::Storage eager_copy(const c10::Storage& source, c10::Device device);
-
 // How a new holder of all of a storage's bytes stands to that storage.
 enum class Tie {
   Shares,  // Each sees the other's writes. Lazy holders are given their copies first.
@@ -27,9 +24,6 @@ c10::Storage alias_storage(const c10::Storage& source, c10::Device device, Tie t
 
 // The same for an `alias` that exists, and owns nothing. One for a GPU keeps its address.
 void make_holder(const c10::Storage& alias, const c10::Storage& source, Tie tie);
-
-// For the result of a sharing move. Promise::None also ends the promises of earlier moves.
-void set_promise(const c10::Storage& storage, Promise promise);
 
 // Whether another storage sees writes to this one.
 bool has_sharers(const c10::Storage& storage);

@@ -4,17 +4,71 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/record_function.h>
 
-#include "storage/access.h"
+#include <unordered_set>
+
+#include "base/audit.h"
+#include "storage/addresses.h"
+#include "storage/doors.h"
 
 namespace unimem {
 namespace {
 
 // Guarded by Lock::Ownership.
-size_t observed_buffers = 0;
+auto& observed_buffers = *new std::unordered_set<Buffer*>();
 at::CallbackHandle observer = 0;
+std::atomic<int64_t> ops_before_the_copies{0};
+
+// How many observed ops cost what a copy of so many bytes does.
+int64_t ops_worth(size_t nbytes) {
+  return 256 + static_cast<int64_t>(nbytes / 4096);
+}
+
+bool overlaps_earlier_host_holder(const Holder& holder) {
+  for (const Holder& earlier : holder.buffer->holders) {
+    if (&earlier == &holder) break;
+    if (earlier.on_host() && earlier.range.overlaps(holder.range)) return true;
+  }
+  return false;
+}
+
+// A storage whose address the program has is left where it is, since that address has to last.
+void make_the_copies() {
+  std::vector<WeakStorage> later;
+  for (const Ownership lock;
+       Buffer* buffer : std::vector(observed_buffers.begin(), observed_buffers.end())) {
+    const size_t before = later.size();
+    for (const Holder& holder : buffer->holders) {
+      if (holder.on_host() && holder.storage && !holder.shares &&
+          overlaps_earlier_host_holder(holder))
+        later.push_back(*holder.storage);
+    }
+    if (later.size() == before) observe_host_reads(lock, *buffer, false);
+  }
+  for (const WeakStorage& weak : later) {
+    const auto storage = weak.lock();
+    if (!storage) continue;
+    const auto is_needed = [&](const Ownership& lock) {
+      const Holder* holder = holder_of(lock, *storage);
+      return holder && !holder->only_reads && !holder->shares && !holder->says_it_is_pinned &&
+             gets_the_copy(lock, *holder) && !is_address_known(lock, *storage) &&
+             !audit::are_copies_forbidden;
+    };
+    try {
+      if (exchange_bytes(*storage, {is_needed, Exchange::Patience::None}))
+        audit::note_copy_later("two CPU tensors have held the same bytes for long",
+                               storage->nbytes());
+    } catch (const c10::OutOfMemoryError&) {
+      break;
+    }
+  }
+  int64_t next = ops_worth(0);
+  const Ownership lock;
+  for (const Buffer* buffer : observed_buffers) next += ops_worth(buffer->range.size());
+  ops_before_the_copies = next;
+}
 
 struct ObservedOp final : at::ObserverContext {
-  Access access;
+  Uses uses;
 };
 
 void for_observed_storages(const c10::IValue& value,
@@ -43,15 +97,16 @@ bool writes_bytes_of(const at::RecordFunction& call, size_t position) {
 }
 
 std::unique_ptr<at::ObserverContext> start_op(const at::RecordFunction& op) {
+  if (--ops_before_the_copies == 0) make_the_copies();
   std::unique_ptr<ObservedOp> observed;
   for (size_t i = 0; i < op.inputs().size(); ++i) {
     for_observed_storages(op.inputs()[i], [&](c10::StorageImpl& storage) {
       if (writes_bytes_of(op, i)) return prepare_write(storage);
       if (!observed) observed = std::make_unique<ObservedOp>();
-      observed->access.uses.push_back({&storage, Intent::Read});
+      observed->uses.list.push_back({&storage, Intent::Read});
     });
   }
-  if (observed) observed->access.begin();
+  if (observed) begin_uses(observed->uses);
   return observed;
 }
 
@@ -59,8 +114,14 @@ std::unique_ptr<at::ObserverContext> start_op(const at::RecordFunction& op) {
 
 void observe_host_reads(const Ownership&, Buffer& buffer, bool observe) {
   if (std::exchange(buffer.is_observed, observe) == observe) return;
-  if (!observe && --observed_buffers == 0) at::removeCallback(observer);
-  if (observe && observed_buffers++ == 0) {
+  if (!observe) {
+    observed_buffers.erase(&buffer);
+    if (observed_buffers.empty()) at::removeCallback(observer), ops_before_the_copies = 0;
+    return;
+  }
+  ops_before_the_copies =
+      std::max<int64_t>(ops_before_the_copies, 0) + ops_worth(buffer.range.size());
+  if (observed_buffers.insert(&buffer); observed_buffers.size() == 1) {
     observer = at::addGlobalCallback(at::RecordFunctionCallback(&start_op).needsInputs(true).scopes(
         {at::RecordScope::FUNCTION}));
   }

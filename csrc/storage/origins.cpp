@@ -3,17 +3,16 @@
 #include <ATen/MapAllocator.h>
 #include <ATen/core/CachingHostAllocator.h>
 #include <c10/core/CPUAllocator.h>
-#include <c10/util/flat_hash_map.h>
 
 #include "pool/allocators.h"
-#include "storage/access.h"
+#include "storage/compaction.h"
+#include "storage/doors.h"
 #include "storage/gpu_blocks.h"
 #include "storage/shared_memory.h"
 
 namespace unimem {
 namespace {
 
-auto& export_counts = *new ska::flat_hash_map<const c10::StorageImpl*, size_t>();
 c10::DeleterFnPtr slice_deleter = nullptr;
 
 struct ExportedSlice {
@@ -23,35 +22,18 @@ struct ExportedSlice {
 
 }  // namespace
 
-Export::Export(const c10::Storage& storage) : storage_(storage.getWeakStorageImpl()) {
+Export::Export(const c10::Storage& storage)
+    : storage_(storage.getWeakStorageImpl()), uses_(storage, Intent::Write) {
   c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
   prepare_any_use(impl);
   leave_larger_buffer(impl);
-  Ownership lock;
-  ++export_counts[&impl];
+  for_export(uses_);
+  const Ownership lock;
+  uses_.hand_to(lock, kExport);
   // Tensor.numpy() is about to clear the flag. See is_torchs_own().
   if (impl.resizable() && impl.allocator() == c10::GetDefaultCPUAllocator()) {
     impl.set_allocator(host_allocator());
   }
-  lock.unlock();
-  try {
-    if (is_on_gpu(impl)) migrate_to_host(impl);
-    prepare_write(impl);
-  } catch (...) {
-    lock.lock();
-    if (--export_counts[&impl] == 0) export_counts.erase(&impl);
-    throw;
-  }
-}
-
-Export::~Export() {
-  const Ownership lock;
-  const c10::StorageImpl* impl = internals::target_of(storage_);
-  if (--export_counts[impl] == 0) export_counts.erase(impl);
-}
-
-bool is_exported(const Ownership&, const c10::StorageImpl& storage) {
-  return !export_counts.empty() && export_counts.count(&storage) > 0;
 }
 
 void export_slice(const c10::Storage& slice, std::shared_ptr<Export> whole) {
@@ -85,14 +67,6 @@ bool is_torchs_own(c10::StorageImpl& storage) {
   c10::Allocator* const stock = c10::GetDefaultCPUAllocator();
   if (bytes.get_context() != bytes.get() || storage.allocator() == stock) return false;
   return storage.allocator() || bytes.get_deleter() == stock->raw_deleter();
-}
-
-void note_other_process(const c10::Storage& storage) {
-  c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
-  const Export meanwhile(storage);
-  const Ownership lock;
-  Holder* holder = holder_of(lock, impl);
-  if (holder && holder->buffer->batch) holder->buffer->origin = Origin::Foreign;
 }
 
 }  // namespace unimem

@@ -2,13 +2,12 @@
 
 #include <ATen/MapAllocator.h>
 #include <libshm.h>
-#include <sys/stat.h>
 
 #include <cstring>
 
 #include "base/audit.h"
 #include "pool/allocators.h"
-#include "storage/access.h"
+#include "storage/doors.h"
 #include "storage/holders.h"
 
 namespace unimem {
@@ -75,17 +74,6 @@ const c10::DataPtr* behind_file_proxy(const c10::DataPtr& data_ptr) {
   return proxy ? &proxy->bytes : nullptr;
 }
 
-bool is_last_process_with(const c10::Storage& storage) {
-  const c10::DataPtr& bytes = storage.data_ptr();
-  if (const auto* file = at::MapAllocator::fromDataPtr(bytes)) {
-    struct stat status;
-    return fstat(file->fd(), &status) == 0 && (status.st_mode & S_IXUSR);
-  }
-  // The file starts with the number of processes that have opened it.
-  const auto* managed = THManagedMapAllocator::fromDataPtr(bytes);
-  return managed && *static_cast<std::atomic<int>*>(managed->at::MapAllocator::data()) == 1;
-}
-
 namespace {
 
 // Calls `ask` with the pointer that the storage's bytes first came with, if they may be shared.
@@ -130,7 +118,7 @@ c10::Storage share_with_host(const c10::Storage& source) {
 void move_to_shared_memory(const c10::Storage& storage, const c10::Storage& host) {
   audit::note_copy("move to shared memory", storage.nbytes());
   const c10::Storage twin = alias_storage(host, storage.device());
-  Access reading(storage, Intent::Read);
+  Uses reading(storage, Intent::Read);
   for_host(reading);
   std::memcpy(host.mutable_data(), storage.data(), storage.nbytes());
   c10::DataPtr bytes = twin.set_data_ptr({nullptr, storage.device()});

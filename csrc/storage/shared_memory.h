@@ -29,10 +29,6 @@ std::unique_ptr<FileProxy> make_file_proxy(const c10::DataPtr& data_ptr);
 // The pointer that a proxy owns, or null if `data_ptr` has no proxy.
 const c10::DataPtr* behind_file_proxy(const c10::DataPtr& data_ptr);
 
-// Whether the process that sent this shared memory has let go of it. One that sent a descriptor
-// says so by making the file executable: see torch_unimem/moves/batches.py.
-bool is_last_process_with(const c10::Storage& storage);
-
 // Unimem storages in shared memory. torch sends only CPU storages to other processes, so one
 // travels as a CPU storage over the same mapping. See Note [Mapped memory keeps its deleter].
 

@@ -2,7 +2,7 @@
 
 #include <c10/util/flat_hash_map.h>
 
-#include "storage/access.h"
+#include "storage/doors.h"
 #include "storage/shared_memory.h"
 
 namespace unimem {
@@ -63,6 +63,13 @@ void watch_writes(const Ownership& lock, Holder& holder, c10::StorageImpl& stora
   auto* context = new internals::CowContext({address, &release_watched});
   internals::pointer_of(storage).release_context();
   storage.set_data_ptr_noswap({address, context, &internals::cow_deleter, c10::kCPU});
+}
+
+bool watch_next_write(const Ownership& lock, const Holder* holder, c10::StorageImpl& storage) {
+  if (!internals::kHasMaterializers) return true;
+  if (!can_watch_writes(lock, holder, &storage, storage.data())) return false;
+  if (!internals::has_materializer(storage)) internals::set_materializer(storage, &before_write);
+  return true;
 }
 
 void watch_alias(c10::StorageImpl& alias) {

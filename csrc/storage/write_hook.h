@@ -22,7 +22,11 @@ bool can_watch_writes(const Ownership&, const Holder* holder, c10::StorageImpl* 
 // torch 2.13 it does nothing on the device.
 void watch_writes(const Ownership&, Holder& holder, c10::StorageImpl& storage);
 
-// The same for a lent alias, from torch 2.13. Its owner must be in an Access that names it.
+// The same for a CPU storage that may have no holder. False if that is not possible. Before torch
+// 2.13 it does nothing and is true, so every write then passes for one through an address.
+bool watch_next_write(const Ownership&, const Holder* holder, c10::StorageImpl& storage);
+
+// The same for a lent alias, from torch 2.13. A Use of its owner must name it.
 void watch_alias(c10::StorageImpl& alias);
 
 // The holder of a storage that a torch before 2.13 watches, or else null.

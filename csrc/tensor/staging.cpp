@@ -7,14 +7,14 @@
 
 #include "base/audit.h"
 #include "engines/engine.h"
-#include "engines/link.h"
-#include "engines/locate.h"
-#include "engines/native_results.h"
-#include "engines/queue.h"
-#include "engines/residency.h"
+#include "mapping/locate.h"
+#include "ordering/queue.h"
 #include "pool/allocators.h"
 #include "pool/devices.h"
 #include "pool/pool.h"
+#include "residency/link.h"
+#include "residency/residency.h"
+#include "tensor/diversion.h"
 
 namespace unimem {
 namespace {

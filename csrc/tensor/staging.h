@@ -9,7 +9,7 @@ namespace unimem {
 class Engine;
 
 // A copy of a storage's bytes from `first` to `last` in the engine's own memory, for one loan,
-// whose Access covers the storage.
+// which is using the storage.
 class Stage {
  public:
   Stage(Engine& engine, c10::StorageImpl& owner, size_t first, size_t last, bool written);

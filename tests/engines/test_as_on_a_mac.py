@@ -67,14 +67,3 @@ def test_a_convolutions_weight_gets_a_buffer_of_its_own_once():
     """)
     assert reasons == [["weight given a buffer of its own, once, for convolutions"], []]
     assert (offset, same) == (0, True)
-
-
-def test_where_cpu_kernels_need_it_a_weight_leaves_its_odd_address():
-    assert run_script("""
-        torch_unimem._C.set_cpu_needs_alignment(True)
-        values = torch.arange(16.0).numpy().tobytes()
-        weight = torch.frombuffer(bytearray(b"." + values), dtype=torch.float32, offset=1)
-        weight = weight.to("unimem")
-        before, product = weight.data_ptr() % 4, torch.ones(4, device="unimem") @ weight.view(4, 4)
-        print(json.dumps([before, weight.data_ptr() % 4, product.tolist()]))
-    """) == [1, 0, [24, 28, 32, 36]]

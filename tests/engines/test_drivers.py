@@ -24,7 +24,7 @@ POINTER = ctypes.c_void_p
 
 @functools.cache
 def harness():
-    core = ["engines/regions.cpp", "base/locks.cpp", "pool/pages.cpp"]
+    core = ["mapping/regions.cpp", "base/locks.cpp", "pool/pages.cpp"]
     sources = [DOUBLES / "harness.cpp", *sorted(ROOT.glob("third_party/*.cpp"))]
     sources += [ROOT / "csrc" / name for name in core]
     loaded = ctypes.CDLL(library("harness", sources, ["-ldl"]))

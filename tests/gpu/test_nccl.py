@@ -51,7 +51,7 @@ def test_two_ranks_give_one_processs_gradients(kind):
 
 
 def test_a_collective_keeps_its_operands_and_their_order():
-    assert [rank["others"] for rank in ranks(True)] == [[6, 7, 5, 15], [6, 7, 5, 10]]
+    assert [rank["others"] for rank in ranks(True)] == [[8, 6, 7, 5, 15], [8, 6, 7, 5, 10]]
 
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])

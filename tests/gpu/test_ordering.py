@@ -199,17 +199,6 @@ def test_a_move_under_cow_does_not_lift_the_guard_of_a_sharing_move():
     assert_same(result, data(300) * 2)
 
 
-@maps_memory
-@pytest.mark.usefixtures("sharing")
-def test_non_blocking_is_a_promise_to_synchronize():
-    x = data(300)
-    moved(x, to_be_written=True)
-    x.to(U, non_blocking=True).mul_(2)
-    assert torch.equal(x, data(300))
-    torch.unimem.synchronize()
-    assert torch.equal(x, data(300) * 2)
-
-
 @pytest.mark.parametrize("source", SOURCES.values(), ids=SOURCES)
 def test_as_on_cuda_pageable_memory_may_be_refilled_after_a_non_blocking_move(source):
     x = source()
@@ -221,15 +210,15 @@ def test_as_on_cuda_pageable_memory_may_be_refilled_after_a_non_blocking_move(so
 
 
 @pytest.mark.usefixtures("sharing")
-def test_a_promise_covers_only_the_result_of_its_own_move():
+def test_a_write_to_shared_bytes_is_done_at_once_after_a_non_blocking_move_too():
     u = on_device(300)
-    host, _promised = u.cpu(), u.to("cpu", non_blocking=True)
+    host, _other = u.cpu(), u.to("cpu", non_blocking=True)
     fall_behind()
     u.add_(1)
     assert torch.equal(host, data(300) + 1)
 
     x = data(300)
-    first, _promised = moved(x, to_be_written=True), x.to(U, non_blocking=True)
+    first, _other = moved(x, to_be_written=True), x.to(U, non_blocking=True)
     first.mul_(2)
     assert torch.equal(x, data(300) * 2)
 

@@ -1,6 +1,7 @@
 """One rank of a CUDA program that trains with DDP and FSDP2: `two_ranks.py RANK STORE`."""
 
 import json
+import os
 import sys
 
 import torch
@@ -35,6 +36,18 @@ def train(wrap, rank):
     return asked | {"gradients": [whole(weight.grad) for weight in model.parameters()]}
 
 
+def forked_while_receiving(rank):
+    """One rank forks while it receives, and the other sends only after that."""
+    group, value = dist.new_group([0, 1]), torch.full((1,), 8.0 + rank, device="cuda")
+    dist.barrier(group)
+    work = dist.irecv(value, 0, group) if rank else None
+    if (child := os.fork()) == 0:
+        os._exit(0)
+    os.waitpid(child, 0), dist.barrier()
+    work.wait() if rank else dist.send(value, 1, group)
+    return value.item()
+
+
 def others(rank):
     """Work that is never waited for, or whose tensor dies first."""
     total, freed = torch.full((4,), 1.0 + rank).cuda(), torch.ones(4, device="cuda")
@@ -51,7 +64,13 @@ def others(rank):
     torch.zeros(1, device="cuda")
     for request in requests:
         request.wait()
-    return [doubled[0].item(), reused[0].item(), sent.item(), swapped.item()]
+    return [
+        forked_while_receiving(rank),
+        doubled[0].item(),
+        reused[0].item(),
+        sent.item(),
+        swapped.item(),
+    ]
 
 
 if __name__ == "__main__":

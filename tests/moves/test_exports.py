@@ -1,12 +1,14 @@
 """Bytes that something outside torch can write are copied at the move, and only while it can."""
 
+import sys
+
 import numpy as np
 import pytest
 import torch
 from helpers import U, assert_same, data, run_script
 from torch.utils.data import DataLoader, TensorDataset
 
-from torch_unimem import audit
+from torch_unimem import audit, share, shares_memory
 
 
 def copies_of_move(tensor):
@@ -55,16 +57,18 @@ def test_an_export_through_a_name_from_before_the_import_is_seen():
     assert found == [[2] * 3, [1] * 3]
 
 
-UNHELD = {
+BORROWED = {
     "array": lambda: torch.from_numpy(np.ones(6)),
     "view": lambda: torch.from_numpy(np.ones(6).reshape(2, 3).T),
     "bytearray": lambda: torch.frombuffer(bytearray(8), dtype=torch.float32),
 }
 
 
-@pytest.mark.parametrize("make", UNHELD.values(), ids=UNHELD)
-def test_borrowed_bytes_that_nobody_else_holds_are_retagged(make):
-    assert copies_of_move(make()) == 0
+@pytest.mark.parametrize("make", BORROWED.values(), ids=BORROWED)
+def test_borrowed_bytes_are_copied_unless_they_are_shared(make):
+    assert copies_of_move(make()) == 1
+    with audit(forbid_copies=True):
+        assert shares_memory(share(source := make()), source)
 
 
 @pytest.mark.parametrize("part", [lambda a: a, lambda a: a[1:], lambda a: a.reshape(2, 2)])
@@ -82,9 +86,11 @@ def test_a_write_to_a_moved_memmap_leaves_its_file(tmp_path):
     assert np.fromfile(tmp_path / "file", np.float32).tolist() == [1] * 9
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the list of mappings")
 @pytest.mark.parametrize("strategy", ["file_descriptor", "file_system"])
-def test_a_loaders_batches_are_retagged_once_the_worker_has_let_go(strategy):
-    copies, total = run_script(f"""
+def test_a_loaders_batches_are_copied_and_leave_shared_memory(strategy):
+    copies, total, kept = run_script(f"""
+        import psutil
         from torch.utils.data import DataLoader, TensorDataset
         torch.multiprocessing.set_sharing_strategy({strategy!r})
         batches = list(DataLoader(TensorDataset(torch.ones(40, 9)), batch_size=8, num_workers=1))
@@ -92,10 +98,11 @@ def test_a_loaders_batches_are_retagged_once_the_worker_has_let_go(strategy):
             moved = [batch.to("unimem") for (batch,) in batches]
         for (batch,) in batches:
             batch.zero_()
-        print(json.dumps([report.copies, torch.cat(moved).sum().item()]))
+        del batches, batch
+        kept = [m.path for m in psutil.Process().memory_maps() if "/torch_" in m.path and "shm" in m.path]
+        print(json.dumps([report.copies, torch.cat(moved).sum().item(), kept]))
     """)
-    assert total == 360
-    assert copies == (0 if torch.__version__ >= "2.13" else 5)
+    assert (copies, total, kept) == (5, 360, [])
 
 
 class ReusedBuffer(TensorDataset):

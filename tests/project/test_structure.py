@@ -10,8 +10,8 @@ from torch_unimem import _C
 from torch_unimem._base import torch_internals
 
 CSRC = ROOT / "csrc"
-LAYERS = ["base", "pool", "storage", "engines", "tensor", "move", "bridge", "ops"]
-LAYERS += ["runtime", "bindings"]
+LAYERS = ["base", "pool", "storage", "engines", "ordering", "mapping", "residency", "random"]
+LAYERS += ["tensor", "move", "bridge", "ops", "runtime", "bindings"]
 
 
 def includes(folder):

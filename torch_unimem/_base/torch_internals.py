@@ -40,7 +40,6 @@ PLACES = {
     "save_legacy": "torch.serialization:_legacy_save",
     "save_package": "torch.package.package_exporter:PackageExporter._persistent_id",
     "save_zip": "torch.serialization:_save",
-    "shared_descriptor": "torch:UntypedStorage._get_shared_fd",
     "sparse_indices": "torch:Tensor._indices",
     "sparse_values": "torch:Tensor._values",
     "tree_leaves": "torch.utils._pytree:tree_leaves",

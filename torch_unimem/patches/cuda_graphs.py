@@ -1,4 +1,4 @@
-"""A CUDA graph captures the `cuda` engine's kernels. See csrc/engines/capture.h."""
+"""A CUDA graph captures the `cuda` engine's kernels. See csrc/residency/capture.h."""
 
 import contextlib
 import functools

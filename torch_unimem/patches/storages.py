@@ -10,7 +10,6 @@ import torch
 from torch_unimem import _C
 from torch_unimem._base.torch_internals import replace, storage_id
 from torch_unimem.device.selection import resolve
-from torch_unimem.moves import batches
 from torch_unimem.patches import shared_memory
 from torch_unimem.patches.serialization import move_storage
 
@@ -136,11 +135,9 @@ def _share_storages_between_processes() -> None:
 
         return either
 
-    storage.share_memory_ = for_ours(
-        functools.partial(batches.share, storage.share_memory_), shared_memory.share_memory_
-    )
+    storage.share_memory_ = for_ours(storage.share_memory_, shared_memory.share_memory_)
     storage.is_shared = for_ours(storage.is_shared, _C.in_shared_memory)
-    reduce = functools.partial(batches.reduce, torch.multiprocessing.reductions.reduce_storage)
+    reduce = torch.multiprocessing.reductions.reduce_storage
     ForkingPickler.register(storage, for_ours(reduce, shared_memory.reduce))
     replace("new_shared_storage", _allocate_shared_memory)
 
@@ -149,9 +146,7 @@ def _allocate_shared_memory(stock: Any) -> Any:
     def new_shared(cls: type, size: int, *, device: Any = "cpu") -> Any:
         if torch.device(device).type == "unimem":
             return _C.share_storage(stock.__func__(cls, size), torch.device(device))
-        storage = stock.__func__(cls, size, device=device)
-        batches.note_new(storage)
-        return storage
+        return stock.__func__(cls, size, device=device)
 
     return classmethod(new_shared)
 

@@ -1,10 +1,7 @@
 // NVIDIA and AMD GPUs, both of which torch calls "cuda".
 #include <ATen/Context.h>
 
-#include "engines/cuda/copies.h"
 #include "engines/cuda/mapper.h"
-#include "engines/native_results.h"
-#include "engines/pinned_at_fork.h"
 #include "engines/registry.h"
 #include "engines/torch_gpu.h"
 
@@ -27,11 +24,7 @@ EngineFacts cuda_facts(const drivers::HostRegistration::Facts& gpu) {
 class CudaEngine final : public TorchGpuEngine {
  public:
   explicit CudaEngine(c10::DeviceIndex index)
-      : TorchGpuEngine({c10::kCUDA, index}), mapper_(open_driver(index)) {
-    lend_pool_to(*allocator());
-    take_part_in_cuda_copies(*this);
-    if (!mapper_.rules().sees_all_memory) keep_pinned_tensors_from_children();
-  }
+      : TorchGpuEngine({c10::kCUDA, index}), mapper_(open_driver(index)) {}
 
   EngineFacts facts() const override { return cuda_facts(mapper_.facts()); }
   Mapper& mapper() override { return mapper_; }

@@ -52,10 +52,12 @@ class MpsEngine final : public TorchGpuEngine {
     const std::lock_guard lock(mutex_);
     TorchGpuEngine::launch(op, keys, stack);
   }
-  void synchronize() override {
+  void synchronize() override { synchronize_device(); }
+  void synchronize_device() override {
     const std::lock_guard lock(mutex_);
-    TorchGpuEngine::synchronize();
+    TorchGpuEngine::synchronize_device();
   }
+  bool hides_errors() const override { return true; }
   std::optional<c10::Event> record(bool timed) override {
     const std::lock_guard lock(mutex_);
     return TorchGpuEngine::record(timed);

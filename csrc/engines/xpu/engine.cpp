@@ -1,7 +1,6 @@
 // Intel GPUs.
 #include <ATen/Context.h>
 
-#include "engines/native_results.h"
 #include "engines/registry.h"
 #include "engines/torch_gpu.h"
 #include "engines/xpu/mapper.h"
@@ -17,9 +16,7 @@ class XpuEngine final : public TorchGpuEngine {
  public:
   explicit XpuEngine(c10::DeviceIndex index)
       : TorchGpuEngine({c10::kXPU, index}),
-        mapper_(drivers::LevelZero(drivers::torch_xpu_context())) {
-    lend_pool_to(*allocator());
-  }
+        mapper_(drivers::LevelZero(drivers::torch_xpu_context())) {}
 
   EngineFacts facts() const override { return xpu_facts(mapper_.facts()); }
   Mapper& mapper() override { return mapper_; }

@@ -1,8 +1,8 @@
 // The mappers and their driver bindings, without torch, for ctypes.
 #include "engines/cuda/mapper.h"
 #include "engines/mps/mapper.h"
-#include "engines/regions.h"
 #include "engines/xpu/mapper.h"
+#include "mapping/regions.h"
 
 using namespace unimem;
 

@@ -1,0 +1,44 @@
+#include "base/pending.h"
+
+#include <algorithm>
+#include <deque>
+#include <vector>
+
+#include "base/locks.h"
+
+namespace unimem::pending {
+namespace {
+
+constexpr size_t kMostKeptBytes = size_t{256} << 20;
+constexpr size_t kOverheadOfKept = size_t{64} << 10;  // Drivers limit the number of mappings.
+
+struct Kept {
+  uint64_t position;
+  std::shared_ptr<void> bytes;
+  size_t cost;
+};
+// These, and `finished`, change under Lock::Queue.
+auto& kept = *new std::deque<Kept>();
+size_t kept_bytes = 0;
+
+}  // namespace
+
+void keep(std::shared_ptr<void> bytes, size_t nbytes) {
+  if (!has_work()) return;
+  const std::lock_guard lock(mutex_for(Lock::Queue));
+  kept.push_back({++queued, std::move(bytes), nbytes + kOverheadOfKept});
+  if ((kept_bytes += kept.back().cost) > kMostKeptBytes) is_crowded = true;
+}
+
+void retire_up_to(uint64_t position) {
+  std::vector<std::shared_ptr<void>> released;  // Freeing them takes locks, and perhaps the GIL.
+  const std::lock_guard lock(mutex_for(Lock::Queue));
+  finished = std::max(finished.load(), position);
+  for (; !kept.empty() && kept.front().position <= position; kept.pop_front()) {
+    kept_bytes -= kept.front().cost;
+    released.push_back(std::move(kept.front().bytes));
+  }
+  is_crowded = false;
+}
+
+}  // namespace unimem::pending

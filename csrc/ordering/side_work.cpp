@@ -1,0 +1,80 @@
+#include "ordering/side_work.h"
+
+#include <c10/util/ScopeExit.h>
+
+#include <list>
+
+#include "base/locks.h"
+#include "engines/engine.h"
+#include "engines/native_results.h"
+#include "ordering/queue.h"
+#include "storage/gpu_blocks.h"
+
+namespace unimem {
+namespace {
+
+using SideWorks = std::list<std::shared_ptr<SideWork>>;
+auto* side_work = new SideWorks();  // Guarded by Lock::Queue.
+
+// The earliest `most`.
+SideWorks listed_work(size_t most = SIZE_MAX) {
+  if (collectives_in_flight == 0) [[likely]]
+    return {};
+  const std::lock_guard lock(mutex_for(Lock::Queue));
+  return {side_work->begin(), std::next(side_work->begin(), std::min(most, side_work->size()))};
+}
+
+}  // namespace
+
+void SideWork::add() {
+  // The earliest two, so that a program which awaits none keeps no more than the GPU is behind.
+  for (const auto& earlier : listed_work(2)) earlier->end_if_done();
+  const std::lock_guard lock(mutex_for(Lock::Queue));
+  side_work->push_back(std::static_pointer_cast<SideWork>(shared_from_this()));
+  ++collectives_in_flight;
+}
+
+// It stays a use until the stream waits for it, so that no other thread's kernel gets ahead.
+void SideWork::join() {
+  if (has_ended_) return;
+  try {
+    const queue::Launch waiting(engine_);
+    const NativeResults captured(running_capture ? &engine_ : nullptr, c10::kCPU);
+    engine_.on_its_stream(block_stream);
+  } catch (...) {
+    end();
+    throw;
+  }
+  end();
+}
+
+bool SideWork::end_if_done() {
+  // A query would end a capture.
+  if (has_ended_ || possible_captures > 0 || !is_done()) return false;
+  const NativeResults not_a_kernels = NativeResults::for_ourselves();
+  engine_.on_its_stream(block_stream);  // torch lets go of the operands then.
+  return end(), true;
+}
+
+void SideWork::end() {
+  if (has_ended_.exchange(true)) return;
+  const auto unlist = c10::make_scope_exit([self = shared_from_this()] {
+    const std::lock_guard lock(mutex_for(Lock::Queue));
+    collectives_in_flight -= std::erase(*side_work, self);
+  });
+  std::exchange(finish, {})();
+}
+
+void join_side_work() {
+  for (const auto& work : listed_work()) work->join();
+}
+
+void end_finished_side_work() {
+  for (const auto& work : listed_work()) work->end_if_done();
+}
+
+void forget_side_work() {
+  side_work = new SideWorks();
+}
+
+}  // namespace unimem

@@ -1,0 +1,44 @@
+// The fence of work that runs beside the engine's stream, as a collective does.
+//
+// The engine's stream waits for it when the program says so, and in any case before anything uses
+// one of its storages. Until then it overlaps with kernels, and the host's waits leave it out: a
+// receive may not end before this rank has sent.
+#pragma once
+
+#include <functional>
+
+#include "storage/uses.h"
+
+namespace unimem {
+
+class Engine;
+
+class SideWork final : public Collective {
+ public:
+  explicit SideWork(Engine& engine) : engine_(engine) {}
+
+  // Lists it, until it has been joined or is found to be done.
+  void add();
+  void join() override;
+  bool end_if_done();
+
+  std::function<void()> block_stream = [] {};  // Has the current stream wait for it.
+  std::function<bool()> is_done = [] { return false; };
+  std::function<void()> finish;  // Hands its uses to the queue. It is called once.
+
+ private:
+  void end();
+
+  Engine& engine_;
+  std::atomic<bool> has_ended_{false};
+};
+
+// Both cost one load if there is no such work.
+void join_side_work();
+// Lets go of the storages of the work that is done.
+void end_finished_side_work();
+
+// For a forked child, which has no such streams.
+void forget_side_work();
+
+}  // namespace unimem

@@ -1,0 +1,95 @@
+#include "tensor/cuda_copies.h"
+
+#include <ATen/TensorIterator.h>
+#include <ATen/core/CachingHostAllocator.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include "base/torch_internals.h"
+#include "engines/native_results.h"
+#include "mapping/locate.h"
+#include "residency/link.h"
+#include "residency/residency.h"
+#include "storage/pinned.h"
+
+namespace unimem {
+namespace {
+
+std::atomic<Engine*> cuda_engine{nullptr};
+internals::CudaCopy stock_copy;
+
+// Between two runs of the host's memory, cudaMemcpyAsync is synchronous. A kernel is not.
+bool is_within_host_memory() {
+  const Engine* engine = NativeResults::current_engine();
+  return engine && !residency::is_on(engine) && !running_capture;
+}
+
+// The driver refuses a copy whose host side crosses the edge of a registration, as that of an array
+// does when we have registered a part of it. False if this one does not.
+bool try_in_pieces(at::TensorIterator& copy) {
+  const at::Tensor &to = copy.tensor(0), &from = copy.tensor(1);
+  const ByteRange host =
+      ByteRange::at(copy.data_ptr(to.is_cpu() ? 0 : 1), copy.numel() * to.itemsize());
+  if (bytes_before_an_edge(*cuda_engine, host) == host.size()) return false;
+  for (size_t done = 0, nbytes; done < host.size(); done += nbytes) {
+    nbytes = bytes_before_an_edge(*cuda_engine, {host.begin + done, host.end});
+    const auto piece_of = [&](const at::Tensor& whole) {
+      return as_bytes(whole.storage(), whole.storage_offset() * whole.itemsize() + done, nbytes);
+    };
+    at::TensorIterator piece = at::TensorIteratorConfig()
+                                   .add_owned_output(piece_of(to))
+                                   .add_owned_const_input(piece_of(from))
+                                   .check_all_same_device(false)
+                                   .build();
+    stock_copy.whole(piece, /*non_blocking=*/false);
+  }
+  if (to.is_conj() != from.is_conj()) to.conj_physical_();
+  if (to.is_neg() != from.is_neg()) to.neg_();
+  return true;
+}
+
+// Kernels find pinned memory at the host's address. False unless it is the target.
+bool try_download_by_a_kernel(at::TensorIterator& copy) {
+  const at::Tensor &to = copy.tensor(0), &from = copy.tensor(1);
+  if (!to.is_cpu() || !is_from_pinned_allocator(*to.storage().unsafeGetStorageImpl())) return false;
+  const size_t nbytes = copy.numel() * to.itemsize();
+  const auto bytes_at = [&](void* address) {
+    return as_bytes(borrowed(address, nbytes, from.device()), 0, nbytes);
+  };
+  at::TensorIterator bytes = at::TensorIteratorConfig()
+                                 .add_owned_output(bytes_at(copy.data_ptr(0)))
+                                 .add_owned_const_input(bytes_at(copy.data_ptr(1)))
+                                 .build();
+  stock_copy.by_a_kernel(bytes);
+  at::getHostAllocator(c10::kCUDA)
+      ->record_event(copy.data_ptr(0), to.storage().data_ptr().get_context(),
+                     c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(from.device()));
+  return true;
+}
+
+void copy_on_cuda(at::TensorIterator& copy, bool non_blocking) {
+  const at::TensorBase &to = copy.tensor_base(0), &from = copy.tensor_base(1);
+  if (to.dtype() == from.dtype() && copy.is_contiguous()) {  // Otherwise it is no plain memcpy.
+    const bool crosses = to.is_cpu() != from.is_cpu();
+    if (crosses && try_in_pieces(copy)) return;
+    if (to.is_conj() == from.is_conj() && to.is_neg() == from.is_neg() &&
+        to.scalar_type() != at::kFloat4_e2m1fn_x2 && stock_copy.by_a_kernel &&
+        is_within_host_memory()) {
+      if (to.device() == from.device()) return stock_copy.by_a_kernel(copy);
+      if (non_blocking && try_download_by_a_kernel(copy)) return;
+    }
+    // To the program such bytes are pageable, and may be used again when the call returns.
+    non_blocking = non_blocking && !(crosses && !NativeResults::is_for_ourselves() &&
+                                     is_registered_by_us(copy.data_ptr(to.is_cpu() ? 0 : 1)));
+  }
+  stock_copy.whole(copy, non_blocking);
+}
+
+}  // namespace
+
+void take_part_in_cuda_copies(Engine& engine) {
+  if (cuda_engine.exchange(&engine)) return;
+  stock_copy = internals::cuda_copy();
+  internals::set_cuda_copy(&copy_on_cuda);
+}
+
+}  // namespace unimem
