@@ -27,7 +27,7 @@ bool are_writes_prepared(const Ownership& lock, Uses& uses) {
 // `look` saves most ops a second turn at the lock.
 template <typename Look>
 void start_and_look(Uses& uses, const Look& look) {
-  for (const Use& use : uses.list) refuse_if_left_in_parent(*use.storage);
+  for (const Use& use : uses.list) refuse_if_gone(*use.storage);
   compact_buffers();
   Ownership lock;
   const auto has_waited = [&](const Use& use) { return wait_if_kept_out(lock, *use.storage); };

@@ -8,13 +8,19 @@
 #pragma once
 
 #include "base/left_in_parent.h"
+#include "storage/mapped_file.h"
 #include "storage/relocation.h"
 
 namespace unimem {
 
+inline void refuse_if_gone(const c10::StorageImpl& storage) {
+  refuse_if_left_in_parent(storage);
+  MappedFile::refuse_if_lost(storage);
+}
+
 // What any look at a storage's bytes starts with, also one that passes no door.
 inline void prepare_any_use(c10::StorageImpl& storage) {
-  refuse_if_left_in_parent(storage);
+  refuse_if_gone(storage);
   if (collectives_in_flight.load(std::memory_order_relaxed) > 0) [[unlikely]]
     join_collectives_on(storage);
 }

@@ -62,9 +62,9 @@ const char* reason_not_to_return(const Ownership& lock, const Holder* holder, si
 }
 
 LazyCopy map_file_again(c10::StorageImpl& file, ByteRange range, c10::Storage result) {
-  std::shared_ptr<MappedFile> mapping = MappedFile::map_again(file, range);
-  if (!mapping && !tells_written_pages()) return {{}, "this system cannot use a file in place"};
-  if (!mapping) return {{}, "mapped file could change unseen, or has been written"};
+  const char* refusal = nullptr;
+  std::shared_ptr<MappedFile> mapping = MappedFile::map_again(file, range, refusal);
+  if (!mapping) return {{}, refusal};
   drop_file_pages(range);  // Or they would count twice in the resident set.
   auto* buffer = new Buffer(mapping->bytes, Origin::File);
   buffer->file = std::move(mapping);

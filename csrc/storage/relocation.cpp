@@ -194,6 +194,7 @@ bool gets_the_copy(const Ownership&, const Holder& writer) {
 
 void separate(c10::StorageImpl& storage, Use* use) {
   refuse_if_left_in_parent(storage);
+  MappedFile::refuse_if_lost(storage);
   for (Ownership lock; must_separate(lock, holder_of(lock, storage)); lock.lock()) {
     Holder& writer = *holder_of(lock, storage);
     Buffer* const buffer = writer.buffer;
