@@ -5,6 +5,7 @@
 #include "ops/register.h"
 #include "pool/allocators.h"
 #include "pool/devices.h"
+#include "pool/numpy_allocations.h"
 #include "random/generator.h"
 #include "runtime/backward.h"
 #include "runtime/runtime.h"
@@ -52,6 +53,7 @@ void bind_runtime(py::module_& module) {
                register_uses();
                register_write_hook();
                register_mapped_files();
+               pool::give_way_to_numpy();
                register_storage_aliasing();
                register_guard();
                register_hooks();

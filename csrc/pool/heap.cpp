@@ -29,7 +29,8 @@ size_t roomy_segment_size(const Arena& arena, size_t size) {
 // Two bounds hold them in check, and both give back the longest-unused pages first:
 //   - committed bytes stay within 1.4x the most ever in use plus 96 MiB, so that sizes which
 //     keep changing cannot pile up;
-//   - cached bytes stay within a quarter of the machine's memory.
+//   - cached bytes stay within a quarter of the machine's memory, and of the addresses that an
+//     rlimit leaves, since other allocators cannot ask for them.
 // What the program reserved comes on top of both.
 Block* Heap::allocate(size_t nbytes, PagePolicy policy, IsAvailable is_available) {
   const size_t size = round_up(std::min(nbytes, kLargestRequest), kAlignment);
@@ -64,8 +65,15 @@ void Heap::free(Block* block) {
     quick->push_back(block);
     return;
   }
+  const Segment& segment = *block->segment;
   arena.give_back(block);
-  trim_to(in_use() + physical_memory() / 4);
+  size_t room = physical_memory();
+  // Only a whole segment gives addresses back, and a small cache is not worth a system call.
+  const size_t cached = committed() - std::min(committed(), in_use() + ledger_.kept);
+  if (cached > 32 * kMiB && segment.first->is_whole_segment()) {
+    room = std::min(room, std::min(room, room_under_rlimits()) + cached);
+  }
+  trim_to(in_use() + room / 4);
 }
 
 void Heap::set_on_device(Block& block, bool on_device) {

@@ -1,6 +1,8 @@
 #include "pool/pages.h"
 
+#include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 #ifdef __linux__
 #include <sys/syscall.h>
@@ -11,6 +13,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstdint>
+#include <cstdio>
 #include <fstream>
 #include <vector>
 
@@ -76,6 +79,25 @@ size_t base_page_size() {
 
 size_t physical_memory() {
   return kPhysicalMemory;
+}
+
+size_t room_under_rlimits() {
+  rlimit space{}, data{};
+  getrlimit(RLIMIT_AS, &space);
+  getrlimit(RLIMIT_DATA, &data);
+  if (space.rlim_cur == RLIM_INFINITY && data.rlim_cur == RLIM_INFINITY) return SIZE_MAX;
+  const int file = open("/proc/self/statm", O_RDONLY | O_CLOEXEC);
+  if (file < 0) return SIZE_MAX;
+  char text[256] = {};
+  size_t all_pages = 0, data_pages = 0;
+  if (read(file, text, sizeof(text) - 1) > 0) {
+    std::sscanf(text, "%zu %*s %*s %*s %*s %zu", &all_pages, &data_pages);
+  }
+  close(file);
+  const auto room = [](size_t limit, size_t pages) {
+    return limit - std::min(limit, pages * kBasePageSize);
+  };
+  return std::min(room(space.rlim_cur, all_pages), room(data.rlim_cur, data_pages));
 }
 
 size_t granule_of(PageKind kind) {

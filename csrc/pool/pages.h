@@ -29,6 +29,8 @@ constexpr size_t round_up(size_t value, size_t step) {
 
 size_t base_page_size();
 size_t physical_memory();
+// How much more RLIMIT_AS and RLIMIT_DATA let the process map, or SIZE_MAX. It allocates nothing.
+size_t room_under_rlimits();
 
 // The unit in which memory of this kind is mapped and given back.
 size_t granule_of(PageKind kind);

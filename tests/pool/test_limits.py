@@ -101,3 +101,35 @@ def test_the_process_carries_on_under_rlimit_as():
     """)
     assert "RLIMIT_AS" in message
     assert total == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="macOS does not enforce RLIMIT_AS")
+def test_the_cache_gives_way_to_other_allocators_under_rlimit_as():
+    assert run_script(f"""{ATTEMPT}
+        import numpy as np, psutil, resource
+        torch.set_num_threads(1)
+        torch.ones(9, device="unimem").sum()
+        room = psutil.Process().memory_info().vms + 512 * 2**20
+        resource.setrlimit(resource.RLIMIT_AS, (room, room))
+        found = []
+        for make in (np.empty, np.zeros):
+            attempt(100).view(-1)
+            found += [torch.unimem.memory_reserved() >= 100 * 2**20]
+            found += [make(450 * 2**20, np.uint8).size >> 20]
+        attempt(400).view(-1)
+        print(json.dumps([*found, len(bytes(400 * 2**20)) >> 20]))
+    """) == [True, 450, True, 450, 400]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="these files are Linux's")
+def test_the_cache_gives_way_to_an_array_that_the_machine_has_no_room_for(tmp_path):
+    body = f"""{ATTEMPT}
+        import numpy as np
+        attempt(100).fill_(1)
+        found = []
+        for mib in (10, 290):
+            np.empty(mib * 2**20, np.uint8)
+            found.append(torch.unimem.memory_reserved() >> 20)
+        print(json.dumps(found))
+    """
+    assert run_script(body, other_machine(tmp_path, SYSTEMS["machine"])) == [100, 0]
