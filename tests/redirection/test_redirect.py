@@ -2,12 +2,16 @@
 
 import json
 import re
+import shutil
+import signal
+import sys
 import textwrap
 
 import pytest
 from helpers import run, run_script
 
 from torch_unimem.cli import main
+from torch_unimem.cli.run import _command
 
 SUMMARY = r"torch-unimem[^:]*: (.+) not copied, (.+) copied, (\d+) ops on the cpu engine"
 
@@ -187,6 +191,63 @@ def test_the_line_counts_the_children_of_a_launcher_that_never_imports_torch(scr
     assert list(temporary.iterdir()) == []
 
 
+def test_a_shell_script_is_started_and_its_pythons_are_redirected(script, tmp_path):
+    script("import torch; print(torch.ones(2**18).cuda().device)")
+    lines = 'python -c pass; python job.py; yes | head -1; echo "$1"; exit 7'
+    (tmp_path / "train.sh").write_text(f"#!/bin/sh\n{lines}\n")
+    done = run("-m", "torch_unimem", "run", "train.sh", "two words", env={"PATH": "/usr/bin:/bin"})
+    assert (done.returncode, done.stdout) == (7, "unimem:0\ny\ntwo words\n"), done.stderr
+    assert re.fullmatch(SUMMARY, done.stderr.strip()).groups() == ("1 MiB", "0 B", "0")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "interpreter"),
+    [
+        ("train.sh", "#!/usr/bin/env bash\n", "/usr/bin/env"),
+        ("./train.sh", "echo\n", "sh"),
+        ("train", "#! /bin/sh -e\n", "/bin/sh"),
+        ("train", "#!/usr/bin/env python3.9\n", sys.executable),
+        ("train", "print()\n", sys.executable),
+        ("train.py", "#!/bin/sh\n", sys.executable),
+    ],
+)
+def test_a_script_gets_its_interpreter(name, text, interpreter, script, tmp_path):
+    (tmp_path / name).write_text(text)
+    command = _command([name, "-x"])
+    assert command[0].endswith(interpreter)
+    assert command[-2:] == [name, "-x"]
+
+
+def test_a_command_of_another_environment_keeps_its_python(tmp_path, monkeypatch):
+    (python := tmp_path / "python").touch()
+    (tool := tmp_path / "tool").write_text(f"#!{python}\n")
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert _command(["tool"]) == [str(python), str(tool)]
+
+
+def test_a_program_is_started_itself_even_beside_a_folder_of_its_name(script, tmp_path):
+    (tmp_path / "env").mkdir()
+    assert _command(["env", "A=1", "python"]) == [shutil.which("env"), "A=1", "python"]
+    (tmp_path / "env" / "__main__.py").touch()
+    assert _command(["env"]) == [sys.executable, "env"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the file has a name where there is no /proc")
+def test_a_run_that_is_killed_leaves_no_file(script, tmp_path):
+    script("""
+        import os, signal, torch
+        if os.fork() == 0:
+            torch.empty(2**18).cuda()
+        else:
+            os.wait()
+            os.kill(os.getpid(), signal.SIGTERM)
+    """)
+    (temporary := tmp_path / "temporary").mkdir()
+    done = run("-m", "torch_unimem", "run", "job.py", env={"TMPDIR": str(temporary)})
+    assert (done.returncode, list(temporary.iterdir())) == (-signal.SIGTERM, [])
+
+
 @pytest.mark.slow
 def test_torchrun_trains_with_nccl(script):
     script("""
@@ -217,7 +278,7 @@ def test_torchrun_trains_with_nccl(script):
 
 @pytest.mark.parametrize(
     ("arguments", "words"),
-    [([], "name a script"), (["-m"], "name a script"), (["none.py"], "none.py")],
+    [([], "name a script"), (["-m"], "name a script"), (["none.py"], "none.py"), (["/"], "folder")],
 )
 def test_a_missing_script_is_a_one_line_error(arguments, words, capsys):
     assert main(["run", *arguments]) == 2

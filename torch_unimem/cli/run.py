@@ -2,18 +2,22 @@
 
 import argparse
 import os
+import re
 import shutil
+import signal
 import sys
-import tempfile
-import uuid
 from typing import NoReturn
 
 from torch_unimem.cli.errors import CommandError
 from torch_unimem.device import device_count
 from torch_unimem.engines.gpus import GPUS
-from torch_unimem.redirection import REPORTER, TOTALS, redirect_child_processes
+from torch_unimem.redirection import REPORTER, redirect_child_processes
 
-USAGE = "torch-unimem run [--discrete] [--as KIND] (SCRIPT | -m MODULE) [ARGS]"
+USAGE = "torch-unimem run [--discrete] [--as KIND] (SCRIPT | -m MODULE | COMMAND) [ARGS]"
+_FOR_PYTHON = (".py", ".pyc", ".pyw", ".pyz", ".zip")
+_FOR_A_SHELL = (".sh", ".bash")
+# How the programs of Linux and of macOS begin.
+_BINARIES = (b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,24 +35,78 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("-m", nargs=argparse.REMAINDER, dest="module", help="run a module")
     parser.add_argument(
-        "script", nargs=argparse.REMAINDER, help="a file, or a command like torchrun"
+        "script",
+        nargs=argparse.REMAINDER,
+        help="a Python or shell script, or any command, such as torchrun or bash",
     )
 
 
+def _locate(name: str) -> str:
+    """Return the script or command. A folder called `env`, say, does not hide that command."""
+    is_a_package = any(os.path.exists(os.path.join(name, f"__main__.py{c}")) for c in ("", "c"))
+    if is_a_package or (os.path.exists(name) and not os.path.isdir(name)):
+        return name
+    path = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+    if found := shutil.which(name, path=path):
+        return found
+    if os.path.isdir(name):
+        raise CommandError(f"{name!r} is a folder with no __main__.py. Name a script in it.")
+    raise CommandError(f"there is no file or command {name!r}. For a module, use -m.")
+
+
+def _is_another_python(interpreter: str) -> bool:
+    """Whether a `#!` line names the Python of another environment, as conda's own does."""
+    ours = os.path.dirname(sys.executable), os.path.join(sys.base_prefix, "bin")
+    folder, name = os.path.split(interpreter)
+    return name != "env" and folder not in ours and os.path.exists(interpreter)
+
+
+def _interpreter_of(file: str, is_installed: bool) -> list[str]:
+    """Return the words that go before a file to run it. A Python script gets this Python."""
+    if file.endswith(_FOR_PYTHON) or not os.path.isfile(file):  # Reading would empty a pipe.
+        return [sys.executable]
+    with open(file, "rb") as opened:
+        line = opened.readline(4096)
+    if line.startswith(_BINARIES):
+        return []
+    if line.startswith(b"#!") and (words := os.fsdecode(line[2:]).strip().split(maxsplit=1)):
+        is_python = re.search(rb"[/ !]python[\d.]*\w?(\s|$)", line)
+        if not is_python or (is_installed and _is_another_python(words[0])):
+            return words
+    elif file.endswith(_FOR_A_SHELL):
+        return [shutil.which("bash") or "/bin/sh"]
+    return [sys.executable]
+
+
+def _command(arguments: list[str]) -> list[str]:
+    name, *rest = arguments
+    if name.startswith("-"):
+        return [sys.executable, *arguments]
+    if name in ("python", "python3") and not os.path.isfile(name):
+        return [sys.executable, *rest]
+    file = _locate(name)
+    return [*_interpreter_of(file, is_installed=file != name), file, *rest]
+
+
 def run(discrete: bool, kind: str, arguments: list[str]) -> NoReturn:
-    """Become Python, so that the arguments, the exit status and tracebacks are the script's own."""
+    """Become the command, so that its arguments, signals, status and tracebacks are its own."""
     if arguments in ([], ["-m"]):
-        raise CommandError(f"name a script or a module: {USAGE}")
-    target = arguments[0]
-    if not target.startswith("-") and not os.path.exists(target):
-        path = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
-        if not (found := shutil.which(target, path=path)):
-            raise CommandError(f"there is no file or command {target!r}. For a module, use -m.")
-        arguments = [found, *arguments[1:]]
+        raise CommandError(f"name a script, a module or a command: {USAGE}")
+    command = _command(arguments)
     redirect_child_processes(discrete, kind)
     if (gpus := max(gpu.count() for gpu in GPUS.values())) > device_count():
         os.environ.setdefault("TORCH_UNIMEM_DEVICES", str(gpus))  # One for each rank to come.
-    os.environ[REPORTER] = str(os.getpid())
-    os.environ[TOTALS] = os.path.join(tempfile.gettempdir(), f"torch-unimem-{uuid.uuid4()}")
-    is_python = arguments[0] != target and os.path.basename(target).startswith("python")
-    os.execv(sys.executable, [sys.executable, *arguments[is_python:]])
+    is_python = command[0] == sys.executable
+    os.environ[REPORTER] = str(os.getpid()) if is_python else ""
+    if not is_python:
+        # A shell script's `python` has to be one that has this package.
+        if (folder := os.path.dirname(sys.executable)) not in os.get_exec_path():
+            os.environ["PATH"] = os.pathsep.join([folder, *os.get_exec_path()])
+        for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(ignored_by_python, signal.SIG_DFL)
+    try:
+        os.execv(command[0], command)
+    except OSError as error:
+        remedy = "Make it executable with chmod +x." if isinstance(error, PermissionError) else ""
+        words = f"cannot start {command[0]!r}: {error.strerror}. {remedy}"
+        raise CommandError(words.strip()) from None

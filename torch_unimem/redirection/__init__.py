@@ -9,11 +9,11 @@ from torch_unimem._audit.auditing import AuditReport, audit
 from torch_unimem.device import settings
 from torch_unimem.engines.gpus import GPUS
 
-# startup/sitecustomize.py reads the first and the last two as well.
+# startup/sitecustomize.py reads the first and the last as well.
 VARIABLE = "TORCH_UNIMEM_REDIRECT"
 KIND = "TORCH_UNIMEM_REDIRECT_AS"
-REPORTER = "TORCH_UNIMEM_REDIRECT_REPORTER"  # The process that `torch-unimem run` became.
-TOTALS = "TORCH_UNIMEM_REDIRECT_TOTALS"  # The file in which its descendants leave their counts.
+# The Python that prints the totals. Empty below a command, where each topmost Python does.
+REPORTER = "TORCH_UNIMEM_REDIRECT_REPORTER"
 STARTUP = str(Path(__file__).with_name("startup"))
 _auditing = contextlib.ExitStack()
 _report: AuditReport | None = None

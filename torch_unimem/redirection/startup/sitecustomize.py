@@ -19,6 +19,9 @@ from pathlib import Path
 from types import ModuleType
 
 HERE = os.path.dirname(__file__)
+REPORTER = "TORCH_UNIMEM_REDIRECT_REPORTER"
+TOTALS = "TORCH_UNIMEM_REDIRECT_TOTALS"
+PREFIX = "torch-unimem-totals-"
 _taken: Counter[str] = Counter()
 
 
@@ -44,27 +47,57 @@ def _take_totals() -> Counter[str]:
     return totals
 
 
-def _sum_up(reporter: int, file: Path, rank: int | None) -> None:
-    """The process that the user started prints the sum of all, and each of its ranks its own."""
+def _open_totals() -> str:
+    """Make the file in which descendants leave their counts, and return their path to it.
+
+    Where /proc leads to the file, it keeps no name, so that not even a kill leaves it behind.
+    """
+    path = os.path.join(os.environ.get("TMPDIR") or "/tmp", f"{PREFIX}{os.urandom(16).hex()}")
+    with contextlib.suppress(OSError):
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        if os.path.exists(link := f"{os.path.realpath('/proc/self')}/fd/{descriptor}"):
+            os.unlink(path)
+            return link
+        os.close(descriptor)
+        os.unlink(path)  # The first descendant that has counts makes it again.
+    return path
+
+
+def _is_ours(file: Path) -> bool:
+    """The reporter may have closed the descriptor, and got its number for a file of its own."""
+    return (file.readlink() if file.is_symlink() else file).name.startswith(PREFIX)
+
+
+def _sum_up(reporter: int, file: Path, rank: int | None, even_if_idle: bool) -> None:
+    """The topmost Python prints the sum of all, and each of its ranks its own."""
     process, totals = os.getpid(), _take_totals()
     if process == reporter:
-        with contextlib.suppress(FileNotFoundError):
-            for line in file.read_text().splitlines():
-                totals.update(json.loads(line))
-            file.unlink()
-        _print_line(totals)
+        with contextlib.suppress(OSError):
+            if _is_ours(file):
+                for line in file.read_text().splitlines():
+                    totals.update(json.loads(line))
+                if not file.is_symlink():
+                    file.unlink()
+        if even_if_idle or totals.total():
+            _print_line(totals)
     elif totals.total():
         if process == rank:
             _print_line(totals, f" (rank {os.environ['RANK']})")
         with contextlib.suppress(OSError):
-            os.kill(reporter, 0)  # Once that has ended, nothing would remove the file.
-            with file.open("a") as lines:
-                lines.write(json.dumps(totals) + "\n")
+            os.kill(reporter, 0)  # Once that has ended, nothing would remove a file with a name.
+            if _is_ours(file):
+                with file.open("a") as lines:
+                    lines.write(json.dumps(totals) + "\n")
 
 
-def _sum_up_at_exit(reporter: int, file: Path) -> None:
-    is_a_rank = os.getppid() == reporter and "RANK" in os.environ
-    sum_up = functools.partial(_sum_up, reporter, file, os.getpid() if is_a_rank else None)
+def _sum_up_at_exit() -> None:
+    is_below_a_command = not os.environ[REPORTER]  # A shell script may run many small Pythons.
+    reporter = int(os.environ[REPORTER] or os.getpid())
+    if reporter == os.getpid():
+        os.environ[REPORTER], os.environ[TOTALS] = str(reporter), _open_totals()
+    file = Path(os.environ.get(TOTALS, ""))
+    rank = os.getpid() if os.getppid() == reporter and "RANK" in os.environ else None
+    sum_up = functools.partial(_sum_up, reporter, file, rank, not is_below_a_command)
     atexit.register(sum_up)
     os.register_at_fork(after_in_child=_take_totals)
 
@@ -90,6 +123,6 @@ def _run_the_one_that_this_hides() -> None:
 # A child may be the Python of another environment.
 if os.environ.get("TORCH_UNIMEM_REDIRECT") and importlib.util.find_spec("wrapt"):
     _after_import(lambda _: importlib.import_module("torch_unimem"), "torch")
-    if _reporter := int(os.environ.get("TORCH_UNIMEM_REDIRECT_REPORTER", 0)):
-        _sum_up_at_exit(_reporter, Path(os.environ["TORCH_UNIMEM_REDIRECT_TOTALS"]))
+    if REPORTER in os.environ:
+        _sum_up_at_exit()
 _run_the_one_that_this_hides()
