@@ -6,15 +6,19 @@ import operator
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
 import pytest
+import safetensors.torch
+import torch
 from helpers import ROOT, run
 
 from torch_unimem._base.units import parse_bytes
 from torch_unimem.cli import main
 from torch_unimem.cli.bench import contest, gpu, models, ops
+from torch_unimem.cli.bench.probes import loading
 from torch_unimem.cli.bench.probes.networks import Gpt, resnet
 from torch_unimem.cli.bench.probes.timing import summarize
 from torch_unimem.cli.bench.processes import RowFailed
@@ -237,6 +241,35 @@ def test_a_bad_option_or_file_is_a_one_line_error(arguments, cause, capsys, tmp_
     (line,) = capsys.readouterr().err.splitlines()
     assert status == 2
     assert cause in line
+
+
+def test_load_refuses_an_empty_file_before_it_measures(tmp_path, capsys):
+    (tmp_path / "empty.pt").touch()
+    assert main(["bench", "load", str(tmp_path / "empty.pt")]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "empty.pt is no checkpoint: it is empty" in line
+
+
+def test_load_tells_checkpoints_from_other_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    state = {"w": torch.ones(900)}
+    torch.save(state, "good.pt")
+    torch.save(state, "legacy.pt", _use_new_zipfile_serialization=False)
+    safetensors.torch.save_file(state, "good.safetensors")
+    torch.save({"epoch": 3}, "numbers.pt")
+    torch.save(torch.nn.Linear(1, 1), "module.pt")
+    for kind in ("pt", "safetensors"):
+        Path(f"text.{kind}").write_text("version 1 of a pointer to a large file")
+        Path(f"cut.{kind}").write_bytes(Path(f"good.{kind}").read_bytes()[:-99])
+    for folder, weights in {"bare": "good", "whole": "good", "broken": "cut"}.items():
+        Path(folder).mkdir()
+        Path(folder, "model.safetensors").hardlink_to(f"{weights}.safetensors")
+        Path(folder, "README" if folder == "bare" else "config.json").write_text("{}")
+    faults = {path.name: loading.fault_of(path.name) for path in Path().iterdir()}
+    good = {name for name, fault in faults.items() if not fault}
+    assert good == {"good.pt", "legacy.pt", "good.safetensors", "whole"}
+    assert faults["numbers.pt"] == "it holds no tensor"
+    assert faults["broken"].startswith("safetensors cannot read model.safetensors")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

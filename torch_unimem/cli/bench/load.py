@@ -17,7 +17,7 @@ from torch_unimem._base.units import format_bytes, format_seconds
 from torch_unimem.cli.bench.contest import STOCK, UNIMEM, Path
 from torch_unimem.cli.bench.probes.loading import FORMATS, weight_files
 from torch_unimem.cli.bench.probes.timing import summarize
-from torch_unimem.cli.bench.processes import Process, RowFailed, measuring_process, row
+from torch_unimem.cli.bench.processes import Process, RowFailed, interrupted, measuring_process, row
 from torch_unimem.cli.errors import CommandError
 from torch_unimem.cli.reports import progress_bar
 from torch_unimem.cli.tables import Block, Table
@@ -66,6 +66,17 @@ def _locate(model: str, helper: Process) -> str:
             raise CommandError(f"{model} is no file, and cannot be downloaded: {error}") from None
     if not weight_files(path):
         raise CommandError(f"{model} has no weights that this suite can load")
+    try:
+        fault = helper.ask("load", "fault_of", path)
+    except RowFailed as error:
+        fault = str(error)
+    if interrupted.is_set():
+        raise KeyboardInterrupt
+    if fault:
+        raise CommandError(
+            f"{model} is no checkpoint: {fault}. Name a .safetensors file, a state dict from "
+            "torch.save, or the folder of a Hugging Face model."
+        )
     return path
 
 

@@ -3,6 +3,7 @@
 import os
 import resource
 import sys
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +60,42 @@ def _tensors_in(value: Any) -> list[torch.Tensor]:
         parts = value.values() if isinstance(value, dict) else value
         return [tensor for part in parts for tensor in _tensors_in(part)]
     return [value] if isinstance(value, torch.Tensor) else []
+
+
+def _count_tensors(file: Path) -> int:
+    """Read no more of the file than its index, where the format allows that."""
+    if file.suffix != ".safetensors":
+        found = torch.load(file, map_location="cpu", mmap=zipfile.is_zipfile(file))
+        return sum(tensor.numel() > 0 for tensor in _tensors_in(found))
+    from safetensors import safe_open
+
+    with safe_open(file, "pt") as opened:
+        names = opened.keys()
+        return sum(0 not in opened.get_slice(name).get_shape() for name in names)
+
+
+def fault_of(path: str) -> str | None:
+    """Return why `first_token` could not load a user's checkpoint, if that shows at once."""
+    files = weight_files(path)
+    if os.path.isdir(path):
+        if not Path(path, "config.json").is_file():
+            return "it has no config.json"
+        # A trainer leaves other pickles beside the weights.
+        files = [file for file in files if file.stem.startswith(("model", "pytorch_model"))]
+        if not files:
+            return "it has no model*.safetensors or pytorch_model*.bin"
+    for file in files:
+        name = file.name if os.path.isdir(path) else "it"
+        if file.is_file() and file.stat().st_size == 0:
+            return f"{name} is empty"
+        try:
+            if _count_tensors(file) == 0:
+                return f"{name} holds no tensor"
+        except Exception as error:
+            reader = "safetensors" if file.suffix == ".safetensors" else "torch.load"
+            words = str(error).strip().partition("\n")[0].partition(". ")[0]
+            return f"{reader} cannot read {name} ({type(error).__name__}: {words})"
+    return None
 
 
 def _peak() -> int:
