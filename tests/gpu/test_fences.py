@@ -244,7 +244,8 @@ FAILED = """
         torch.unimem.synchronize()
     kept = u.unique().tolist()
     model.load_state_dict(saved)
-    print(json.dumps([kept, x.sum().item(), model.bias.tolist() == saved["bias"].tolist()]), flush=True)
+    is_saved = model.bias.tolist() == saved["bias"].tolist()
+    print(json.dumps([kept, x.sum().item(), is_saved]), flush=True)
     os._exit(0)
 """
 

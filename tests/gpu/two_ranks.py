@@ -38,13 +38,13 @@ def train(wrap, rank):
 
 def forked_while_receiving(rank):
     """One rank forks while it receives, and the other sends only after that."""
-    group, value = dist.new_group([0, 1]), torch.full((1,), 8.0 + rank, device="cuda")
-    dist.barrier(group)
-    work = dist.irecv(value, 0, group) if rank else None
+    store = dist.FileStore(f"{sys.argv[2]}-forks", 2)
+    value = torch.full((1,), 8.0 + rank, device="cuda")
+    work = dist.irecv(value, 0) if rank else None
     if (child := os.fork()) == 0:
         os._exit(0)
-    os.waitpid(child, 0), dist.barrier()
-    work.wait() if rank else dist.send(value, 1, group)
+    os.waitpid(child, 0), store.set(str(rank), "forked"), store.wait(["0", "1"])
+    work.wait() if rank else dist.send(value, 1)
     return value.item()
 
 

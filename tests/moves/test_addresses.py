@@ -120,7 +120,8 @@ def test_a_managed_export_through_dlpacks_table_lasts_until_its_deleter():
 def test_a_view_through_dlpacks_table_counts_as_a_write(written):
     sides, view = {"cpu": torch.ones(300)}, (ctypes.c_void_p * 8)()
     sides[U] = sides["cpu"].to(U)
-    assert exchange_function(5)(target := sides.pop(written), view) == 0
+    target = sides.pop(written)
+    assert exchange_function(5)(target, view) == 0
     fill(view[0], data(300))
     assert_same(target, data(300), written)
     ((device, other),) = sides.items()

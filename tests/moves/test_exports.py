@@ -99,7 +99,8 @@ def test_a_loaders_batches_are_copied_and_leave_shared_memory(strategy):
         for (batch,) in batches:
             batch.zero_()
         del batches, batch
-        kept = [m.path for m in psutil.Process().memory_maps() if "/torch_" in m.path and "shm" in m.path]
+        paths = [mapping.path for mapping in psutil.Process().memory_maps()]
+        kept = [path for path in paths if "/torch_" in path and "shm" in path]
         print(json.dumps([report.copies, torch.cat(moved).sum().item(), kept]))
     """)
     assert (copies, total, kept) == (5, 360, [])
