@@ -155,6 +155,11 @@ void record_as_copy(const at::Tensor& source, const at::Tensor& result);
 
 bool has_saved_tensor_hooks();
 
+// What autograd expects of the gradient that goes along an edge.
+auto& metadata_of(const auto& edge) {
+  return edge.function->mutable_input_metadata(edge.input_nr);
+}
+
 // Dispatch and devices.
 
 // The two keys above autograd that torch leaves free.

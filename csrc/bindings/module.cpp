@@ -74,7 +74,10 @@ void bind_runtime(py::module_& module) {
   module.def("call_as_backward",
              checked([](const std::vector<at::Tensor>& roots,
                         const std::vector<at::Tensor>& gradients, const py::function& call) {
-               const BackwardPass pass(torch::autograd::collect_next_edges(roots), gradients);
+               const auto edges = torch::autograd::collect_next_edges(roots);
+               std::optional<py::gil_scoped_release> while_waiting(std::in_place);
+               const BackwardPass pass(edges, gradients);
+               while_waiting.reset();
                return call(pass.needs_two_roots());
              }));
   module.def("redirect_device_names", [](py::function means_the_gpu) {

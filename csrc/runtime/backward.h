@@ -6,12 +6,6 @@
 // pool, and once it exists no forked child can run backward, not even on the CPU. So the engine is
 // started while the guard reports no devices, and once unimem is in use every pass runs with
 // multithreading off.
-//
-// Note [A node needs the accelerator's stream]
-// Autograd asserts that a node whose gradient is on any accelerator has a stream of the one in the
-// slot. So a pass through a native GPU's tensors sees that GPU in the slot. If it has unimem nodes
-// as well, the GPU's nodes are relabelled as unimem's for its duration, and run on the caller's
-// streams.
 #pragma once
 
 #include <torch/csrc/autograd/edge.h>
@@ -20,12 +14,12 @@
 #include <optional>
 #include <vector>
 
-#include "move/in_backward.h"
-#include "runtime/slot.h"
+#include "runtime/mixed_pass.h"
 
 namespace unimem {
 
-// Lives for as long as its thread runs one pass.
+// Lives for as long as its thread runs one pass. It may wait for others, so make it without the
+// GIL.
 class BackwardPass {
  public:
   // `gradients` stand for any roots that are not among `roots`.
@@ -35,22 +29,11 @@ class BackwardPass {
   ~BackwardPass();
 
   // With one root, the engine would take the first stream from the gradient, and not from a node.
-  bool needs_two_roots() const { return gpu_.has_value(); }
+  bool needs_two_roots() const { return nodes_ && nodes_->are_relabelled(); }
 
  private:
-  struct Relabelled {
-    torch::autograd::Edge input;
-    torch::autograd::InputMetadata original;
-  };
-
-  void relabel(const torch::autograd::edge_list& inputs, c10::DeviceType gpu);
-
   const bool multithreading_;
-  std::optional<slot::View> view_;
-  std::optional<RelabelledGpu> gpu_;
-  std::optional<c10::Stream> outer_stream_;
-  std::vector<Relabelled> relabelled_;
-  std::vector<c10::Device> with_other_streams_;
+  std::optional<PassNodes> nodes_;
 };
 
 }  // namespace unimem

@@ -1,11 +1,16 @@
 """Programs that use the stock GPU, in a process that has imported the backend."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 
 import pytest
 import torch
 from gpu_helpers import needs_cuda
 from helpers import U, data, ordinary_results, run_script
+
+from torch_unimem import _C
+from torch_unimem.engines import self_check
 
 pytestmark = needs_cuda
 
@@ -45,6 +50,65 @@ def test_backward_runs_through_both_devices_in_one_process(devices, own_stream):
     torch.ones(1, device=U)
     found = gradients(*devices, stream=torch.cuda.Stream() if own_stream else None)
     torch.testing.assert_close(found, gradients("cpu", "cpu", "cpu"), rtol=1e-3, atol=1e-3)
+
+
+def backward_that_pauses(weight, through, has_begun, may_go_on, own_streams=False):
+    streams = (torch.cuda.Stream(), torch.unimem.Stream()) if own_streams else (None, None)
+    with torch.cuda.stream(streams[0]), torch.unimem.stream(streams[1]):
+        y = (weight * 2).to(through)
+        y.register_hook(lambda _: (has_begun.set(), may_go_on.wait(60), None)[-1])
+        y.sum().backward()
+
+
+@pytest.mark.parametrize("own_streams", [False, True])
+@pytest.mark.parametrize("second", ["cuda", U])
+@pytest.mark.parametrize(("home", "first"), [("cuda", U), (U, "cuda")])
+def test_a_pass_outlasts_another_threads_mixed_pass_through_its_weight(
+    home, first, second, own_streams
+):
+    weight = torch.ones(2, device=home, requires_grad=True)
+    torch.cuda.synchronize()
+    first_began, second_began, first_ended = (threading.Event() for _ in range(3))
+    with ThreadPoolExecutor(2) as pool:
+        one = pool.submit(backward_that_pauses, weight, first, first_began, second_began)
+        first_began.wait(60)
+        arguments = weight, second, second_began, first_ended, own_streams
+        other = pool.submit(backward_that_pauses, *arguments)
+        one.exception(), first_ended.set()
+        one.result(), other.result()
+    torch.cuda.synchronize()
+    assert weight.grad.tolist() == [4, 4]
+
+
+@pytest.mark.parametrize("home", ["cuda", U])
+def test_threads_mix_passes_of_every_kind_through_one_weight(home):
+    weight = torch.ones(2, device=home, requires_grad=True)
+
+    def train(through):
+        for _ in range(40):
+            (weight * 2).to(through).sum().backward()
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(train, ["cuda", U] * 2))
+    assert weight.grad.tolist() == [320, 320]
+
+
+def test_a_bare_process_group_is_the_stock_one_and_serves_the_device_later():
+    body = """
+        import torch.distributed as dist
+        dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
+        config, gathered = dist.get_backend_config(), torch.zeros(2, device="unimem")
+        dist.all_gather_into_tensor(gathered, torch.ones(2, device="unimem"))
+        print(json.dumps([config, gathered.tolist()]))
+    """
+    assert run_script(body) == ["cuda:nccl", [1, 1]]
+
+
+def test_the_self_check_notices_an_allocator_that_passes_us_by(monkeypatch):
+    engine = _C.active_engine()
+    assert self_check._allocates_through_us(engine)
+    monkeypatch.setattr(_C, "launch", lambda *given: given[-1]())  # That would divert it.
+    assert not self_check._allocates_through_us(engine)
 
 
 def test_torchscript_runs_backward_through_both_devices():
