@@ -3,7 +3,7 @@
 import torch
 
 from torch_unimem import _C, adapters, device, patches, stand_ins
-from torch_unimem._base import torch_internals
+from torch_unimem._base import op_check, torch_internals
 from torch_unimem.device import settings
 from torch_unimem.engines.gpus import may_find_a_gpu
 from torch_unimem.patches import serialization
@@ -23,6 +23,7 @@ def register() -> None:
             "torch_unimem in a process without that backend; if it loads by itself, set "
             "TORCH_DEVICE_BACKEND_AUTOLOAD=0."
         )
+    op_check.check()
     settings.load_environment()
     adapters.load_environment()
     _C.register_backend(may_find_a_gpu())

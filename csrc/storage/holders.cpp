@@ -230,7 +230,9 @@ const void* distinct_address(const c10::Storage& storage) {
 }
 
 void register_storage_aliasing() {
-  internals::rebind_storage_aliasing(&are_aliases);
+  TORCH_CHECK(internals::rebind_storage_aliasing(&are_aliases),
+              "unimem cannot show this build of torch which tensors share their bytes, so an op "
+              "could miss an overlap. Install one of torch's official builds.");
 }
 
 }  // namespace unimem

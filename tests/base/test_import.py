@@ -1,6 +1,7 @@
 import shlex
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from helpers import ROOT, run, run_script
 
 from torch_unimem import _C
+from torch_unimem._base import op_check
 
 RELEASE = torch.__version__.partition("+")[0]
 
@@ -112,3 +114,29 @@ def test_the_accelerator_is_as_without_the_import_until_the_first_use(use):
     ask = "str(torch.accelerator.current_accelerator())"
     stock = run_script(f"print(json.dumps({ask}))", backend=False)
     assert run_script(f"a = {ask}; {use}; print(json.dumps([a, {ask}]))") == [stock, "unimem"]
+
+
+def test_process_groups_are_as_without_the_import_and_serve_the_device_later():
+    body = """
+        import torch.distributed as dist
+        dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
+        gloo = dist.new_group(backend="gloo")
+        found = [dist.get_backend_config(group) for group in (None, gloo)]
+        x = torch.ones(2, device="unimem" if hasattr(torch, "unimem") else "cpu")
+        model = torch.nn.parallel.DistributedDataParallel(
+            torch.nn.Linear(2, 1, device=x.device), process_group=gloo
+        )
+        model(x).backward()
+        print(json.dumps([found, model.module.weight.grad.tolist()]))
+    """
+    variables = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    assert run_script(body, variables) == run_script(body, variables, backend=False)
+
+
+@pytest.mark.parametrize(
+    ("op", "argument"), [("native_batch_norm", "moving_mean"), ("gone_batch_norm", "running_mean")]
+)
+def test_a_torch_that_has_renamed_what_an_op_writes_is_refused(op, argument, monkeypatch):
+    monkeypatch.setitem(op_check.UNDECLARED_WRITES, op, (argument,))
+    with pytest.raises(ImportError, match=f"no aten::{op} that takes {argument}"):
+        op_check.check()

@@ -7,7 +7,7 @@ import torch
 from helpers import ROOT, run, run_script
 
 from torch_unimem import _C
-from torch_unimem._base import torch_internals
+from torch_unimem._base import op_check, torch_internals
 
 CSRC = ROOT / "csrc"
 LAYERS = ["base", "pool", "storage", "engines", "ordering", "mapping", "residency", "random"]
@@ -109,10 +109,16 @@ def test_no_two_test_files_have_one_name_and_each_is_in_a_folder():
 def test_one_header_has_torchs_private_names_and_versions():
     private = (
         r"TORCH_VERSION|TORCH_AT_LEAST|_no_checks|_unsafe_get_target|impl::cow|autograd::impl|"
-        r"pyobj_slot|generated::|TESTING_ONLY|DECLARE_DISPATCH|_stub\.|\"_ZN|view_fn_\b|is_view_\b"
+        r"pyobj_slot|generated::|TESTING_ONLY|DECLARE_DISPATCH|_stub\.|\"_ZN|view_fn_\b|is_view_\b|"
+        r"mutable_input_metadata"
     )
     files = {path.stem for path in CSRC.rglob("*.*") if re.search(private, path.read_text())}
     assert files == {"torch_internals"}
+
+
+# The compiler's, which are private though they have no underscore.
+UNMARKED = {"mutated_input_idxs", "bw_donated_idxs", "fw_metadata", "input_info", "mutates_data"}
+UNMARKED |= {"is_backward", "cudagraphs"}
 
 
 def private_names_in(tree):
@@ -120,12 +126,15 @@ def private_names_in(tree):
     prose = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute):
-            if not re.search(r"^(self|report|sys)$|aten$", ast.unparse(node.value)):
+            if node.attr in UNMARKED:
+                yield node.attr
+            elif not re.search(r"^(self|report|sys)$|aten$", ast.unparse(node.value)):
                 yield from re.findall(r"^_[A-Za-z]\w*", node.attr)
         elif isinstance(node, ast.Import | ast.ImportFrom):
             yield from re.findall(r"\btorch\b.*[. ]_\w+", ast.unparse(node))
         elif isinstance(node, ast.Constant) and node not in prose:
             yield from re.findall(r"^torch\b[\w.]*\._\w+", str(node.value))
+            yield from UNMARKED & {node.value}
         elif isinstance(node, ast.Compare):
             yield from re.findall(r"torch\.__version__", ast.unparse(node))
 
@@ -138,7 +147,7 @@ def test_one_module_has_torchs_private_names_and_versions():
         for path in {*package.rglob("*.py")} - of_other_libraries
         if (names := [*private_names_in(ast.parse(path.read_text()))])
     }
-    assert "_cdata" in found.pop("torch_internals.py")
+    assert {"_cdata", *UNMARKED} <= {*found.pop("torch_internals.py")}
     assert found == {}
 
 
@@ -150,3 +159,30 @@ def test_this_torch_has_each_of_those_names():
     )
     done = run("-c", f"from torch_unimem._base.torch_internals import {', '.join(names)}")
     assert done.returncode == 0, done.stderr
+
+
+def test_the_import_checks_the_ops_whose_writes_the_bridge_knows_by_name():
+    plan = (CSRC / "bridge" / "plan.cpp").read_text()
+    named = re.findall(r'"(?:aten::)?(\w*batch_norm\w*|_cudnn_rnn\w+|\w+_)"', plan)
+    assert {*named} - {"running_", "set_"} == {*op_check.UNDECLARED_WRITES, *op_check.FILLS}
+
+
+def test_this_torch_has_no_other_op_that_may_write_statistics_unmarked():
+    """A new one has to be read, and then named here or in csrc/bridge/plan.cpp."""
+    unmarked = {
+        schema.name.removeprefix("aten::")
+        for schema in torch._C._jit_get_all_schemas()
+        for argument in schema.arguments
+        if argument.name == "running_mean" and not argument.alias_info
+        if schema.name.startswith("aten::")
+    }
+    only_read = {name for name in unmarked if re.search("backward|functional|no_(tr|up)", name)}
+    composites = {"batch_norm", "instance_norm", "_batch_norm_impl_index"}
+    assert unmarked - only_read - composites <= op_check.UNDECLARED_WRITES.keys()
+
+
+def test_the_docs_list_every_file_of_patches():
+    listed = set(re.findall(r"^\| `(\w+\.py)` \|", (ROOT / "docs/upstream.md").read_text(), re.M))
+    package = ROOT / "torch_unimem"
+    redirecting = (p for p in package.glob("redirection/*.py") if "def apply" in p.read_text())
+    assert listed == {p.name for p in (*package.glob("patches/[a-z]*.py"), *redirecting)}

@@ -6,7 +6,7 @@ can be imported from this module, which loads that part of torch only then.
 
 import importlib
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
@@ -40,6 +40,7 @@ PLACES = {
     "save_legacy": "torch.serialization:_legacy_save",
     "save_package": "torch.package.package_exporter:PackageExporter._persistent_id",
     "save_zip": "torch.serialization:_save",
+    "schemas_named": "torch._C:_jit_get_schemas_for_operator",
     "sparse_indices": "torch:Tensor._indices",
     "sparse_values": "torch:Tensor._values",
     "tree_leaves": "torch.utils._pytree:tree_leaves",
@@ -65,6 +66,7 @@ PLACES = {
     "aoti_model": "torch.export.pt2_archive._package:AOTICompiledModel",
     "cudagraphify": "torch._inductor.compile_fx:cudagraphify",
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
+    "CompiledFxGraph": "torch._inductor.output_code:CompiledFxGraph",
     "OutputCode": "torch._inductor.output_code:OutputCode",
     "compile_outer": "torch._inductor.compile_fx:compile_fx",
     "compile_inner": "torch._inductor.compile_fx:_compile_fx_inner",
@@ -94,6 +96,7 @@ GROUP_MAKER = "torch.distributed.distributed_c10d."
 COMPILER_DRIVERS = ("torch._dynamo.device_interface.", "torch._inductor.")
 KERNEL_REGISTRARS = ("torch.library.", "torch._library.")
 COMPILER_EVALUATORS = "torch._dynamo.variables."
+SAVERS = ("torch.serialization", "torch.package.package_exporter")
 NO_SPARSE_SAMPLES = "_sample_inputs_unspecified"
 
 # What torch.compiler.assume_constant_result sets, without its slow import.
@@ -216,6 +219,59 @@ def written_by_triton_kernel(kernel: Any, arguments: dict[str, Any]) -> set[str]
     return {write.name for write in accesses.read_writes.writes}
 
 
+def mutated_inputs(compiled: Any, graph: torch.fx.Graph) -> set[int]:
+    """Return the inputs that Inductor's code for the graph writes. In doubt that is all of them."""
+    if isinstance(compiled, __getattr__("CompiledFxGraph")):
+        return set(compiled.mutated_input_idxs)
+    calls = any(node.op.startswith("call") for node in graph.nodes)
+    return set(range(len(graph.find_nodes(op="placeholder")))) if calls else set()
+
+
+def _graph_metadata() -> Any:
+    context = __getattr__("tracing_context")()
+    return context and context.fw_metadata
+
+
+def mutated_after_the_graph(inputs: Sequence[Any], options: dict[str, Any]) -> set[int]:
+    """Return the inputs that AOTAutograd writes once the graph in compilation has run."""
+    metadata = _graph_metadata()
+    if options["is_backward"] or not metadata or len(metadata.input_info) != len(inputs):
+        return set()
+    return {position for position, info in enumerate(metadata.input_info) if info.mutates_data}
+
+
+def donated_inputs(options: dict[str, Any]) -> set[int]:
+    """Return the inputs whose bytes the graph in compilation may use again."""
+    metadata = _graph_metadata()
+    return set(metadata.bw_donated_idxs or ()) if options["is_backward"] and metadata else set()
+
+
+def keep_cuda_graphs(options: dict[str, Any], allowed: bool) -> bool:
+    """Turn them off for the graph in compilation unless `allowed`. Return whether they are on."""
+    if wanted := options["cudagraphs"]:
+        wanted.value = allowed
+    return bool(wanted)
+
+
+def traced_value(node: Any) -> Any:
+    """Return the fake value of a node's argument, which is a constant or another node."""
+    return node.meta["val"] if isinstance(node, torch.fx.Node) else node
+
+
+def op_called_by(node: torch.fx.Node) -> Any:
+    """Return the overload that a node calls, also through a wrapper for its effects, or None."""
+    is_wrapper = isinstance(node.target, torch._ops.HigherOrderOperator)
+    named = node.args[:2] if is_wrapper else [node.target]
+    return next((op for op in named if isinstance(op, torch._ops.OpOverload)), None)
+
+
+def serve_unimem_as_the_cpu(group: Any) -> None:
+    """If a process group has gloo for the CPU and nothing for unimem, give unimem that backend."""
+    cpu, ours, served = torch.device("cpu"), torch.device("unimem"), group._device_types
+    if cpu in served and ours not in served and group._get_backend(cpu).name() == "gloo":
+        group._register_backend(ours, group.BackendType.GLOO, group._get_backend(cpu))
+
+
 def schema_of(op: Any) -> Any:
     """Return the schema of an op's overload."""
     return op._schema
@@ -224,6 +280,13 @@ def schema_of(op: Any) -> Any:
 def has_kernel(op: Any, device_type: str) -> bool:
     """Return whether an op's overload has a kernel of its own for a kind of device."""
     return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), device_type.upper()))
+
+
+def has_composite_kernel(op: Any) -> bool:
+    """Return whether an op's overload has a kernel that serves every device."""
+    kinds = ("ImplicitAutograd", "ExplicitAutograd", "ExplicitAutogradNonFunctional")
+    has = torch._C._dispatch_has_kernel_for_dispatch_key
+    return any(has(op.name(), f"Composite{kind}") for kind in kinds)
 
 
 def storage_id(storage: Any) -> int:

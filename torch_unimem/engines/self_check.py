@@ -22,6 +22,7 @@ from torch_unimem.moves.sharing import share
 
 ROWS = 256
 LEAD = 64  # Elements of a storage that come before an output.
+DIVERTED = ("cuda", "xpu")  # See Note [The GPU's allocator is diverted].
 aten = torch.ops.aten
 Check = Callable[[torch.Tensor], torch.Tensor]
 
@@ -120,6 +121,23 @@ def _fault(check: Check, x: torch.Tensor, may_copy: bool) -> str | None:
     return None if torch.equal(result.cpu(), check(_values())) else "it gave wrong values"
 
 
+def _allocates_through_us(engine: _C.Engine) -> bool:
+    """Whether a kernel's memory is ours to count, and so to place and to make room for."""
+    allocated = torch.get_device_module("unimem").memory_allocated
+
+    def kernel() -> bool:
+        before = allocated()
+        scratch = torch.ones(ROWS, ROWS, device=engine.device)
+        return bool(allocated() >= before + scratch.nbytes)
+
+    loan = _C.Loan(engine, True)
+    try:
+        loan.lend([], set(), set())
+        return bool(_C.launch(loan, "self-check", torch.device("unimem", 0), kernel))
+    finally:
+        loan.finish()
+
+
 def _steps(engine: _C.Engine) -> Iterator[tuple[str, Check, Callable[[], torch.Tensor]]]:
     atomics = {
         f"index_add_ of {dtype}": functools.partial(_index_add, dtype)
@@ -141,6 +159,10 @@ def examine(name: str, index: int, say: Callable[..., None]) -> None:
             if fault := _fault(check, make(), engine.holds_results):
                 say(step=step, failure=fault, lasting=True)
                 return False
+        say(step=(step := "a kernel's allocation" + note))
+        if engine.device.type in DIVERTED and not _allocates_through_us(engine):
+            say(step=step, failure="torch's allocator did not call unimem's", lasting=True)
+            return False
         return True
 
     try:
