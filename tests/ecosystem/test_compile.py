@@ -154,16 +154,18 @@ def test_the_compile_suite_runs():
 
 
 ON_A_GPU_ENGINE = """
-    import late_engine, warnings
-    from torch._inductor import config
-    launchers = []
-    config.post_grad_custom_post_pass = lambda _: launchers.append(config.use_static_cuda_launcher)
+    import late_engine
+    from torch._inductor import compile_fx, config
+    stock, asked = compile_fx.fx_codegen_and_compile, []
+
+    def generate(*args, **options):
+        asked.append([bool(options["cudagraphs"]), config.use_static_cuda_launcher])
+        return stock(*args, **options)
+
+    compile_fx.fx_codegen_and_compile, config.fx_graph_cache = generate, False
     step = torch.compile(lambda x: x.sin() * 2, mode="reduce-overhead")
-    with warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always")
-        sums = [step(torch.full((n,), 0.5, device="unimem")).sum().item() for n in (4, 4, 8)]
-    said = [str(warning.message) for warning in seen if "CUDA graphs" in str(warning.message)]
-    print(json.dumps([sums, len(said), launchers[0], config.use_static_cuda_launcher]))
+    sums = [step(torch.full((4,), 0.5, device=d)).sum().item() for d in ("unimem", "cpu")]
+    print(json.dumps([sums, *asked]))
 """
 
 
@@ -172,8 +174,8 @@ ON_A_GPU_ENGINE = """
 def test_another_engine_runs_without_cuda_graphs_and_xpu_gets_tritons_launcher(engine):
     variables = {"PYTHONPATH": str(ROOT / "tests/support"), "TORCH_UNIMEM_ENGINE": ""}
     sums, *found = run_script(ON_A_GPU_ENGINE, variables | {"LATE_ENGINE_AS": engine})
-    assert sums == pytest.approx([n * 2 * math.sin(0.5) for n in (4, 4, 8)])
-    assert found == [0, engine != "xpu", True]
+    assert sums == pytest.approx([8 * math.sin(0.5)] * 2)
+    assert found == [[False, engine != "xpu"], [True, True]]
 
 
 def test_a_users_kernel_is_called_also_by_a_function_that_was_compiled_before():

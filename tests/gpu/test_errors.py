@@ -121,3 +121,26 @@ def test_a_failed_gpu_is_reported_once_and_tensors_can_be_saved(next_step):
     assert "read and save" in error
     assert values == [2 * n for n in range(300)] == [n - 1 for n in saved]
     assert lent_to == "cpu"
+
+
+def test_a_compiled_function_goes_on_after_the_gpu_has_failed():
+    body = """
+        import contextlib, simulated_gpu
+        import torch._inductor.config as config
+        config.fallback_by_default = config.selective_decompose = bool(simulated_gpu.MODE)
+        attend = lambda x: torch.nn.functional.scaled_dot_product_attention(x, x, x) * 2
+        compiled = torch.compile(attend)
+
+        def outcome(step, device):
+            return step(torch.linspace(-1, 1, 64).view(2, 1, 4, 8).to(device)).cpu()
+
+        before = outcome(compiled, "unimem")
+        with contextlib.suppress(RuntimeError):
+            torch.ones(4, device="unimem")[torch.tensor([1000], device="unimem")]
+            torch.unimem.synchronize()
+        with torch.unimem.audit() as report:
+            after = outcome(compiled, "unimem")
+        same = [torch.allclose(y, outcome(attend, "cpu"), atol=1e-3) for y in (before, after)]
+        print(json.dumps([same, report.launches, report.cpu_ops > 0]))
+    """
+    assert run_script(body) == [[True, True], 0, True]

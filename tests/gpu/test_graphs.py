@@ -65,6 +65,77 @@ def test_a_compiled_graph_leaves_what_it_only_reads_shared():
     assert_close(total, data(300) + data(300, seed=1))
 
 
+def write_then_read(u, x):
+    x.add_(1)
+    return u * 2
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+@pytest.mark.parametrize("source", ["cpu", U])
+def test_a_compiled_write_to_a_cpu_input_does_not_reach_the_other_side_of_its_move(source, mode):
+    step = torch.compile(write_then_read, mode=mode)
+    for seed in range(3):
+        first = data(300, seed=seed).to(source, copy=True)
+        u, x = first.to(U), first.cpu()
+        assert_close(step(u, x), data(300, seed=seed) * 2)
+        assert_close(u, data(300, seed=seed))
+        assert torch.equal(x, data(300, seed=seed) + 1)
+
+
+@torch.library.custom_op("gpu_graphs::bounds", mutates_args=(), device_types="cpu")
+def bounds(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return x - 1, x + 1
+
+
+@torch.library.custom_op("gpu_graphs::bump", mutates_args=["x"], device_types="cpu")
+def bump(x: torch.Tensor) -> None:
+    x.add_(1)
+
+
+bounds.register_fake(lambda x: (torch.empty_like(x), torch.empty_like(x)))
+bounds.register_autograd(lambda _, low, high: torch.add(*bounds(low + high)) / 2)
+
+
+def bump_a_part(x):
+    y = x * 2
+    bump(y[1:])
+    return y
+
+
+ON_THE_CPU = {
+    "two results": lambda x: torch.mul(*bounds(x.sin())),
+    "beside fused attention": lambda x: bounds(F.scaled_dot_product_attention(*[x[:, None]] * 3))[
+        1
+    ],
+    "in a branch": lambda x: torch.cond(x.sum() > 0, lambda y: bounds(y)[0], torch.neg, (x.abs(),)),
+    "a write": bump_a_part,
+    "a write to a strided input": lambda x: bump(x) or x * 1,
+    "torch's own": lambda x: torch.histogram(x, 3)[0] * 2,
+    "a product of integers": lambda x: (x[0] * 4).long() @ (x[1] * 4).long(),
+}
+
+
+@pytest.mark.parametrize("name", ON_THE_CPU)
+def test_an_op_that_the_gpu_lacks_is_compiled_too(name):
+    def given(device):
+        x = data(3, 8, 8).to(device)
+        return x[:, :, ::2] if "strided" in name else x
+
+    step = ON_THE_CPU[name]
+    assert_close(torch.compile(step, fullgraph=True)(given(U)), step(given("cpu")))
+
+
+def test_such_an_op_has_its_gradient_and_leaves_the_rest_on_the_gpu():
+    step = ON_THE_CPU["two results"]
+    u, x = on_device(8).requires_grad_(), data(8).requires_grad_()
+    compiled = torch.compile(step, dynamic=True, fullgraph=True)
+    compiled(u).sum().backward(), step(x).sum().backward()
+    assert_close(u.grad, x.grad)
+    with asked_of_the_gpu() as asked:
+        compiled(u)
+    assert asked["kernels"] > 0
+
+
 def test_the_output_of_an_earlier_run_is_refused_as_on_the_stock_device():
     double = torch.compile(lambda x: x * 2, mode="reduce-overhead")
     outputs = [double(on_device(4, seed=seed)) for seed in range(4)]
@@ -114,6 +185,16 @@ def test_a_triton_kernel_takes_them_in_a_tuple_and_by_keyword():
     out = on_device(64, seed=2)
     add_both[(1,)]((on_device(64), on_device(64, seed=1)), size=64, out=out, scale=3.0)
     assert_close(out, data(64) + 3 * data(64, seed=1))
+
+
+@pytest.mark.parametrize("device", ["cuda", U])
+def test_a_triton_kernels_write_to_a_cpu_tensor_does_not_reach_its_move(device):
+    out = data(64).pin_memory()
+    u, ones = out.to(U), torch.ones(64, device=device)
+    add_both[(1,)]((ones, ones), 1.0, out, 64)
+    torch.cuda.synchronize()
+    assert_close(u, data(64))
+    assert out.tolist() == [2] * 64
 
 
 def captured(step):
@@ -198,6 +279,23 @@ def test_another_threads_wait_leaves_a_capture_whole():
     graph.replay()
     assert_close(y, data(4) * 2)
     assert torch.equal(read, data(4, seed=1))
+
+
+def test_a_program_that_has_not_used_the_device_captures_in_its_own_mode():
+    body = """
+        stock, modes = torch.cuda.CUDAGraph.capture_begin, []
+        torch.cuda.CUDAGraph.capture_begin = lambda *args, **options: (
+            modes.append(options["capture_error_mode"]) or stock(*args, **options)
+        )
+        import torch_unimem
+        x = torch.ones(2, device="cuda")
+        for _ in range(2):
+            with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
+                x.add_(1)
+            torch.unimem.init()
+        print(json.dumps(modes))
+    """
+    assert run_script(body, backend=False) == ["thread_local", "relaxed"]
 
 
 def test_a_redirected_program_captures_on_its_own_stream():

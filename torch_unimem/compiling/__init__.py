@@ -4,6 +4,7 @@ The compiled graph is then one more kernel to lend to. It gets native aliases of
 outputs are retagged, so it runs exactly the code that it would on that device.
 """
 
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,14 +12,11 @@ from typing import Any
 import torch
 
 from torch_unimem import _C
-from torch_unimem._base.torch_internals import (
-    inductor_config,
-    inductor_state,
-    storage_id,
-    tracing_context,
-)
+from torch_unimem._base import torch_internals
+from torch_unimem._base.torch_internals import inductor_config, inductor_state, storage_id
 from torch_unimem.compiling.call import LentGraph
-from torch_unimem.compiling.retarget import retarget, tensors_in
+from torch_unimem.compiling.cpu_ops import needs_all_on_the_cpu
+from torch_unimem.compiling.retarget import nodes_in, retarget, tensors_in
 from torch_unimem.engines import choice
 
 NO_AOT = (
@@ -30,8 +28,7 @@ has_compiled = False  # A graph with unimem tensors.
 
 def _overridden_in(graph: torch.fx.GraphModule, overridden: set[str]) -> set[str]:
     """Return those of the ops that the graph names. A name of any overload counts."""
-    graphs = (module for module in graph.modules() if isinstance(module, torch.fx.GraphModule))
-    called = {".".join(str(n.target).split(".")[:2]) for g in graphs for n in g.graph.nodes}
+    called = {".".join(str(node.target).split(".")[:2]) for node in nodes_in(graph)}
     return {name for name in overridden if name.partition(".")[0].replace("::", ".") in called}
 
 
@@ -46,46 +43,53 @@ def overrides_within_reach(graph: torch.fx.GraphModule) -> set[str]:
     )
 
 
-def uncompiled_if_overridden(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
-    """Return the graph itself if it may reach a user's kernel for the device, or else None."""
-    reached = overrides_within_reach(graph)
-    if not reached or all(t.device.type != "unimem" for t in tensors_in(graph, inputs)):
-        return None
+def compile_function(
+    compile_it: Callable[[], Any], graph: torch.fx.GraphModule, inputs: Sequence[Any]
+) -> Any:
+    """Return what runs a graph that has not yet been decomposed. `compile_it` calls Inductor."""
+    if all(tensor.device.type != "unimem" for tensor in tensors_in(graph, inputs)):
+        return compile_it()
     if inductor_state.aot_compilation:
         raise RuntimeError(NO_AOT)
-    warnings.warn(
-        f"unimem has been given a kernel for {', '.join(sorted(reached))}, which compiled code "
-        "would not call. So this function runs uncompiled. Remove the kernel to compile it.",
-        stacklevel=1,
-    )
-    return graph.forward
+    if reached := overrides_within_reach(graph):
+        warnings.warn(
+            f"unimem has been given a kernel for {', '.join(sorted(reached))}, which compiled code "
+            "would not call. So this function runs uncompiled. Remove the kernel to compile it.",
+            stacklevel=1,
+        )
+        return graph.forward
+    compiled, engine = compile_it(), choice.open_engine(choice.resolve())
+    if not engine:
+        return compiled
+
+    @functools.wraps(compiled)
+    def run(*args: Any) -> Any:
+        return graph.forward(*args) if engine.lost else compiled(*args)
+
+    return run
 
 
-def _mutated_afterwards(inputs: Sequence[Any], is_backward: bool) -> set[int]:
-    """Return the inputs that AOTAutograd writes once the graph has run."""
-    context = tracing_context()
-    found = context.fw_metadata.input_info if context and context.fw_metadata else []
-    if is_backward or len(found) != len(inputs):
-        return set()
-    return {position for position, info in enumerate(found) if info.mutates_data}
-
-
-def _donated(is_backward: bool) -> set[int]:
-    """Return the inputs whose bytes Inductor may use again."""
-    context = tracing_context()
-    found = context.fw_metadata if is_backward and context else None
-    return set(found.bw_donated_idxs or ()) if found else set()
-
-
-def _viewed_by_outputs(graph: torch.fx.Graph, outputs: Sequence[Any]) -> set[int]:
+def _viewed_by_outputs(
+    graph: torch.fx.Graph, inputs: Sequence[Any], outputs: Sequence[Any]
+) -> set[int]:
     """Return the inputs that the graph may hand back, whole or as views."""
 
     def storage(value: Any) -> int | None:
         return storage_id(value.untyped_storage()) if isinstance(value, torch.Tensor) else None
 
     viewed = set(map(storage, outputs))
-    inputs = [node.meta.get("val") for node in graph.find_nodes(op="placeholder")]
-    return {position for position, value in enumerate(inputs) if storage(value) in viewed}
+    nodes = graph.find_nodes(op="placeholder")
+    return {
+        position
+        for position, (node, value) in enumerate(zip(nodes, inputs, strict=True))
+        if isinstance(value, torch.Tensor) and storage(torch_internals.traced_value(node)) in viewed
+    }
+
+
+def _can_run(engine: _C.Engine, graph: torch.fx.GraphModule, ours: Sequence[torch.Tensor]) -> bool:
+    return all(engine.supports(tensor.dtype) for tensor in ours) and not any(
+        needs_all_on_the_cpu(node, engine.device) for node in nodes_in(graph)
+    )
 
 
 def compile_graph(
@@ -109,28 +113,20 @@ def compile_graph(
     has_compiled = True
     name = choice.resolve()
     engine = choice.open_engine(name)
-    if engine and not all(engine.supports(tensor.dtype) for tensor in ours):
+    if engine and not _can_run(engine, graph, ours):
         name, engine = "cpu", None
-    outputs = [getattr(node, "meta", {}).get("val") for node in graph.graph.output_node().args[0]]  # type: ignore[union-attr]
-    returned = _viewed_by_outputs(graph.graph, outputs)
-    cuda_graphs = options.get("cudagraphs")
-    if cuda_graphs and not (engine and engine.device.type == "cuda"):
-        cuda_graphs.value = False
+    outputs = list(map(torch_internals.traced_value, graph.graph.output_node().args[0]))  # type: ignore[arg-type]
+    returned = _viewed_by_outputs(graph.graph, inputs, outputs)
+    on_cuda = engine is not None and engine.device.type == "cuda"
+    cuda_graphs = torch_internals.keep_cuda_graphs(options, allowed=on_cuda)
     native_inputs = retarget(graph, inputs, engine.device if engine else torch.device("cpu"))
     # On Intel's GPUs, Inductor's own launcher refuses host memory. Triton's takes it.
     with inductor_config.patch({"use_static_cuda_launcher": False} if name == "xpu" else {}):
         compiled = stock(graph, native_inputs, **options)
-    mutated = set(getattr(compiled, "mutated_input_idxs", ()))
-    mutated |= _mutated_afterwards(inputs, options.get("is_backward", False))
-    donated = _donated(options.get("is_backward", False))
+    mutated = torch_internals.mutated_inputs(compiled, graph.graph)
+    mutated |= torch_internals.mutated_after_the_graph(inputs, options)
+    donated = torch_internals.donated_inputs(options)
+    device = ours[0].device
     return LentGraph(
-        compiled,
-        bool(cuda_graphs),
-        name,
-        ours[0].device,
-        inputs,
-        outputs,
-        mutated,
-        donated,
-        returned,
+        compiled, cuda_graphs, name, device, inputs, outputs, mutated, donated, returned
     )

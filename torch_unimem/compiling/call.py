@@ -9,7 +9,7 @@ import torch
 from torch_unimem import _C
 from torch_unimem._base.torch_internals import OutputCode
 from torch_unimem.engines import choice
-from torch_unimem.engines.lending import may_use_cuda_graph
+from torch_unimem.engines.lending import may_use_cuda_graph, prepare_cpu_writes
 from torch_unimem.moves.sharing import shares_memory
 
 
@@ -50,12 +50,8 @@ class LentGraph(OutputCode):  # type: ignore[misc]
         donated: set[int],
         returned: set[int],
     ) -> None:
-        self._compiled, self._engine, self._device, self._mutated = (
-            compiled,
-            engine,
-            device,
-            mutated,
-        )
+        self._compiled, self._engine, self._device = compiled, engine, device
+        self._mutated = [n for n in mutated if isinstance(inputs[n], torch.Tensor)]
         self._has_cuda_graph = has_cuda_graph
         self._lent = [position for position, value in enumerate(inputs) if _is_ours(value)]
         self._boxed_call = True  # On the instance, where functools.wraps finds it.
@@ -63,6 +59,7 @@ class LentGraph(OutputCode):  # type: ignore[misc]
         # A backward graph may put its results into the buffers that autograd has given up.
         written = mutated | donated
         self._written = {n for n, position in enumerate(self._lent) if position in written}
+        self._written_elsewhere = sorted(written - set(self._lent))
         self._outputs: dict[torch.device, list[int]] = {}
         for position, value in enumerate(outputs):
             if _is_ours(value):
@@ -73,6 +70,7 @@ class LentGraph(OutputCode):  # type: ignore[misc]
         for position in self._mutated:
             if _C.has_sharers(inputs[position]):
                 _refuse_shared_bytes(inputs[position], inputs)
+        prepare_cpu_writes(inputs[position] for position in self._written_elsewhere)
         loan = _C.Loan(choice.open_engine(self._engine), True)
         try:
             self._lend(loan, inputs)

@@ -10,8 +10,10 @@ from torch.export.passes import move_to_device_pass
 from torch_unimem import _C
 from torch_unimem._base.torch_internals import tree_leaves, tree_map_only
 from torch_unimem.compiling import overrides_within_reach
-from torch_unimem.compiling.retarget import tensors_in
+from torch_unimem.compiling.cpu_ops import needs_the_cpu
+from torch_unimem.compiling.retarget import nodes_in, tensors_in
 from torch_unimem.engines import choice
+from torch_unimem.engines.lending import prepare_cpu_writes
 
 
 def _ours_in(values: Any) -> list[torch.Tensor]:
@@ -33,6 +35,8 @@ def for_the_engine(program: Any) -> Any:
             "Remove the kernel first."
         )
     engine = _C.active_engine()
+    if engine and any(needs_the_cpu(n, engine.device) for n in nodes_in(program.graph_module)):
+        engine = None
     names = {"unimem", *(str(tensor.device) for tensor in ours)}
     native: Any = engine.device if engine else "cpu"
     kept = tree_leaves([program.state_dict, program.constants, program.example_inputs])
@@ -47,6 +51,7 @@ def call(stock: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
     if not (ours := _ours_in((args, kwargs))):
         return stock(model, *args, **kwargs)
     engine = choice.open_engine(model.get_metadata()["AOTI_DEVICE_KEY"])
+    prepare_cpu_writes(tree_leaves((args, kwargs)))
     loan, everything = _C.Loan(engine, True), set(range(len(ours)))
     try:
         aliases = dict(zip(map(id, ours), loan.lend(ours, everything, everything), strict=True))

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from torch_unimem._base.torch_internals import (
@@ -17,6 +17,7 @@ from torch_unimem._base.torch_internals import (
     with_meta_kernels,
     without_fake_mode,
 )
+from torch_unimem.compiling.cpu_ops import needs_the_cpu, run_on_the_cpu
 from torch_unimem.stand_ins import STAND_INS, overload_of
 
 
@@ -24,13 +25,14 @@ def _graphs(root: GraphModule) -> list[GraphModule]:
     return [module for module in root.modules() if isinstance(module, GraphModule)]
 
 
+def nodes_in(root: GraphModule) -> list[Node]:
+    """Return the nodes of the graph, and of those inside it."""
+    return [node for module in _graphs(root) for node in module.graph.nodes]
+
+
 def tensors_in(root: GraphModule, inputs: Sequence[Any]) -> Iterator[torch.Tensor]:
     """Yield the inputs, and the fake value of every node."""
-    values = [
-        node.meta.get("val", node.meta.get("example_value"))
-        for module in _graphs(root)
-        for node in module.graph.nodes
-    ]
+    values = [node.meta.get("val", node.meta.get("example_value")) for node in nodes_in(root)]
     return (leaf for leaf in tree_leaves([*inputs, values]) if isinstance(leaf, torch.Tensor))
 
 
@@ -57,15 +59,22 @@ def _runnable_on(device: torch.device, target: Any) -> Any:
     return overload_of(torch.ops.unimem, name)
 
 
+def _retarget_node(device: torch.device, node: Node) -> None:
+    convert = functools.partial(_on, device)
+    node.args, node.kwargs = map_aggregate((node.args, node.kwargs), convert)
+    node.target = _runnable_on(device, node.target)
+    if "val" in node.meta:
+        node.meta["val"] = tree_map(convert, node.meta["val"])
+
+
 def retarget(root: GraphModule, inputs: Sequence[Any], device: torch.device) -> list[Any]:
     """Change the graph in place, and return its example inputs on `device`."""
     convert = functools.partial(_on, device)
     for module in _graphs(root):
+        for node in [node for node in module.graph.nodes if needs_the_cpu(node, device)]:
+            run_on_the_cpu(node, functools.partial(_retarget_node, torch.device("cpu")))
         for node in module.graph.nodes:
-            node.args, node.kwargs = map_aggregate((node.args, node.kwargs), convert)
-            node.target = _runnable_on(device, node.target)
-            if "val" in node.meta:
-                node.meta["val"] = tree_map(convert, node.meta["val"])
+            _retarget_node(device, node)
             if node.op == "get_attr":
                 path, _, name = node.target.rpartition(".")
                 holder = module.get_submodule(path)

@@ -1,8 +1,9 @@
 """Native aliases for kernels that the user launches."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
+from typing import Any
 
 import torch
 
@@ -24,6 +25,25 @@ def made_current(engine: _C.Engine | None) -> contextlib.AbstractContextManager[
     if engine and engine.device.type == "cuda":
         return torch.cuda.device(engine.device)
     return contextlib.nullcontext()
+
+
+def is_moved_cpu_tensor(value: object) -> bool:
+    """Return whether it is a CPU tensor that may be one side of a move."""
+    return (
+        isinstance(value, torch.Tensor)
+        and value.is_cpu
+        and value.layout == torch.strided
+        and _C.is_moved(value.untyped_storage())
+    )
+
+
+def prepare_cpu_writes(written: Iterable[Any]) -> None:
+    """Make the copies that moves of the CPU tensors among these have put off.
+
+    Call it before the loan opens, because a GPU's alias cannot follow a tensor to its copy.
+    """
+    for tensor in filter(is_moved_cpu_tensor, written):
+        _C.Export(tensor.untyped_storage())
 
 
 @contextlib.contextmanager

@@ -43,16 +43,15 @@ def _compile_for_the_engine(stock: Any) -> Any:
     return compile_inner
 
 
-def _leave_overridden_ops_uncompiled(stock: Any) -> Any:
-    """Inductor decomposes and fuses ops, which would pass by a user's kernels."""
+def _leave_uncompiled_where_needed(stock: Any) -> Any:
+    """Inductor's code would pass by a user's kernels, and cannot outlive its GPU."""
 
     @functools.wraps(stock)
     def compile_outer(graph: torch.fx.GraphModule, inputs: Any, *args: Any, **options: Any) -> Any:
         from torch_unimem import compiling
 
-        return compiling.uncompiled_if_overridden(graph, inputs) or stock(
-            graph, inputs, *args, **options
-        )
+        compile_it = functools.partial(stock, graph, inputs, *args, **options)
+        return compiling.compile_function(compile_it, graph, inputs)
 
     return compile_outer
 
@@ -121,7 +120,7 @@ def apply() -> None:
     replace("functional_decomposes", _let_export_decompose_routed_ops)
     replace("proxy_decomposes", _let_export_decompose_routed_ops)
     replace("compile_inner", _compile_for_the_engine)
-    replace("compile_outer", _leave_overridden_ops_uncompiled)
+    replace("compile_outer", _leave_uncompiled_where_needed)
     replace("cudagraphify", _graph_only_what_stays_in_place)
     replace("aoti_compile", _package_for_the_engine)
     replace("aoti_model", _lend_to_packages)

@@ -12,9 +12,21 @@ from torch_unimem.patches.compiler import is_in_compiled_code
 _CAPTURE = "_unimem_capture"  # The attribute in which a graph keeps its capture and its stream.
 
 
+def _ending_the_capture(stock: Any) -> Any:
+    @functools.wraps(stock)
+    def end(self: Any) -> None:
+        capture, stream = getattr(self, _CAPTURE, (None, None))
+        if capture:
+            capture.end()
+        with torch.cuda.stream(stream):
+            stock(self)
+
+    return end
+
+
 def _capture_graphs() -> None:
     kind: Any = torch.cuda.CUDAGraph
-    stock_begin, stock_end = kind.capture_begin, kind.capture_end
+    stock_begin = kind.capture_begin
     stock_replay, stock_reset = kind.replay, kind.reset
 
     @functools.wraps(stock_begin)
@@ -36,14 +48,6 @@ def _capture_graphs() -> None:
             on_failure.pop_all()
         setattr(self, _CAPTURE, (capture, stream))
 
-    @functools.wraps(stock_end)
-    def capture_end(self: Any) -> None:
-        capture, stream = getattr(self, _CAPTURE, (None, None))
-        if capture:
-            capture.end()
-        with torch.cuda.stream(stream):
-            stock_end(self)
-
     @functools.wraps(stock_replay)
     def replay(self: Any) -> None:
         capture, _ = getattr(self, _CAPTURE, (None, None))
@@ -54,8 +58,11 @@ def _capture_graphs() -> None:
         vars(self).pop(_CAPTURE, None)
         stock_reset(self)
 
-    kind.capture_begin, kind.capture_end = capture_begin, capture_end
-    kind.replay, kind.reset = replay, reset
+    kind.capture_begin, kind.replay, kind.reset = capture_begin, replay, reset
+    for name in {"capture_end", "capture_end_pre"} & {
+        *dir(kind)
+    }:  # Older releases lack the second.
+        setattr(kind, name, _ending_the_capture(getattr(kind, name)))
 
 
 def _take_a_unimem_stream() -> None:

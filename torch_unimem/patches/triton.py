@@ -12,19 +12,24 @@ from wrapt import register_post_import_hook
 from torch_unimem import _C
 from torch_unimem._base import torch_internals
 from torch_unimem.engines import choice
-from torch_unimem.engines.lending import RUN_TRITON
+from torch_unimem.engines.lending import RUN_TRITON, is_moved_cpu_tensor, prepare_cpu_writes
 
 # For each kernel, by what specializes it: the arguments that it may write.
 _written: weakref.WeakKeyDictionary[Any, dict[Any, set[str]]] = weakref.WeakKeyDictionary()
 
 
-def _tensors_in(value: Any) -> list[torch.Tensor]:
-    """Return an argument's unimem tensors, also those in a tuple or a descriptor."""
-    if isinstance(value, torch.Tensor):
-        return [value] if value.device.type == "unimem" else []
+def _parts_of(value: Any) -> list[Any]:
+    """Return an argument, or what it has inside if it is a tuple or a descriptor."""
     if isinstance(value, tuple):
-        return [tensor for part in value for tensor in _tensors_in(part)]
-    return _tensors_in(value.base) if hasattr(value, "base") else []
+        return [leaf for part in value for leaf in _parts_of(part)]
+    return _parts_of(value.base) if hasattr(value, "base") else [value]
+
+
+def _tensors_in(value: Any) -> list[torch.Tensor]:
+    """Return an argument's unimem tensors."""
+    return [
+        x for x in _parts_of(value) if isinstance(x, torch.Tensor) and x.device.type == "unimem"
+    ]
 
 
 def _with_aliases(aliases: Iterator[torch.Tensor], value: Any) -> Any:
@@ -67,7 +72,13 @@ def _may_write(kernel: Any, given: dict[str, Any]) -> set[str]:
 def _lending(stock: Callable[..., Any], is_interpreted: bool) -> Callable[..., Any]:
     @functools.wraps(stock)
     def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        if not _C.is_in_use():
+            return stock(kernel, *args, **kwargs)
         given = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
+        # Triton takes a CPU tensor by its address, which is no write to us.
+        if any(map(is_moved_cpu_tensor, _parts_of(tuple(given.values())))):
+            stored_to = given.keys() if is_interpreted else _may_write(kernel, given) & given.keys()
+            prepare_cpu_writes(_parts_of(tuple(given[name] for name in stored_to)))
         found = {name: held for name, value in given.items() if (held := _tensors_in(value))}
         if not found:
             return stock(kernel, *args, **kwargs)
