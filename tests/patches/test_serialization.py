@@ -1,6 +1,7 @@
 """torch.save, torch.load, pickle, deepcopy and DLPack."""
 
 import copy
+import ctypes
 import io
 import pickle
 
@@ -77,6 +78,23 @@ def test_a_checkpoint_opens_without_the_backend(tmp_path):
         backend=False,
     )
     assert loaded == [model.weight.tolist(), optimizer.state[model.bias]["exp_avg"].tolist()]
+
+
+@pytest.mark.parametrize("zipfile", [True, False])
+def test_an_object_that_reads_a_storage_while_it_is_saved_sees_what_it_always_does(zipfile):
+    x = torch.full((4,), 7, dtype=torch.uint8)
+    u, snapshots = x.to(U), []
+
+    class Raw:
+        def __reduce__(self):
+            snapshots.append(u.untyped_storage().cpu())
+            return list, (ctypes.string_at(x.untyped_storage().data_ptr(), 4),)
+
+    torch.save([x, Raw(), u], file := io.BytesIO(), _use_new_zipfile_serialization=zipfile)
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert [list(map(int, part)) for part in loaded] == [[7] * 4] * 3
+    snapshots[0].fill_(1)
+    assert u.tolist() == [7] * 4
 
 
 def test_loading_onto_a_missing_device_is_an_error():

@@ -1,6 +1,7 @@
 """Storages, which torch moves, saves and sends past the dispatcher."""
 
 import functools
+import sys
 from contextvars import ContextVar
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 
 from torch_unimem import _C
-from torch_unimem._base.torch_internals import replace, storage_id
+from torch_unimem._base.torch_internals import SAVERS, replace, storage_id
 from torch_unimem.device.selection import resolve
 from torch_unimem.patches import shared_memory
 from torch_unimem.patches.serialization import move_storage
@@ -16,6 +17,13 @@ from torch_unimem.patches.serialization import move_storage
 _CPU = torch.device("cpu")
 # Inside a saver, the moved storages that it has met. Another thread's write waits for the save.
 _saving: ContextVar[dict[int, _C.Reading] | None] = ContextVar("saving", default=None)
+
+
+def _readings_if_a_saver_calls() -> dict[int, _C.Reading] | None:
+    """An object's own `__reduce__` runs during a save too, and is answered as at any other time."""
+    readings = _saving.get()
+    is_saver = readings is not None and sys._getframe(2).f_globals.get("__name__") in SAVERS
+    return readings if is_saver else None
 
 
 def _move_storages_as_tensors() -> None:
@@ -34,7 +42,8 @@ def _move_storages_as_tensors() -> None:
     def cpu(self: torch.UntypedStorage) -> Any:
         if self.device.type != "unimem":
             return stock_cpu(self)
-        return move_storage(self, _CPU) if _saving.get() is None else _C.storage_to_read(self)
+        is_saved = _readings_if_a_saver_calls() is not None
+        return _C.storage_to_read(self) if is_saved else move_storage(self, _CPU)
 
     @functools.wraps(storage.unimem)
     def unimem(self: Any, device: Any = None, non_blocking: bool = False) -> Any:
@@ -52,7 +61,7 @@ def _save_and_load_in_place() -> None:
     def data_ptr(self: torch.UntypedStorage) -> Any:
         if not _C.is_moved(self):
             return stock_address(self)
-        if (reading := _saving.get()) is None:
+        if (reading := _readings_if_a_saver_calls()) is None:
             return _C.distinct_address(self)
         if storage_id(self) not in reading:
             reading[storage_id(self)] = _C.Reading(self)
