@@ -8,7 +8,7 @@ import torch
 from wrapt import register_post_import_hook
 
 from torch_unimem import _C
-from torch_unimem._base.torch_internals import replace
+from torch_unimem._base.torch_internals import replace, serve_unimem_as_the_cpu
 from torch_unimem.engines import choice
 
 _SEED_AND_OFFSET_BYTES = 16
@@ -24,7 +24,7 @@ def backend_of_the_gpu() -> tuple[str, str] | None:
 def _give_groups_the_device(module: Any) -> None:
     """Our collectives run on a group's backend for the engine's GPU, or else on that for the CPU.
 
-    A bare init_process_group() would otherwise serve only the accelerator.
+    Until the program has used or named the device, a group has the backends that torch gives it.
     """
     module.Backend.default_device_backend_map["unimem"] = "gloo"
     stock = module.BackendConfig.__init__
@@ -33,7 +33,9 @@ def _give_groups_the_device(module: Any) -> None:
     def init(self: Any, backend: str) -> None:
         stock(self, backend)
         named, gloo = self.device_backend_map, module.Backend("gloo")
-        kind, on_gpu = (_C.is_in_use() and backend_of_the_gpu()) or (None, None)
+        if not (_C.is_in_use() or "unimem" in named):
+            return
+        kind, on_gpu = backend_of_the_gpu() or (None, None)
         if on_gpu and backend == "undefined":
             named = {"cpu": gloo, kind: module.Backend(on_gpu)}
         if on_gpu and named.get(kind, named.get("unimem")) == on_gpu:
@@ -47,15 +49,23 @@ def _give_groups_the_device(module: Any) -> None:
 
 
 def _bind_groups_to_the_gpu(stock: Any) -> Any:
-    """NCCL connects at once to the `device_id` that it is given, which has to be its own."""
+    """NCCL connects at once to the `device_id` that it is given, which has to be its own.
+
+    A group that was made before the device's first use serves it later, through the CPU's gloo.
+    """
 
     @functools.wraps(stock)
     def new_group(*args: Any, **kwargs: Any) -> Any:
         device = kwargs.get("device_id")
-        if getattr(device, "type", None) == "unimem" and backend_of_the_gpu():
-            engine = choice.open_engine(choice.resolve(None, device.index), device.index)  # type: ignore[union-attr]
-            kwargs["device_id"] = engine.device if engine else device
-        return stock(*args, **kwargs)
+        if isinstance(device, torch.device) and device.type == "unimem":
+            _C.note_use()
+            if backend_of_the_gpu():
+                engine = choice.open_engine(choice.resolve(None, device.index), device.index)
+                kwargs["device_id"] = engine.device if engine else device
+        group, store = stock(*args, **kwargs)
+        if isinstance(group, torch.distributed.ProcessGroup):
+            serve_unimem_as_the_cpu(group)
+        return group, store
 
     return new_group
 
