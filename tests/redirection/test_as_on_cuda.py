@@ -77,6 +77,30 @@ PROGRAMS = {
         assert torch.ones(2).type(x.type()).dtype == torch.half
         assert torch.ones(2).type(torch.int8).is_cpu
     """,
+    "the older types take what the CPU's take": """
+        import numpy as np
+        sizes = [(np.prod([3, 4]), 2), (np.int32(3),), (torch.tensor(2), 3), (torch.Size([2, 3]),)]
+        values = [(), ([np.int64(3)],), (np.array([3]),), (range(3),), (((1, 2), (3, 4)),)]
+        for given in sizes + values:
+            ours, theirs = torch.cuda.FloatTensor(*given), torch.FloatTensor(*given)
+            assert ours.is_unimem and (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+            assert any(given is size for size in sizes) or ours.tolist() == theirs.tolist()
+        assert torch.cuda.LongTensor(2, device="cuda:0").is_unimem
+        torch.cuda.FloatTensor(ours).zero_()
+        assert not ours.any()
+    """,
+    "an older type as the default": """
+        for kind in (torch.cuda.DoubleTensor, "torch.cuda.DoubleTensor"):
+            torch.set_default_tensor_type(kind)
+            try:
+                made = [torch.ones(1), torch.Tensor(2, 3), torch.nn.Linear(1, 1).weight]
+                assert {(x.is_unimem, x.dtype) for x in made} == {(True, torch.float64)}
+                assert torch.FloatTensor(1).is_cpu and torch.ones(1, device="cpu").is_cpu
+            finally:
+                torch.set_default_tensor_type(torch.FloatTensor)
+            made = [torch.ones(1), torch.Tensor(2, 3)]
+            assert {(x.is_cpu, x.dtype) for x in made} == {(True, torch.float32)}
+    """,
     "properties, ranges and torch.cuda.random": """
         from torch.cuda.nvtx import range as marked
         from torch.cuda.random import get_rng_state, manual_seed
