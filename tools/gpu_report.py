@@ -34,6 +34,7 @@ RESIDENCY = TESTS / "gpu" / "test_residency.py"
 DIFFERENTIAL = TESTS / "moves" / "test_differential.py"
 GRAPHS, NCCL = TESTS / "gpu" / "test_graphs.py", TESTS / "gpu" / "test_nccl.py"
 FENCES = TESTS / "gpu" / "test_fences.py"
+AGAINST_STOCK = TESTS / "gpu" / "test_against_stock.py"
 PRETRAINED = TESTS / "gpu" / "test_pretrained.py"
 ON_HOPPER = [
     TESTS / "gpu" / f"test_{name}.py" for name in ("simulator", "budget", "cudnn", "registrations")
@@ -135,7 +136,8 @@ class Machine:
 
     def residency(self, turn: Turn) -> Report:
         """Run the tests of a GPU with memory of its own."""
-        return self.tests(turn, RESIDENCY, ORDERING, FENCES, GRAPHS, NCCL, *IN_PARALLEL)
+        files = RESIDENCY, ORDERING, FENCES, GRAPHS, NCCL, AGAINST_STOCK
+        return self.tests(turn, *files, *IN_PARALLEL)
 
     def values(self, turn: Turn) -> Report:
         """Run the tests that hold on any engine, however little of its memory is ours."""

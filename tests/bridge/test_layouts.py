@@ -202,10 +202,11 @@ def test_a_change_of_structure_leaves_the_source_whole(name, change, transfer):
     torch.unimem.set_flags(transfer=transfer)
     x, expected = LAYOUTS[name](), LAYOUTS[name]()
     u = x.to(U)
+    assert shares_memory(u, x)
     with audit() as report:
         change(u)
     change(expected)
-    assert report.copies > 0 or transfer == "cow"
+    assert report.copies > 0
     assert_matches(u, expected)
     assert_matches(x, LAYOUTS[name](), device="cpu")
 
