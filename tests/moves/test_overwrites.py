@@ -88,7 +88,7 @@ def test_a_weight_leaves_an_address_that_its_dtype_does_not_allow(tmp_path):
     weight = torch.empty(0).set_(torch.UntypedStorage.from_file(str(path), nbytes=65)[1:]).to(U)
     assert weight.data_ptr() % 4 == 1
     assert_same(weight * 2, data(16) * 2)
-    assert weight.data_ptr() % 16 == 0 or torch_unimem._C.active_engine().name != "cpu"
+    assert weight.data_ptr() % 16 == 0 or torch_unimem._C.active_engine().device.type != "cpu"
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="such a move copies at once")
