@@ -13,7 +13,8 @@
 namespace unimem::streaming {
 namespace {
 
-// A bias must not take the turn of its weight, which the same kernel needs.
+// Small uploads are left out of the prediction, or a bias would use up the block that was made for
+// its weight.
 constexpr size_t kSmallIsOneIn = 4096;
 
 struct EarlyPlace {

@@ -191,3 +191,18 @@ def test_an_error_that_the_gpu_throws_once_reaches_the_user(wait, machine):
     failing = {"LATE_ENGINE_FAILS": "aten::neg", "TORCH_UNIMEM_ENGINE": ""}
     message, values, launches = run_script(body, machine | failing)
     assert ("index out of range" in message, values, launches) == (True, [-2] * 4, 1)
+
+
+def test_an_error_that_a_query_hides_is_raised_when_the_host_reads(machine):
+    body = """
+        u = torch.ones(4, device="unimem").flip(0)
+        is_idle = torch.unimem.current_stream().query()
+        try:
+            u.cpu()
+        except RuntimeError as error:
+            print(json.dumps([is_idle, str(error)]))
+    """
+    failing = {"LATE_ENGINE_FAILS": "aten::flip", "TORCH_UNIMEM_ENGINE": ""}
+    is_idle, message = run_script(body, machine | failing)
+    assert is_idle
+    assert "index out of range" in message

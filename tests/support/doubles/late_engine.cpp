@@ -191,6 +191,7 @@ class LateEngine final : public unimem::Engine {
   unimem::Mapper& mapper() override { return mapper_; }
   c10::Allocator* allocator() const override { return &allocator_; }
   bool keeps_results() const override { return kind_ == Kind::Buffers; }
+  bool hides_errors() const override { return kind_ == Kind::Buffers; }
   bool supports(c10::ScalarType dtype) const override {
     return kind_ != Kind::Buffers || dtype != at::kDouble;
   }
