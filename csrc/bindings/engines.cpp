@@ -13,6 +13,7 @@
 #include "random/generator.h"
 #include "residency/capture.h"
 #include "residency/residency.h"
+#include "tensor/cuda_copies.h"
 #include "tensor/diversion.h"
 #include "tensor/open_loan.h"
 
@@ -103,6 +104,7 @@ void bind_engines(py::module_& module) {
         loan.finish();
       });
   module.def("launch", &launch);
+  module.def("note_capture", &note_capture);
   py::class_<Capture>(module, "Capture")
       .def(py::init([](Engine* engine, int64_t stream, c10::Device device) {
         const py::gil_scoped_release while_waiting;

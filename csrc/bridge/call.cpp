@@ -1,6 +1,7 @@
 #include "bridge/call.h"
 
 #include "base/audit.h"
+#include "base/scoped.h"
 #include "bridge/arguments.h"
 #include "bridge/bridge.h"
 #include "bridge/placement.h"
@@ -8,6 +9,7 @@
 #include "ordering/queue.h"
 #include "pool/allocators.h"
 #include "random/generator.h"
+#include "storage/holders.h"
 #include "tensor/call_loan.h"
 
 namespace unimem {
@@ -196,6 +198,9 @@ std::exception_ptr run_on(Engine* engine, const Call& call) {
         (!arguments[0].isTensor() || on_unimem(arguments[0].toTensor())) &&
         call.keys.highestPriorityTypeId() == c10::DispatchKey::PrivateUse1;
     loan.open(leaves_bytes_alone);
+    std::optional<Scoped<bool>> twins;
+    if (!call.plan.touches_bytes) [[unlikely]]
+      twins.emplace(may_lend_lazy_twins, true);
     if (!engine) audit::note_cpu_op();
     for (const c10::IValue& argument : arguments) push_native(call, argument, loan, native);
     try {

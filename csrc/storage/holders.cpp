@@ -90,7 +90,8 @@ bool are_aliases(const c10::Storage& a, const c10::Storage& b) {
   const Ownership lock;
   const Holder *first = holder_of(lock, one), *second = holder_of(lock, other);
   const auto shows_writes = [](const c10::Storage& storage, const Holder* holder) {
-    const bool is_lent = !storage.data_ptr().get_context() && storage.allocator();
+    const bool is_lent =
+        !storage.data_ptr().get_context() && storage.allocator() && !may_lend_lazy_twins;
     return holder ? holder->shares : is_lent;
   };
   return a.nbytes() == b.nbytes() && shows_writes(a, first) && shows_writes(b, second);

@@ -34,4 +34,8 @@ const void* distinct_address(const c10::Storage& storage);
 
 void register_storage_aliasing();
 
+// Set for an op that touches no bytes, such as set_. No copy is made for it, so two of its aliases
+// may have one address and still stand for storages that do not share.
+inline thread_local bool may_lend_lazy_twins = false;
+
 }  // namespace unimem

@@ -3,10 +3,12 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/record_function.h>
+#include <c10/core/CPUAllocator.h>
 
 #include <unordered_set>
 
 #include "base/audit.h"
+#include "base/pending.h"
 #include "storage/addresses.h"
 #include "storage/doors.h"
 
@@ -51,10 +53,15 @@ void make_the_copies() {
       const Holder* holder = holder_of(lock, *storage);
       return holder && !holder->only_reads && !holder->shares && !holder->says_it_is_pinned &&
              gets_the_copy(lock, *holder) && !is_address_known(lock, *storage) &&
-             !audit::are_copies_forbidden;
+             !audit::are_copies_forbidden &&
+             own_uses(lock, *storage).queued.written_until <= pending::finished;
+    };
+    // The op that we are in may be any program's, and must not wait for a GPU.
+    const auto copy = [&](bool) {
+      return c10::GetDefaultCPUAllocator()->clone(storage->data(), storage->nbytes());
     };
     try {
-      if (exchange_bytes(*storage, {is_needed, Exchange::Patience::None}))
+      if (exchange_bytes(*storage, {is_needed, Exchange::Patience::None, copy}))
         audit::note_copy_later("two CPU tensors have held the same bytes for long",
                                storage->nbytes());
     } catch (const c10::OutOfMemoryError&) {

@@ -119,12 +119,16 @@ bool exchange_bytes(c10::StorageImpl& storage, const Exchange& how) {
       !how.use || how.use->intent != Intent::Overwrite || find_use(lock, storage, is_another);
   const void* source = storage.data();
   const c10::Device device = storage.device();
+  const Holder* before = holder_of(lock, storage);
+  const bool stays_pinned = before && before->says_it_is_pinned;
   // Or the peak would have the tensor twice, with its old bytes and with its new ones.
   set_counted(lock, holder_of(lock, storage), false);
   is_uncounted = true;
   lock.unlock();
   if (!keeps_values) old = {c10::Storage::use_byte_size_t(), nbytes, c10::DataPtr(nullptr, device)};
-  bytes = how.make ? how.make(keeps_values) : allocate_on(device, nbytes);
+  bytes = how.make       ? how.make(keeps_values)
+          : stays_pinned ? pinned_allocator()->allocate(nbytes)
+                         : allocate_on(device, nbytes);
   if (how.make && !bytes) return false;
   if (!how.make && keeps_values) {
     pending::wait();  // For writes to the old bytes, and for kernels on a freed block.

@@ -9,12 +9,14 @@
 #include "mapping/locate.h"
 #include "residency/link.h"
 #include "residency/residency.h"
+#include "storage/addresses.h"
 #include "storage/pinned.h"
 
 namespace unimem {
 namespace {
 
 std::atomic<Engine*> cuda_engine{nullptr};
+std::atomic<int> open_captures{0};
 internals::CudaCopy stock_copy;
 
 // Between two runs of the host's memory, cudaMemcpyAsync is synchronous. A kernel is not.
@@ -68,7 +70,9 @@ bool try_download_by_a_kernel(at::TensorIterator& copy) {
 
 void copy_on_cuda(at::TensorIterator& copy, bool non_blocking) {
   const at::TensorBase &to = copy.tensor_base(0), &from = copy.tensor_base(1);
-  if (to.dtype() == from.dtype() && copy.is_contiguous()) {  // Otherwise it is no plain memcpy.
+  if (open_captures > 0 && to.is_cpu() && non_blocking) export_while_it_lives(to.storage());
+  if (cuda_engine && to.dtype() == from.dtype() &&
+      copy.is_contiguous()) {  // Otherwise it is no plain memcpy.
     const bool crosses = to.is_cpu() != from.is_cpu();
     if (crosses && try_in_pieces(copy)) return;
     if (to.is_conj() == from.is_conj() && to.is_neg() == from.is_neg() &&
@@ -84,12 +88,20 @@ void copy_on_cuda(at::TensorIterator& copy, bool non_blocking) {
   stock_copy.whole(copy, non_blocking);
 }
 
+void replace_stub() {
+  [[maybe_unused]] static const bool once =
+      (stock_copy = internals::cuda_copy(), internals::set_cuda_copy(&copy_on_cuda), true);
+}
+
 }  // namespace
 
 void take_part_in_cuda_copies(Engine& engine) {
-  if (cuda_engine.exchange(&engine)) return;
-  stock_copy = internals::cuda_copy();
-  internals::set_cuda_copy(&copy_on_cuda);
+  if (!cuda_engine.exchange(&engine)) replace_stub();
+}
+
+void note_capture(bool starts) {
+  replace_stub();
+  open_captures += starts ? 1 : -1;
 }
 
 }  // namespace unimem

@@ -24,8 +24,9 @@ SPARSE = {
     "uncoalesced": lambda: torch.sparse_coo_tensor([[1, 1, 0], [2, 2, 3]], data(3), (4, 4)),
     "csr": lambda: data(4, 4).relu().to_sparse_csr(),
     "csc": lambda: data(4, 4).relu().to_sparse_csc(),
-    "bsr": lambda: data(4, 4).relu().to_sparse_bsr((2, 2)),
-    "bsc": lambda: data(4, 4).relu().to_sparse_bsc((2, 2)),
+    # A conversion leaves their indices off 16 bytes, and such a part is copied on its way back.
+    "bsr": lambda: data(4, 4).relu().to_sparse_bsr((2, 2)).clone(),
+    "bsc": lambda: data(4, 4).relu().to_sparse_bsc((2, 2)).clone(),
 }
 QUANTIZED = {
     "per tensor": lambda: torch.quantize_per_tensor(data(4, 4), 0.1, 3, torch.quint8),

@@ -110,3 +110,10 @@ def test_a_non_blocking_move_to_the_host_is_pinned_and_no_other_is():
     torch.unimem.synchronize()
     assert [tensor.is_pinned() for tensor in (back, *plain)] == [True, False, False]
     assert_same(back, data(300), "cpu")
+
+
+def test_set_joins_two_tensors_whose_copy_has_not_been_made():
+    first = torch.zeros(4, device=U)
+    second = first.cpu().to(U)
+    second.set_(first), first.add_(1)
+    assert_same(second, torch.ones(4))

@@ -3,7 +3,6 @@
 import inspect
 import pickle
 
-import numpy as np
 import pytest
 import torch
 from helpers import U, run_script
@@ -62,7 +61,8 @@ def test_played_backwards_the_history_keeps_every_block_in_a_segment(tmp_path):
     """That is how the viewer finds each earlier state."""
     model = torch.nn.Linear(900, 900).to(U)
     for _ in range(3):
-        model(torch.from_numpy(np.ones((400, 900), np.float32)).to(U)).sum().backward()
+        model(torch.ones(400, 900).to(U)).sum().backward()
+        torch.empty(2**26, device=U)  # Its segment is one that can go.
         torch.unimem.empty_cache()
     _dump_snapshot(tmp_path / "snapshot.pickle")
     snapshot = pickle.loads((tmp_path / "snapshot.pickle").read_bytes())

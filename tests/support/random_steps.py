@@ -90,8 +90,8 @@ RETYPED = [
     lambda p, t, _: p.across(t.view(torch.int32).view(-1)[3:11]).view(torch.int64),
 ]
 RETYPING = [
-    lambda p, t, _: t.view(torch.uint8),
-    lambda p, t, _: t.view(torch.int32),
+    lambda p, t, _: t.detach().view(torch.uint8),
+    lambda p, t, _: t.detach().view(torch.int32),
     lambda p, t, _: torch.view_as_real(t),
     # These kernels load whole elements, and so need their alignment.
     lambda p, t, _: t[torch.zeros(2, dtype=torch.int64, device=t.device)] if len(t) else None,

@@ -10,12 +10,20 @@ from torch_unimem import _C
 from torch_unimem.patches.compiler import is_in_compiled_code
 
 _CAPTURE = "_unimem_capture"  # The attribute in which a graph keeps its capture and its stream.
+_IS_OPEN = "_unimem_is_open"
+
+
+def _note_capture(graph: Any, is_open: bool) -> None:
+    if getattr(graph, _IS_OPEN, False) != is_open:
+        setattr(graph, _IS_OPEN, is_open)
+        _C.note_capture(is_open)
 
 
 def _ending_the_capture(stock: Any) -> Any:
     @functools.wraps(stock)
     def end(self: Any) -> None:
         capture, stream = getattr(self, _CAPTURE, (None, None))
+        _note_capture(self, is_open=False)
         if capture:
             capture.end()
         with torch.cuda.stream(stream):
@@ -33,6 +41,7 @@ def _capture_graphs() -> None:
     def capture_begin(self: Any, *args: Any, **options: Any) -> None:
         if not _C.is_in_use() or is_in_compiled_code():
             stock_begin(self, *args, **options)
+            _note_capture(self, is_open=True)
             return
         engine, stream = _C.active_engine(), torch.cuda.current_stream()
         gpu = stream.device
@@ -47,6 +56,7 @@ def _capture_graphs() -> None:
             stock_begin(self, *args[:1], **options | {"capture_error_mode": "relaxed"})
             on_failure.pop_all()
         setattr(self, _CAPTURE, (capture, stream))
+        _note_capture(self, is_open=True)
 
     @functools.wraps(stock_replay)
     def replay(self: Any) -> None:

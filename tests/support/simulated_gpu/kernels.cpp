@@ -332,6 +332,13 @@ void simulate(const c10::OperatorHandle& op, Stack* stack) {
 void copy(const c10::OperatorHandle& op, Stack* stack) {
   Stack arguments(stack->end() - 3, stack->end());
   const auto outer = simulated::exchange_stand_in([&] {
+    if (const at::Tensor to = arguments[0].toTensor();
+        to.is_cpu()) {  // The kernel has its address.
+      const c10::Device gpu = arguments[1].toTensor().device();
+      const c10::Storage bytes({}, to.storage().nbytes(),
+                               c10::DataPtr(const_cast<void*>(to.storage().data()), gpu));
+      arguments[0] = over(bytes, to);
+    }
     const Call call(op, arguments);
     return late_job(op, call, arguments, {arguments[0]});
   });
