@@ -116,7 +116,7 @@ void bind_engines(py::module_& module) {
              audit::note_kernels(/*on_a_gpu=*/true);
              capture.replay([&] { launch(); });
            }));
-  module.def("join_side_work", checked([] { join_side_work(); }));
+  module.def("end_batch", checked([] { end_batch(); }));
   module.def("is_capturing", [] { return running_capture != 0; });
 }
 

@@ -66,6 +66,15 @@ PyObject* read_data_ptr(PyObject* self, PyObject* unused) {
   END_HANDLE_TH_ERRORS
 }
 
+PyCFunction stock_const_data_ptr = nullptr;
+
+PyObject* read_const_data_ptr(PyObject* self, PyObject* unused) {
+  HANDLE_TH_ERRORS
+  if (const at::Tensor* tensor = host_tensor(self)) note_address_to_read(storage_of(*tensor));
+  return stock_const_data_ptr(self, unused);
+  END_HANDLE_TH_ERRORS
+}
+
 PyCFunction stock_storage_data_ptr = nullptr;
 
 PyObject* read_storage_data_ptr(PyObject* self, PyObject* unused) {
@@ -181,6 +190,8 @@ void watch_exports() {
   using Plain = DlpackExport<DLManagedTensor>;
   using Versioned = DlpackExport<DLManagedTensorVersioned>;
   wrap(method("data_ptr"), METH_NOARGS, stock_data_ptr, &read_data_ptr);
+  if (py::hasattr(extension.attr("TensorBase"), "const_data_ptr"))  // Older releases lack it.
+    wrap(method("const_data_ptr"), METH_NOARGS, stock_const_data_ptr, &read_const_data_ptr);
   wrap(method("data_ptr", "StorageBase"), METH_NOARGS, stock_storage_data_ptr,
        &read_storage_data_ptr);
   watch_dlpacks_table(py::module_::import("torch").attr("Tensor"));

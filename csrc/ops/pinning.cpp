@@ -4,16 +4,26 @@
 #include "base/library.h"
 #include "mapping/locate.h"
 #include "ops/register.h"
-#include "storage/buffer.h"
+#include "storage/uses.h"
 
 namespace unimem {
 namespace {
 
+// One that is no move's result may have come from one through NumPy or DLPack.
+bool says_it_is_pinned(c10::StorageImpl& storage) {
+  const Ownership lock;
+  if (const Holder* holder = holder_of(lock, storage); holder && holder->is_copy)
+    return holder->says_it_is_pinned;
+  return !storage.resizable() && find_any_use(lock, [&](const Use& use) {
+    const Holder* holder = use.group->fence() == kExport ? holder_of(lock, *use.storage) : nullptr;
+    return holder && holder->says_it_is_pinned &&
+           holder->range.contains(ByteRange::at(storage.data(), storage.nbytes()));
+  });
+}
+
 bool is_pinned(const at::Tensor& self, std::optional<c10::Device> device) {
   c10::StorageImpl& storage = *self.storage().unsafeGetStorageImpl();
-  if (const Ownership lock; const Holder* holder = holder_of(lock, storage)) {
-    if (holder->says_it_is_pinned) return true;
-  }
+  if (says_it_is_pinned(storage)) return true;
   return at::native::is_pinned(self, device) && !is_registered_by_us(storage.data());
 }
 

@@ -65,8 +65,17 @@ void SideWork::end() {
   std::exchange(finish, {})();
 }
 
+void end_batch() {
+  for (const auto& work : listed_work()) {
+    if (work->thread_ == std::this_thread::get_id() && !work->has_started.exchange(true))
+      work->join();
+  }
+}
+
 void join_side_work() {
-  for (const auto& work : listed_work()) work->join();
+  for (const auto& work : listed_work()) {
+    if (work->has_started) work->join();
+  }
 }
 
 void end_finished_side_work() {

@@ -29,9 +29,15 @@ class SideWork final : public Collective {
  private:
   void end();
 
+  friend void end_batch();
+
   Engine& engine_;
+  const std::thread::id thread_ = std::this_thread::get_id();
   std::atomic<bool> has_ended_{false};
 };
+
+// For when the GPU's library has started this thread's batch. It joins the works in that.
+void end_batch();
 
 // Both cost one load if there is no such work.
 void join_side_work();

@@ -84,6 +84,12 @@ void update_sample(const Ownership& lock, AddressNote& note, c10::StorageImpl& s
   if (note.is_sample_current) note.sample = sample_of(note.bytes, offset);
 }
 
+bool can_be_sampled(const Ownership& lock, const Holder* holder, c10::StorageImpl& storage) {
+  return holder
+             ? holder->buffer->origin == Origin::Private && !holder->only_reads && !holder->shares
+             : is_torchs_own(storage) && !is_torchs_lazy_clone(lock, storage);
+}
+
 // So that the program can register the bytes with the driver itself.
 void unmap_if_only_the_host_holds(Ownership& lock, Buffer& buffer) {
   if (!buffer.leaves_vacancy || buffer.holder_count > buffer.holders_on_host) return;
@@ -105,8 +111,8 @@ bool note_address(const c10::Storage& storage, size_t offset) {
       holder->shares) {  // A write through the address must not meet a kernel or a replica.
     return lock.unlock(), prepare_write(impl), true;
   }
-  if (holder ? holder->buffer->origin != Origin::Private || holder->only_reads
-             : !is_torchs_own(impl) || is_torchs_lazy_clone(lock, impl)) {
+  if (!can_be_sampled(lock, holder, impl)) {
+    if (holder) note_for(lock, storage);  // So that it stays where it is.
     return holder;
   }
   AddressNote& note = note_for(lock, storage);
@@ -116,6 +122,24 @@ bool note_address(const c10::Storage& storage, size_t offset) {
   }
   if (holder) unmap_if_only_the_host_holds(lock, *holder->buffer);
   return true;
+}
+
+void note_address_to_read(const c10::Storage& storage) {
+  const Ownership lock;
+  if (storage.device_type() == c10::kCPU && holder_of(lock, *storage.unsafeGetStorageImpl()))
+    note_for(lock, storage);
+}
+
+void note_end_of_export(const c10::Storage& storage) {
+  c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
+  const Ownership lock;
+  // Without the hook, the next write by torch would make every later move copy.
+  if (!internals::kHasMaterializers || impl.device_type() != c10::kCPU ||
+      !internals::context_of(impl) || !can_be_sampled(lock, holder_of(lock, impl), impl)) {
+    return;
+  }
+  AddressNote& note = note_for(lock, storage);
+  update_sample(lock, note, impl, note.offset);
 }
 
 bool is_address_known(const Ownership&, const c10::StorageImpl& storage) {

@@ -15,6 +15,9 @@ namespace unimem {
 // For one that is about to give the address of its byte at `offset`. False if it is none that a
 // move could hold lazily, or if torch has to prepare it first.
 bool note_address(const c10::Storage& storage, size_t offset);
+void note_address_to_read(const c10::Storage& storage);
+// The program may have kept the address of the array that has died.
+void note_end_of_export(const c10::Storage& storage);
 bool is_address_known(const Ownership&, const c10::StorageImpl& storage);
 void note_torchs_write(const Ownership&, const c10::StorageImpl& storage);
 

@@ -40,6 +40,8 @@ inline c10::Storage another_reference(c10::StorageImpl& storage) {
 class Ownership {
  public:
   Ownership() {}
+  struct HeldByFork {};
+  explicit Ownership(HeldByFork) : lock_() {}
 
   void lock() { lock_.lock(); }
   void unlock() {

@@ -272,10 +272,10 @@ class LeasedFile final : public SourceFile {
       const bool is_moved = shelter >= 0 && shelter::move_in(shelter, mapping.pages_in_file(), 0);
       return close_if_open(shelter), is_moved;
     };
-    if (!shares || !to_shared_shelter()) {
-      const size_t size = mapping.pages_in_file().size();
-      const bool fits = size <= spare;
-      if (fits) spare -= size;
+    const size_t size = mapping.pages_in_file().size();
+    const bool fits = size <= spare;
+    if (fits) spare -= size;
+    if (!shares || !(fits || is_shelter_on_disk_) || !to_shared_shelter()) {
       if (fits || !to_own(shelter::on_disk(name_.path))) {
         if (mapping.move_to_anonymous_pages(lease_)) return true;
         if (!to_own(shelter::in_memory()) && !(fits && to_own(shelter::on_disk(name_.path)))) {
@@ -375,6 +375,7 @@ class LeasedFile final : public SourceFile {
       const bool fits = source_.size() <= spare_memory();
       keeper::run([&] {
         if (!fits) shelter_ = shelter::on_disk(name_.path);
+        is_shelter_on_disk_ = shelter_ >= 0;
         if (shelter_ < 0) shelter_ = shelter::in_memory();
         shelter::join(shelter_);
       });
@@ -405,6 +406,7 @@ class LeasedFile final : public SourceFile {
   }
 
   int lease_ = -1, shelter_ = -1;
+  bool is_shelter_on_disk_ = false;
   int childs_lease_ = -1, childs_shelter_ = -1;  // In the program's table, during a fork.
   Files::iterator entry_;
   const char* lasting_refusal_ = nullptr;

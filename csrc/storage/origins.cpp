@@ -5,6 +5,7 @@
 #include <c10/core/CPUAllocator.h>
 
 #include "pool/allocators.h"
+#include "storage/addresses.h"
 #include "storage/compaction.h"
 #include "storage/doors.h"
 #include "storage/gpu_blocks.h"
@@ -34,6 +35,11 @@ Export::Export(const c10::Storage& storage)
   if (impl.resizable() && impl.allocator() == c10::GetDefaultCPUAllocator()) {
     impl.set_allocator(host_allocator());
   }
+}
+
+Export::~Export() {
+  uses_.end();
+  if (auto alive = storage_.lock()) note_end_of_export(c10::Storage(std::move(alive)));
 }
 
 void export_slice(const c10::Storage& slice, std::shared_ptr<Export> whole) {

@@ -12,6 +12,7 @@ namespace unimem {
 class Export : public c10::intrusive_ptr_target {
  public:
   explicit Export(const c10::Storage& storage);
+  ~Export() override;
 
  private:
   const WeakStorage storage_;  // No other storage gets its address meanwhile.

@@ -77,6 +77,18 @@ void leave_to_scopes(const Ownership& lock, c10::StorageImpl& storage, c10::Data
   });
 }
 
+Holder* swap_back(const Ownership& lock, Uses::OldBytes& old) {
+  c10::StorageImpl& storage = *std::exchange(old.of, nullptr);
+  if (Holder* unwritten = holder_of(lock, storage))
+    unwritten->storage = old.bytes.getWeakStorageImpl();
+  swap_bytes(storage, internals::pointer_of(*old.bytes.unsafeGetStorageImpl()));
+  Holder* holder = holder_of(lock, storage);
+  if (!holder) return nullptr;
+  holder->storage = internals::weak_reference_to(storage);
+  if (!holder->shares) watch_writes(lock, *holder, storage);
+  return holder;
+}
+
 std::vector<WeakStorage> others_that_overlap(const Holder& holder) {
   std::vector<WeakStorage> others;
   for (const Holder& other : holder.buffer->holders) {
@@ -157,16 +169,20 @@ bool exchange_bytes(c10::StorageImpl& storage, const Exchange& how) {
 
 void give_old_bytes_back(Uses& uses, const c10::StorageImpl* only) {
   const Ownership lock;
-  for (auto& [of, old] : std::views::reverse(uses.overwritten)) {
-    if (!of || (only && of != only)) continue;
-    c10::StorageImpl &storage = *std::exchange(of, nullptr), &other = *old.unsafeGetStorageImpl();
-    if (Holder* unwritten = holder_of(lock, storage)) unwritten->storage = old.getWeakStorageImpl();
-    swap_bytes(storage, internals::pointer_of(other));
-    Holder* holder = holder_of(lock, storage);
-    if (!holder) continue;
-    holder->storage = internals::weak_reference_to(storage);
-    set_counted(lock, holder, true);
-    if (!holder->shares) watch_writes(lock, *holder, storage);
+  for (Uses::OldBytes& old : std::views::reverse(uses.overwritten)) {
+    if (!old.of || (only && old.of != only)) continue;
+    if (Holder* holder = swap_back(lock, old)) set_counted(lock, holder, true);
+  }
+}
+
+// It counts nothing, since the fork holds the pool's lock too.
+void abandon_exchanges_in_child(std::span<Uses* const> of_other_threads) {
+  const Ownership lock(Ownership::HeldByFork{});
+  parked_threads.clear();
+  for (Uses* uses : of_other_threads) {
+    for (Uses::OldBytes& old : std::views::reverse(uses->overwritten)) {
+      if (old.of) swap_back(lock, old);
+    }
   }
 }
 

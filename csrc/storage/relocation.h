@@ -12,6 +12,8 @@
 // the kernel throws, the storage gets its old bytes back.
 #pragma once
 
+#include <span>
+
 #include "storage/uses.h"
 
 namespace unimem {
@@ -33,6 +35,8 @@ bool exchange_bytes(c10::StorageImpl& storage, const Exchange& how);
 
 // Undoes the exchanges in which these uses skipped a copy, or only that of one storage.
 void give_old_bytes_back(Uses& uses, const c10::StorageImpl* only = nullptr);
+// The same for the overwrites that a fork has cut short. Call it while the fork holds the locks.
+void abandon_exchanges_in_child(std::span<Uses* const> of_other_threads);
 
 // Whether another thread's exclusive use keeps this one from the storage. If so, it has waited a
 // little, with the lock released.

@@ -3,6 +3,7 @@
 #include "base/locks.h"
 #include "base/pending.h"
 #include "storage/gpu_blocks.h"
+#include "storage/relocation.h"
 
 namespace unimem {
 namespace {
@@ -75,6 +76,7 @@ void for_sharers(const Holder* holder, c10::function_ref<void(c10::StorageImpl&)
 void end_others_uses(bool in_child) {
   if (!in_child) return;
   collectives_in_flight = 0;
+  std::vector<Uses*> cut_short;
   for (Use* use : use_table.all()) {
     const Fence fence = use->group->fence();
     if (fence == kExport ||
@@ -83,7 +85,9 @@ void end_others_uses(bool in_child) {
     exclusive_uses -= use->is_exclusive;
     use_table.remove(*use);
     use->previous = nullptr;
+    if (fence == kScope) cut_short.push_back(use->group);
   }
+  abandon_exchanges_in_child(cut_short);
 }
 
 }  // namespace
@@ -142,9 +146,9 @@ Use* find_use(const Ownership&, const c10::StorageImpl& storage,
   return nullptr;
 }
 
-Use* use_of_alias(const Ownership&, const c10::StorageImpl& alias) {
+Use* find_any_use(const Ownership&, c10::function_ref<bool(Use&)> is_wanted) {
   for (Use* use : use_table.all()) {
-    if (use->alias == &alias) return use;
+    if (is_wanted(*use)) return use;
   }
   return nullptr;
 }

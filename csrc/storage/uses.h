@@ -39,7 +39,8 @@ class Collective : public std::enable_shared_from_this<Collective> {
   // Has the engine's stream wait for it, and hands its uses to the queue.
   virtual void join() = 0;
 
-  bool has_started = true;  // One in a batch cannot be joined before the batch's end.
+  // One in a batch cannot be joined before the batch's end.
+  std::atomic<bool> has_started{true};
 
  protected:
   ~Collective() = default;
@@ -116,8 +117,11 @@ Unfinished own_uses(const Ownership&, c10::StorageImpl& storage);
 // The first of the storage's own uses that `is_wanted`, or null. It leaves out the queue's.
 Use* find_use(const Ownership&, const c10::StorageImpl& storage,
               c10::function_ref<bool(Use&)> is_wanted);
-// The use that names this alias. It looks at every use.
-Use* use_of_alias(const Ownership&, const c10::StorageImpl& alias);
+// The same among the uses of all storages.
+Use* find_any_use(const Ownership&, c10::function_ref<bool(Use&)> is_wanted);
+inline Use* use_of_alias(const Ownership& lock, const c10::StorageImpl& alias) {
+  return find_any_use(lock, [&](const Use& use) { return use.alias == &alias; });
+}
 bool any_is_exclusive(const Ownership&);
 
 void join_collectives_on(c10::StorageImpl& storage);

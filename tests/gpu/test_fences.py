@@ -1,5 +1,6 @@
 """A use of bytes lasts until its fence, though the call that began it has returned."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -60,6 +61,17 @@ def test_the_host_sees_a_collectives_result_in_bytes_that_it_shares(lead, batche
         [work.wait() for work in dist.batch_isend_irecv(batch)]
     else:
         dist.all_gather_into_tensor(target, source, async_op=True).wait()
+    assert torch.equal(torch.tensor(array), data(300))
+
+
+@pytest.mark.usefixtures("one_rank")
+@pytest.mark.parametrize("lead", [0, 1])
+def test_another_threads_wait_leaves_an_open_batch_alone(lead):
+    array, source = np.zeros(300 + lead, np.float32)[lead:], on_device(300)
+    with dist._coalescing_manager(device=torch.device(U, 0), async_ops=True) as batch:
+        dist.isend(source, 0), dist.irecv(share(torch.from_numpy(array)), 0)
+        (other := threading.Thread(target=torch.unimem.synchronize)).start(), other.join()
+    batch.wait()
     assert torch.equal(torch.tensor(array), data(300))
 
 

@@ -126,3 +126,25 @@ def test_a_view_through_dlpacks_table_counts_as_a_write(written):
     assert_same(target, data(300), written)
     ((device, other),) = sides.items()
     assert_same(other, torch.ones(300), device)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="it needs torch's write hook")
+def test_an_address_that_outlives_its_array_is_watched():
+    staging, moved = torch.zeros(300), []
+    address = staging.numpy().ctypes.data
+    for seed in range(3):
+        fill(address, data(300, seed=seed))
+        moved.append(staging.to(U))
+    assert_same(torch.stack(moved), torch.stack([data(300, seed=seed) for seed in range(3)]))
+
+
+@pytest.mark.parametrize("name", sorted({"data_ptr", "const_data_ptr"} & {*dir(torch.Tensor)}))
+def test_a_cpu_tensor_stays_at_the_address_that_it_gave(name, tmp_path):
+    torch.save(data(300), tmp_path / "file")
+    moved = torch.load(tmp_path / "file", mmap=True).to(U)
+    first, second, other = moved.cpu(), moved.cpu(), torch.ones(1)
+    address = getattr(second, name)()
+    for _ in range(3000):
+        other + other
+    assert getattr(second, name)() == address
+    assert_same(first + second, data(300) * 2, device="cpu")

@@ -100,7 +100,8 @@ def run(discrete: bool, kind: str, arguments: list[str]) -> NoReturn:
     os.environ[REPORTER] = str(os.getpid()) if is_python else ""
     if not is_python:
         # A shell script's `python` has to be one that has this package.
-        if (folder := os.path.dirname(sys.executable)) not in os.get_exec_path():
+        folder = os.path.dirname(sys.executable)
+        if os.path.dirname(shutil.which("python") or "") != folder:
             os.environ["PATH"] = os.pathsep.join([folder, *os.get_exec_path()])
         for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(ignored_by_python, signal.SIG_DFL)

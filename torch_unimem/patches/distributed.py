@@ -81,7 +81,7 @@ def _end_batches_in_the_queue(stock: Any) -> Any:
         def start_and_join() -> Any:
             if work := stock(group, device):
                 work.wait()
-            _C.join_side_work()
+            _C.end_batch()
             return work
 
         return _C.launch(_C.Loan(engine, True), "batch of collectives", device, start_and_join)
