@@ -239,7 +239,6 @@ def simulated(quick: bool) -> dict[str, Work]:
         "conformance": lambda turn: registered.conformance(turn, 300 if quick else 1500),
         "traffic": Machine("counting", "discrete").traffic,
         "residency": discrete.residency,
-        "residency-coherent": Machine("computing", "coherent_discrete").residency,
         "hopper": lambda turn: hopper.tests(turn, *ON_HOPPER, *IN_PARALLEL),
         "conformance-discrete": lambda turn: discrete.conformance(turn, 300 if quick else 1500),
     }
@@ -247,6 +246,7 @@ def simulated(quick: bool) -> dict[str, Work]:
         "pretrained": registered.pretrained,
         "pretrained-discrete": discrete.pretrained,
         "pretrained-coherent": coherent.pretrained,
+        "residency-coherent": Machine("computing", "coherent_discrete").residency,
         "residency-hopper": hopper.residency,
         "counts-hopper": Machine("counting", "hopper").counts,
         "contract-discrete": discrete.contract,

@@ -126,6 +126,10 @@ void register_factories_and_views() {
   kernels.impl("unfold", TORCH_FN(at::native::unfold));
   kernels.impl("view_as_real", TORCH_FN(at::native::view_as_real));
   kernels.impl("view_as_complex", TORCH_FN(at::native::view_as_complex));
+  // torch's fallback for conjugated and negated views corrupts the heap if an op returns nothing.
+  const ReplacingKernels replacing;
+  for (const auto key : {c10::DispatchKey::Conjugate, c10::DispatchKey::Negative})
+    kernels_for("aten", key).impl("record_stream", torch::CppFunction::makeFallthrough());
 }
 
 }  // namespace unimem

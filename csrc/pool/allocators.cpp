@@ -6,6 +6,7 @@
 #include "base/flags.h"
 #include "base/pending.h"
 #include "pool/devices.h"
+#include "pool/pages.h"
 #include "pool/pool.h"
 
 namespace unimem {

@@ -119,7 +119,7 @@ def copied_without_blocking(p, t, _):
 
 def on_a_side_stream(work):
     def step(p, t, _):
-        if t.is_cpu:
+        if t.is_cpu or (p.meets_cuda and t.is_conj()):  # Stock record_stream corrupts the heap.
             return None
         side, main = p.module.Stream(), p.module.current_stream()
         side.wait_stream(main)
