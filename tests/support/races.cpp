@@ -142,6 +142,8 @@ void write_lazy_copy(int thread, int round) {
   const auto run = (thread + round) % 2 ? on_gpu : on_host;
   run(lazy, Intent::Read, [=](char* bytes) { TORCH_CHECK(bytes[thread] == 0); });
   if (thread == round % kThreads) std::memset(source.mutable_data(), 7, kThreads);
+  // An upload also reads the bytes that other threads write. It is then used for no other op.
+  if (gpu.has_own_memory()) gate.arrive_and_wait();
   run(lazy, Intent::Write, [=](char* bytes) { ++bytes[thread]; });
   gate.arrive_and_wait();
   if (thread != 0) return;
