@@ -4,6 +4,7 @@
 #include "base/library.h"
 #include "mapping/locate.h"
 #include "ops/register.h"
+#include "pool/pool.h"
 #include "storage/uses.h"
 
 namespace unimem {
@@ -12,8 +13,10 @@ namespace {
 // One that is no move's result may have come from one through NumPy or DLPack.
 bool says_it_is_pinned(c10::StorageImpl& storage) {
   const Ownership lock;
-  if (const Holder* holder = holder_of(lock, storage); holder && holder->is_copy)
-    return holder->says_it_is_pinned;
+  const Holder* own = holder_of(lock, storage);
+  if (own && own->is_copy) return own->says_it_is_pinned;
+  // Such a result goes to that heap when it gets its copy.
+  if (!(own && own->shares) && pool::heap_of(storage.data()) == pool::kPinned) return true;
   return !storage.resizable() && find_any_use(lock, [&](const Use& use) {
     const Holder* holder = use.group->fence() == kExport ? holder_of(lock, *use.storage) : nullptr;
     return holder && holder->says_it_is_pinned &&
