@@ -36,7 +36,9 @@ template struct RevealEntry<&c10::OperatorHandle::operatorDef_>;
 void rebind_cow_writes([[maybe_unused]] bool (*hook)(c10::StorageImpl&)) {
 #if !UNIMEM_TORCH_AT_LEAST(2, 13)
   static bool (*const ours)(c10::StorageImpl&) = hook;
-  static const volatile auto torchs = &c10::impl::cow::materialize_cow_storage;
+  // It is read at run time. A constant would be one more import, and be rebound with the others.
+  const volatile auto before_rebinding = &c10::impl::cow::materialize_cow_storage;
+  static const auto torchs = before_rebinding;
   const auto both = +[](c10::StorageImpl& storage) {
     if (!ours(storage)) torchs(storage);
   };

@@ -113,7 +113,8 @@ def test_a_managed_export_through_dlpacks_table_lasts_until_its_deleter():
     assert_same(moved, torch.ones(300))
     ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(deleter)(managed)
     with audit(forbid_copies=True):
-        assert_same(x.to(U), data(300))
+        again = x.to(U)
+    assert_same(again, data(300))
 
 
 @pytest.mark.parametrize("written", ["cpu", U])
