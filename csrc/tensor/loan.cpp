@@ -7,6 +7,13 @@
 namespace unimem {
 namespace {
 
+// Elsewhere only the loads of 16-byte elements do, so a checkpoint at an odd offset stays in place.
+#ifdef __APPLE__
+constexpr bool kKernelsNeedAlignedElements = true;
+#else
+constexpr bool kKernelsNeedAlignedElements = false;
+#endif
+
 void note_use(Location& location, const at::Tensor& operand, bool keeps_to_its_elements) {
   const size_t first = keeps_to_its_elements ? operand.storage_offset() * operand.itemsize() : 0;
   const size_t size = !keeps_to_its_elements    ? storage_of(operand).nbytes()
@@ -64,8 +71,9 @@ size_t Loan::declare_storage(const c10::Storage& owner, Intent intent, size_t it
   if (!engine_) {
     // Other code than torch's may view doubles as complex numbers, whose loads need 16 bytes.
     const size_t alignment = itemsize == 8 && kernel_ == Kernel::Other ? 16 : itemsize;
-    if (reinterpret_cast<uintptr_t>(impl->data()) & (alignment - 1)) [[unlikely]]
-      realign(*impl, alignment);
+    if (reinterpret_cast<uintptr_t>(impl->data()) & (alignment - 1)) [[unlikely]] {
+      if (alignment == 16 || kKernelsNeedAlignedElements) realign(*impl, alignment);
+    }
   }
   LentStorage& lent = storages_.add({impl});
   if (spares_ && spares_->has_more()) [[likely]] {

@@ -84,10 +84,12 @@ def test_a_moved_slice_can_be_viewed_as_any_dtype(move):
 
 @needs_files_in_place
 def test_a_weight_leaves_an_address_that_its_dtype_does_not_allow(tmp_path):
-    (path := tmp_path / "file").write_bytes(b"." + data(16).numpy().tobytes())
-    weight = torch.empty(0).set_(torch.UntypedStorage.from_file(str(path), nbytes=65)[1:]).to(U)
-    assert weight.data_ptr() % 4 == 1
-    assert_same(weight * 2, data(16) * 2)
+    values = data(4, dtype=torch.complex128)
+    (path := tmp_path / "file").write_bytes(b"." + values.numpy().tobytes())
+    mapped = torch.UntypedStorage.from_file(str(path), nbytes=65)[1:]
+    weight = torch.empty(0, dtype=values.dtype).set_(mapped).to(U)
+    assert weight.data_ptr() % 16 == 1
+    assert_same(weight * 2, values * 2)
     assert weight.data_ptr() % 16 == 0 or torch_unimem._C.active_engine()  # A GPU gets a copy.
 
 
