@@ -218,12 +218,17 @@ def test_bytes_are_registered_once_and_until_they_are_freed(transfer):
 @pytest.mark.parametrize("transfer", ["share", "cow"])
 def test_freed_inputs_do_not_pile_up_behind_the_queue(transfer):
     torch.unimem.set_flags(transfer=transfer)
-    total, before, most = torch.zeros(1, device=U), psutil.Process().memory_info().rss, 0
+
+    def resident():
+        simulators = simulated_gpu.counts()["staged"] if simulated_gpu.MODE else 0
+        return psutil.Process().memory_info().rss - simulators
+
+    total, before, most = torch.zeros(1, device=U), resident(), 0
     for _ in range(24):
         x = torch.ones(10 << 20)
         total += x.to(U)[-1:]
-        most = max(most, psutil.Process().memory_info().rss - before)
-    assert most < 600 << 20  # Of 960 MiB.
+        most = max(most, resident() - before)
+    assert most < 480 << 20  # Of 960 MiB.
     assert total.item() == 24
 
 

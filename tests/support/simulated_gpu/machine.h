@@ -24,6 +24,7 @@ enum Counter {
   kCollectives,
   kGraphLaunches,
   kScratch,  // The bytes that convolutions were given.
+  kStaged,   // The bytes of pageable uploads that the simulator is holding now.
   kCounters
 };
 void count(Counter counter, int64_t amount = 1);

@@ -1,5 +1,6 @@
 // CUDA's streams and events, and the copies that are queued on them.
 #include <cstring>
+#include <memory>
 #include <utility>
 
 #include "graphs.h"
@@ -32,16 +33,22 @@ Event& event_of(cudaEvent_t handle) {
   return *reinterpret_cast<Event*>(handle);
 }
 
+// A driver has a small buffer for these. Here each is kept whole until its copy has run.
+struct Staged : std::vector<char> {
+  Staged(const char* bytes, size_t size) : vector(bytes, bytes + size) { count(kStaged, size); }
+  ~Staged() { count(kStaged, -static_cast<int64_t>(size())); }
+};
+
 // A staged source is read now.
 Job copying(void* to, const void* from, size_t size, cudaMemcpyKind kind, bool is_staged) {
   if (!computes() && size > kLargestCountedOnly) return {};
   const auto* bytes = static_cast<const char*>(from);
-  const auto run = [=, staged = std::vector(bytes, bytes + (is_staged ? size : 0))] {
+  const auto run = [=, staged = std::make_shared<Staged>(bytes, is_staged ? size : 0)] {
     const auto find = [&](const void* side, bool is_hosts) {
       return is_hosts ? const_cast<void*>(side) : reach(side, size);
     };
     void* target = find(to, kind == cudaMemcpyDeviceToHost);
-    const void* source = is_staged ? staged.data() : find(from, kind == cudaMemcpyHostToDevice);
+    const void* source = is_staged ? staged->data() : find(from, kind == cudaMemcpyHostToDevice);
     if (!target || !source) return kIllegalAddress;
     std::memmove(target, source, size);
     return 0;
