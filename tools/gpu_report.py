@@ -35,10 +35,12 @@ DIFFERENTIAL = TESTS / "moves" / "test_differential.py"
 GRAPHS, NCCL = TESTS / "gpu" / "test_graphs.py", TESTS / "gpu" / "test_nccl.py"
 FENCES = TESTS / "gpu" / "test_fences.py"
 AGAINST_STOCK = TESTS / "gpu" / "test_against_stock.py"
+NATIVE, NATIVE_COUNTS = TESTS / "gpu" / "native", TESTS / "gpu" / "test_native_counts.py"
 PRETRAINED = TESTS / "gpu" / "test_pretrained.py"
 ON_HOPPER = [
     TESTS / "gpu" / f"test_{name}.py" for name in ("simulator", "budget", "cudnn", "registrations")
 ]
+QUICK_NATIVE = "not (every_writing_op or run_chooses or benchmark)"
 CROWDED_MEBIBYTES = 26  # cuBLAS's workspace takes a segment of 20.
 # The steps' own limits suit a visit of this length. They grow with a longer one.
 VISIT_SECONDS, MOST_STRETCH = 600, 10
@@ -127,8 +129,17 @@ class Machine:
 
     def contract(self, turn: Turn) -> Report:
         """Run all other tests that need kernels to compute."""
-        others = [f"--ignore={path}" for path in (COUNTS, ORDERING, PRETRAINED, TRAFFIC)]
+        apart = COUNTS, ORDERING, PRETRAINED, TRAFFIC, NATIVE, NATIVE_COUNTS
+        others = [f"--ignore={path}" for path in apart]
         return self.tests(turn, TESTS / "gpu", *CONTRACT, *others, *IN_PARALLEL)
+
+    def native(self, turn: Turn, *options: str) -> Report:
+        """Run the tests of native moves' values."""
+        return self.tests(turn, NATIVE, *IN_PARALLEL, *options)
+
+    def native_counts(self, turn: Turn) -> Report:
+        """Compare what steps ask of the GPU after native moves with what they do after copies."""
+        return self.tests(turn, NATIVE_COUNTS)
 
     def traffic(self, turn: Turn) -> Report:
         """Count what crosses the link for models that fit, and for large ones that do not."""
@@ -205,15 +216,23 @@ def visit(engine: str, builds: bool = False, rehearsed_on: str = "") -> dict[str
         "counts": Step(counting.counts, 420, in_background=CORES > 8),
         "ordering": Step(gpu.ordering, 120, beside_others=True),
         "contract": Step(gpu.contract, 270, beside_others=True),
+        "native": Step(gpu.native, 150, beside_others=True),
         "pretrained": Step(gpu.pretrained, 90, beside_others=True),
         "conformance": Step(lambda turn: gpu.conformance(turn, sample), 300, beside_others=True),
+        "native-counts": Step(counting.native_counts, 240),
         "offload": Step(lambda turn: gpu.offload(turn, *small), 240),
         "bench": Step(bench, 600),
     }
     if engine == "mps":
         del steps["offload"]
     if engine != "cuda":
-        for name in ("driver-questions", "engine-questions", "counts", "pretrained"):
+        for name in (
+            "driver-questions",
+            "engine-questions",
+            "counts",
+            "native-counts",
+            "pretrained",
+        ):
             del steps[name]
         steps["contract"] = replace(steps["contract"], work=lambda turn: gpu.tests(turn, *CONTRACT))
     if not builds:
@@ -236,6 +255,7 @@ def simulated(quick: bool) -> dict[str, Work]:
         "ordering": registered.ordering,
         "contract": registered.contract,
         "ordering-coherent": coherent.ordering,
+        "native": lambda turn: coherent.native(turn, *["-k", QUICK_NATIVE] * quick),
         "conformance": lambda turn: registered.conformance(turn, 300 if quick else 1500),
         "traffic": Machine("counting", "discrete").traffic,
         "residency": discrete.residency,
@@ -246,6 +266,10 @@ def simulated(quick: bool) -> dict[str, Work]:
         "pretrained": registered.pretrained,
         "pretrained-discrete": discrete.pretrained,
         "pretrained-coherent": coherent.pretrained,
+        "native-registered": registered.native,
+        "native-discrete": discrete.native,
+        "native-counts": Machine("counting", "coherent").native_counts,
+        "native-counts-registered": counting.native_counts,
         "residency-coherent": Machine("computing", "coherent_discrete").residency,
         "residency-hopper": hopper.residency,
         "counts-hopper": Machine("counting", "hopper").counts,

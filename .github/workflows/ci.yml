@@ -59,7 +59,7 @@ jobs:
           print("Stock mps works with torch", torch.__version__)
           END
       - if: ${{ !cancelled() }}
-        run: make test-gpu ONLY=ordering,contract
+        run: make test-gpu ONLY=ordering,contract,native
         timeout-minutes: 40
       - if: ${{ always() }}
         uses: actions/upload-artifact@v4

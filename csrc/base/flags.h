@@ -19,6 +19,7 @@ inline std::atomic<PagePolicy> pages{PagePolicy::HugeFirst};
 inline std::atomic<Random> random{Random::Engine};
 inline std::atomic<Placement> placement{Placement::Auto};
 inline std::atomic<bool> strict_devices{false};
+inline std::atomic<bool> native_moves{false};
 // Under redirect(), the kind of GPU that the program takes the device for.
 inline std::atomic<c10::DeviceType> stands_for{c10::kPrivateUse1};
 inline std::atomic<bool> in_use{false};  // The program has used the device.

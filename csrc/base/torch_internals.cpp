@@ -92,6 +92,20 @@ const void* device_kernel_of(const c10::OperatorHandle& op) {
   return op.hasKernelForDispatchKey(key) ? &entry_of(op).kernelForDispatchKey(key) : nullptr;
 }
 
+std::function<void()> add_kernel_in_listener(const c10::OperatorHandle& op, c10::DispatchKey key,
+                                             c10::KernelFunction kernel) {
+  auto& entry = const_cast<c10::impl::OperatorEntry&>(entry_of(op));
+  const c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  const auto place = entry.registerKernel(dispatcher, key, std::move(kernel), std::nullopt, nullptr,
+                                          "registered by torch_unimem");
+  return [&entry, &dispatcher, key, place] { entry.deregisterKernel_(dispatcher, key, place); };
+}
+
+void set_skipped(const c10::OperatorHandle& op, c10::DispatchKey key, bool is_skipped) {
+  const_cast<c10::DispatchKeyExtractor&>(entry_of(op).dispatchKeyExtractor())
+      .setOperatorHasFallthroughForKey(key, is_skipped);
+}
+
 bool rebind_storage_aliasing(bool (*answer)(const c10::Storage&, const c10::Storage&)) {
   static const auto ours = answer;
   const auto both = +[](const c10::Storage& a, const c10::Storage& b) {

@@ -10,6 +10,7 @@
 #include <c10/util/intrusive_ptr.h>
 #include <torch/version.h>
 
+#include <functional>
 #include <memory>
 
 #define UNIMEM_TORCH_AT_LEAST(major, minor) \
@@ -22,8 +23,9 @@ struct TensorIteratorBase;
 }  // namespace at
 
 namespace c10 {
+class KernelFunction;
 class OperatorHandle;
-}
+}  // namespace c10
 
 namespace unimem::internals {
 
@@ -205,6 +207,12 @@ Info lane_row(int64_t lane, int64_t row, const char* name) {
 
 // Tells the op's latest kernel for the device from any other. Null if it has none.
 const void* device_kernel_of(const c10::OperatorHandle& op);
+
+// For a listener, which holds the dispatcher's lock. Returns what removes the kernel.
+std::function<void()> add_kernel_in_listener(const c10::OperatorHandle& op, c10::DispatchKey key,
+                                             c10::KernelFunction kernel);
+// Says whether calls of the op pass over its kernel for that key.
+void set_skipped(const c10::OperatorHandle& op, c10::DispatchKey key, bool is_skipped);
 
 // The value 1 asks for timing in every version, whether as a name of its own or as a bit.
 template <typename EventFlag>

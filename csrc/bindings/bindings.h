@@ -25,6 +25,7 @@ void bind_audit(py::module_& module);
 void bind_memory(py::module_& module);
 void bind_sharing(py::module_& module);
 void bind_engines(py::module_& module);
+void bind_native_moves(py::module_& module);
 void bind_exports(py::module_& module);
 
 void watch_exports();

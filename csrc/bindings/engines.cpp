@@ -72,6 +72,7 @@ void bind_engines(py::module_& module) {
   module.def("survey_gpu",
              checked([](c10::Device gpu) { return gpu_kind(gpu.type()).survey(gpu.index()); }));
   module.def("open_gpu", checked(open_gpu), kept);
+  module.def("divert_allocator", checked(divert_allocator));
   module.def("set_active_engine", [](Engine* engine) {
     const py::gil_scoped_release while_waiting;
     queue::set_active_engine(engine);
@@ -104,7 +105,8 @@ void bind_engines(py::module_& module) {
         loan.finish();
       });
   module.def("launch", &launch);
-  module.def("note_capture", &note_capture);
+  module.def("note_capture",
+             checked([](c10::Device gpu, bool starts) { note_capture(gpu.type(), starts); }));
   py::class_<Capture>(module, "Capture")
       .def(py::init([](Engine* engine, int64_t stream, c10::Device device) {
         const py::gil_scoped_release while_waiting;

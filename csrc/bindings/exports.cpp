@@ -12,6 +12,7 @@
 #include <cstring>
 
 #include "bindings/bindings.h"
+#include "native/writes.h"
 #include "storage/addresses.h"
 #include "storage/doors.h"
 #include "storage/origins.h"
@@ -28,6 +29,15 @@ const at::Tensor* host_tensor(PyObject* object) {
   const bool plain = is_dense(tensor) && has_plain_bytes(tensor) && tensor.has_storage() &&
                      (tensor.is_cpu() || on_unimem(tensor));
   return plain ? &tensor : nullptr;
+}
+
+void note_native_address(const c10::Storage& storage, bool may_write) {
+  if (storage) native::note_address(*storage.unsafeGetStorageImpl(), may_write);
+}
+
+void note_native_address(PyObject* tensor, bool may_write) {
+  if (tensor && THPVariable_Check(tensor))
+    note_native_address(storage_of(THPVariable_Unpack(tensor)), may_write);
 }
 
 py::handle has_torch_function;
@@ -57,6 +67,7 @@ bool gives_address_as_it_is(const c10::Storage& storage, size_t offset) {
 
 PyObject* read_data_ptr(PyObject* self, PyObject* unused) {
   HANDLE_TH_ERRORS
+  note_native_address(self, /*may_write=*/true);
   const at::Tensor* tensor = host_tensor(self);
   if (tensor && !is_overridden_in_python(self) &&
       gives_address_as_it_is(storage_of(*tensor), tensor->storage_offset() * tensor->itemsize())) {
@@ -70,6 +81,7 @@ PyCFunction stock_const_data_ptr = nullptr;
 
 PyObject* read_const_data_ptr(PyObject* self, PyObject* unused) {
   HANDLE_TH_ERRORS
+  note_native_address(self, /*may_write=*/false);
   if (const at::Tensor* tensor = host_tensor(self)) note_address_to_read(storage_of(*tensor));
   return stock_const_data_ptr(self, unused);
   END_HANDLE_TH_ERRORS
@@ -80,6 +92,7 @@ PyCFunction stock_storage_data_ptr = nullptr;
 PyObject* read_storage_data_ptr(PyObject* self, PyObject* unused) {
   HANDLE_TH_ERRORS
   const c10::Storage& storage = THPStorage_Unpack(self);
+  note_native_address(storage, /*may_write=*/true);
   if (storage && note_address(storage, /*offset=*/0))
     return PyLong_FromVoidPtr(const_cast<void*>(storage.data()));
   return stock_storage_data_ptr(self, unused);
@@ -111,9 +124,11 @@ struct DlpackExport {
     const auto named = [&](const char* name) {
       return kwargs ? PyDict_GetItemString(kwargs, name) : nullptr;
     };
-    const at::Tensor* tensor =
-        host_tensor(PyTuple_GET_SIZE(args) > 0 ? PyTuple_GET_ITEM(args, 0) : named("data"));
-    if (!tensor || named("copy") == Py_True) return stock(self, args, kwargs);
+    if (named("copy") == Py_True) return stock(self, args, kwargs);
+    PyObject* exported = PyTuple_GET_SIZE(args) > 0 ? PyTuple_GET_ITEM(args, 0) : named("data");
+    note_native_address(exported, /*may_write=*/true);
+    const at::Tensor* tensor = host_tensor(exported);
+    if (!tensor) return stock(self, args, kwargs);
     auto token = std::make_unique<Export>(tensor->storage());
     PyObject* capsule = stock(self, args, kwargs);
     if (!capsule) return nullptr;
@@ -144,6 +159,7 @@ DLPackExchangeAPI stock_exchange, our_exchange;
 // Those functions return zero, or set Python's error.
 int with_export(void* object, c10::function_ref<int(std::unique_ptr<Export>)> call) {
   HANDLE_TH_ERRORS
+  note_native_address(static_cast<PyObject*>(object), /*may_write=*/true);
   const at::Tensor* tensor = host_tensor(static_cast<PyObject*>(object));
   return call(tensor ? std::make_unique<Export>(tensor->storage()) : nullptr);
   END_HANDLE_TH_ERRORS_RET(-1)

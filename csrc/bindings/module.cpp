@@ -2,6 +2,7 @@
 
 #include "base/flags.h"
 #include "bindings/bindings.h"
+#include "native/writes.h"
 #include "ops/register.h"
 #include "pool/allocators.h"
 #include "pool/devices.h"
@@ -36,12 +37,13 @@ void bind_flags(py::module_& module) {
   module.def("set_pages", [](PagePolicy value) { flags::pages = value; });
   module.def("set_transfer", [](Transfer value) { flags::transfer = value; });
   module.def("set_random", [](Random value) { flags::random = value; });
+  module.def("set_native_moves", [](bool value) { flags::native_moves = value; });
   module.def("set_strict_devices", [](bool value) { flags::strict_devices = value; });
 }
 
 void bind_runtime(py::module_& module) {
   module.def("register_backend", checked([](bool beside_a_gpu) {
-               without_gil = [](void (*call)()) {
+               without_gil = [](c10::function_ref<void()> call) {
                  std::optional<py::gil_scoped_release> released;
                  if (Py_IsInitialized() && PyGILState_Check()) released.emplace();
                  call();
@@ -52,6 +54,7 @@ void bind_runtime(py::module_& module) {
                register_device_allocator();
                register_uses();
                register_write_hook();
+               native::register_writes();
                register_mapped_files();
                pool::give_way_to_numpy();
                register_storage_aliasing();
@@ -114,5 +117,6 @@ PYBIND11_MODULE(_C, module) {
   unimem::bind_sharing(module);
   unimem::bind_exports(module);
   unimem::bind_engines(module);
+  unimem::bind_native_moves(module);
   unimem::bind_runtime(module);
 }

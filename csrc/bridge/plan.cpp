@@ -67,6 +67,13 @@ Plan::Plan(const c10::OperatorHandle& op) {
   }
 }
 
+bool Plan::may_change_bytes(const c10::OperatorHandle& op) {
+  return std::ranges::any_of(op.schema().arguments(), [&](const c10::Argument& argument) {
+    const Role role = role_of(op, argument);
+    return role != Role::Reads && role != Role::Reshapes;
+  });
+}
+
 const Plan& Plan::of(const c10::OperatorHandle& op, std::optional<Plan>& place) {
   thread_local ska::flat_hash_map<const void*, std::unique_ptr<const Plan>> plans;
   const c10::FunctionSchema& schema = op.schema();

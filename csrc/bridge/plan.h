@@ -26,6 +26,13 @@ class Plan {
     return role(arguments, position) != Loan::Role::Reads;
   }
 
+  // Not for an argument that is only given another shape.
+  bool changes_bytes(Arguments arguments, size_t position) const {
+    return writes(arguments, position) && role(arguments, position) != Loan::Role::Reshapes;
+  }
+  // Whether any call of the op can. It asks the dispatcher nothing.
+  static bool may_change_bytes(const c10::OperatorHandle& op);
+
   Loan::Kernel kernel;
   bool touches_bytes;  // False for the few ops that only look at or rearrange a tensor's metadata.
   bool may_draw;       // It may draw random numbers.

@@ -50,6 +50,9 @@ inline thread_local const c10::Stream* capturing_stream = nullptr;
 // The captures in progress on all threads, with the calls in which Inductor may make one.
 inline std::atomic<int> possible_captures{0};
 
+// The captures in progress of any graph, also of one that has only the stock device's tensors.
+inline std::atomic<int> open_captures{0};
+
 // From the engine's own allocator, whatever NativeResults lives.
 c10::DataPtr allocate_natively(Engine& engine, size_t nbytes);
 

@@ -199,6 +199,10 @@ std::optional<NativeBytes> locate_in_pool(Engine& engine, const void* block) {
   return (known ? known : mapping_of_segment(engine, block))->locate(block);
 }
 
+std::shared_ptr<Mapping> map_range(Engine& engine, ByteRange bytes) {
+  return map_for(engine, bytes, /*stays_pinned=*/false);
+}
+
 size_t bytes_before_an_edge(Engine& engine, ByteRange bytes) {
   return regions_of(engine).bytes_before_an_edge(bytes);
 }

@@ -20,6 +20,9 @@ bool pin(Engine& engine, c10::StorageImpl& storage);
 // As locate(), for a block of the pool.
 std::optional<NativeBytes> locate_in_pool(Engine& engine, const void* block);
 
+// Maps bytes that are in no pool, for as long as the result lives. It locates nothing if refused.
+std::shared_ptr<Mapping> map_range(Engine& engine, ByteRange bytes);
+
 // How many of the first bytes lie all in one of the driver's regions, or all outside them.
 size_t bytes_before_an_edge(Engine& engine, ByteRange bytes);
 

@@ -6,13 +6,17 @@
 
 #include <ATen/ops/_has_compatible_shallow_copy_type_native.h>
 #include <ATen/ops/to_native.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "base/audit.h"
 #include "base/library.h"
 #include "base/scoped.h"
+#include "engines/native_results.h"
+#include "engines/registry.h"
 #include "move/in_backward.h"
 #include "move/retag.h"
 #include "move/wrappers.h"
+#include "native/move.h"
 #include "ordering/queue.h"
 #include "pool/devices.h"
 #include "pool/history.h"
@@ -31,6 +35,8 @@ namespace {
 using std::optional;
 
 const char* const kNoBytes = "move inside a transform or of a wrapper tensor";
+
+const char* const kCopiesAsked = "transfer=\"copy\"";
 
 struct Request {
   c10::Device device;
@@ -62,16 +68,18 @@ Transfer transfer_for(const at::Tensor& self) {
 
 // Why this move has to copy, or null if it need not.
 const char* reason_to_copy(const at::Tensor& self, const Request& request, Transfer transfer) {
-  if (!is_host_memory(self.device()) || !is_host_memory(request.device)) {
-    return "move to or from another kind of device";
-  }
   if (request.copy) return "copy=True";
   if (request.dtype && request.dtype != self.scalar_type()) return "change of dtype";
   if (request.layout && request.layout != self.layout()) return "change of layout";
   if (request.pin_memory) return "pin_memory=True";
-  if (transfer == Transfer::Copy) return "transfer=\"copy\"";
+  if (transfer == Transfer::Copy) return kCopiesAsked;
   if (!can_retag(self)) return kNoBytes;
   return keeps_format(self, request.memory_format) ? nullptr : "change of memory format";
+}
+
+bool is_in_a_file(const at::Tensor& tensor) {
+  return tensor.is_cpu() && is_dense(tensor) && tensor.has_storage() &&
+         private_file_behind(*storage_of(tensor).unsafeGetStorageImpl());
 }
 
 template <typename Stock>
@@ -84,11 +92,52 @@ at::Tensor copying_move(const at::Tensor& self, Transfer transfer, const char* r
   const Scoped in_the_same_way(forced_transfer, transfer);
   at::Tensor result = stock();
   // A checkpoint that is read from its file is in memory once, as one that is used in place.
-  if (transfer == Transfer::Cow && reason != kNoBytes && self.is_cpu() && is_dense(self) &&
-      self.has_storage() && private_file_behind(*storage_of(self).unsafeGetStorageImpl())) {
+  if (transfer == Transfer::Cow && reason != kNoBytes && is_in_a_file(self))
     drop_file_pages(byte_range_of(self));
-  }
   return result;
+}
+
+// A kernel's or a tracer's own moves are no business of the program's.
+bool may_be_native(const at::Tensor& self, c10::Device device) {
+  return flags::native_moves.load(std::memory_order_relaxed) && self.is_cpu() &&
+         find_gpu_kind(device.type()) && !NativeResults::current() && !is_being_traced() &&
+         has_plain_bytes(self);
+}
+
+template <typename Stock>
+at::Tensor move_to_stock_gpu(const at::Tensor& self, Request request, const Stock& stock,
+                             bool may_have_offset = true) {
+  if (flags::transfer == Transfer::Copy)
+    return audit::note_copy(kCopiesAsked, payload_bytes(self)), stock();
+  const audit::Span span("aten::to");
+  const auto format = request.memory_format.value_or(at::MemoryFormat::Preserve);
+  const size_t nbytes = payload_bytes(self);
+  const bool is_asked_to_copy = std::exchange(request.copy, false), is_mapped = is_in_a_file(self);
+  const char* changes = reason_to_copy(self, request, Transfer::Cow);
+  LazyMove moved{{},
+                 changes                          ? changes
+                 : is_asked_to_copy               ? "copy=True"
+                 : nbytes < native::smallest_move ? "too small to gain from a native move"
+                                                  : nullptr};
+  // The first question can start the self-check, which a program with small moves is spared.
+  std::variant<Engine*, std::string> found = nullptr;
+  if (!moved.refusal || (is_mapped && !changes && nbytes > 0)) {
+    const c10::Device gpu = request.device;
+    found = native::engine_for(
+        gpu.has_index() ? gpu : c10::impl::VirtualGuardImpl(gpu.type()).getDevice());
+  }
+  Engine* const engine = found.index() == 0 ? std::get<0>(found) : nullptr;
+  if (!moved.refusal) {
+    moved = engine ? native_move(self, *engine, format, may_have_offset)
+                   : LazyMove{{}, std::get<1>(found).c_str()};
+  }
+  if (!moved.refusal) return audit::note_retag([&] { return nbytes; }), std::move(moved.result);
+  audit::note_copy(moved.refusal, nbytes);
+  if (!is_mapped || open_captures > 0) return stock();
+  if (engine) moved.result = copy_from_file(self, *engine, format);
+  if (!moved.result.defined()) moved.result = stock();
+  drop_file_pages(byte_range_of(self));
+  return std::move(moved.result);
 }
 
 template <typename Stock>
@@ -99,14 +148,17 @@ at::Tensor move(const at::Tensor& self, Request request, const Stock& stock) {
     request.device = resolve_device(request.device.index());
     if (self.device() == request.device) return stock();
   } else if (!self.is_privateuseone()) {
-    return stock();
+    return may_be_native(self, request.device) ? move_to_stock_gpu(self, request, stock) : stock();
   } else if (request.device.is_cpu()) {
     request.device = c10::kCPU;  // "cpu:0" is the same place.
   }
 
   const audit::Span span("aten::to");
   const Transfer transfer = transfer_for(self);
-  LazyMove moved{{}, reason_to_copy(self, request, transfer)};
+  const bool stays_on_host = is_host_memory(self.device()) && is_host_memory(request.device);
+  LazyMove moved{{},
+                 stays_on_host ? reason_to_copy(self, request, transfer)
+                               : "move to or from another kind of device"};
   if (!moved.refusal && transfer == Transfer::Share) {
     moved.result = sharing_move(self, request.device, request.non_blocking);
   } else if (!moved.refusal) {
@@ -169,6 +221,16 @@ void register_moves() {
   composite.impl("to.device", TORCH_FN(to_device));
   composite.impl("to.other", TORCH_FN(to_other));
   composite.impl("_has_compatible_shallow_copy_type", TORCH_FN(has_compatible_shallow_copy_type));
+}
+
+c10::Storage move_storage_to_stock_gpu(const c10::Storage& storage, c10::Device gpu,
+                                       bool non_blocking) {
+  const at::Tensor bytes = as_bytes(storage, 0, storage.nbytes());
+  const auto stock = [&] {
+    return at::native::to(bytes, gpu, at::kByte, non_blocking, /*copy=*/false);
+  };
+  const Request request{gpu, std::nullopt, std::nullopt, false, non_blocking, false, std::nullopt};
+  return move_to_stock_gpu(bytes, request, stock, /*may_have_offset=*/false).storage();
 }
 
 c10::Storage share_storage(c10::Storage storage, c10::Device device) {

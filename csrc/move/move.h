@@ -14,6 +14,10 @@ void register_moves();
 
 // Moves of whole storages, which bypass the dispatcher.
 
+// A CPU storage's native move, or else its copy.
+c10::Storage move_storage_to_stock_gpu(const c10::Storage& storage, c10::Device gpu,
+                                       bool non_blocking);
+
 // A storage on the CPU or on a unimem device that shares the bytes.
 c10::Storage share_storage(c10::Storage storage, c10::Device device);
 

@@ -9,6 +9,8 @@
 #include "base/audit.h"
 #include "base/scoped.h"
 #include "base/torch_internals.h"
+#include "engines/engine.h"
+#include "native/move.h"
 #include "ordering/queue.h"
 #include "tensor/alias.h"
 
@@ -50,24 +52,33 @@ void record_move(const at::Tensor& source, const at::Tensor& result) {
   }
 }
 
+const char* reason_not_to_retag(const at::Tensor& dense) {
+  if (dense.is_conj() || dense.is_neg()) return "lazy conjugation or negation is resolved";
+  if (!dense.is_non_overlapping_and_dense()) return "elements repeat or have gaps";
+  return internals::has_names(dense) ? "named dimensions" : nullptr;
+}
+
 // A copy is a new tensor at the start of a storage that holds it and nothing else.
-LazyMove lazy_dense_move(const at::Tensor& source, c10::Device device, at::MemoryFormat format) {
-  if (source.is_conj() || source.is_neg()) return {{}, "lazy conjugation or negation is resolved"};
-  if (!source.is_non_overlapping_and_dense()) return {{}, "elements repeat or have gaps"};
-  if (internals::has_names(source)) return {{}, "named dimensions"};
-  const size_t item = source.itemsize(), nbytes = source.numel() * item;
-  LazyCopy bytes =
-      lazy_copy(storage_of(source), nbytes ? source.storage_offset() * item : 0, nbytes, device);
-  if (bytes.refusal) return {{}, bytes.refusal};
-  const c10::DispatchKeySet keys(device.is_cpu() ? DispatchKey::CPU : DispatchKey::PrivateUse1);
-  auto result =
-      at::detail::make_tensor<c10::TensorImpl>(std::move(bytes.storage), keys, source.dtype());
+at::Tensor as_a_copy_of(const at::Tensor& source, c10::Storage bytes, c10::DispatchKey backend,
+                        at::MemoryFormat format) {
+  auto result = at::detail::make_tensor<c10::TensorImpl>(
+      std::move(bytes), c10::DispatchKeySet(backend), source.dtype());
   c10::TensorImpl& impl = *result.unsafeGetTensorImpl();
   impl.set_sizes_and_strides(source.sizes(), source.strides());
   if (format != at::MemoryFormat::Preserve) impl.empty_tensor_restride(format);
   // torch's copy counts its own write where the source has no autograd key to hide that.
   if (source.is_inference() && !result.is_inference()) impl.bump_version();
-  return {std::move(result)};
+  return result;
+}
+
+LazyMove lazy_dense_move(const at::Tensor& source, c10::Device device, at::MemoryFormat format) {
+  if (const char* reason = reason_not_to_retag(source)) return {{}, reason};
+  const size_t item = source.itemsize(), nbytes = source.numel() * item;
+  LazyCopy bytes =
+      lazy_copy(storage_of(source), nbytes ? source.storage_offset() * item : 0, nbytes, device);
+  if (bytes.refusal) return {{}, bytes.refusal};
+  const DispatchKey backend = device.is_cpu() ? DispatchKey::CPU : DispatchKey::PrivateUse1;
+  return {as_a_copy_of(source, std::move(bytes.storage), backend, format)};
 }
 
 at::Tensor move_part(const at::Tensor& part, c10::Device device) {
@@ -139,6 +150,31 @@ LazyMove lazy_move(const at::Tensor& source, c10::Device device, bool non_blocki
   if (device.is_cpu() && non_blocking && is_dense(source)) say_it_is_pinned(moved.result.storage());
   record_move(source, moved.result);
   return moved;
+}
+
+LazyMove native_move(const at::Tensor& source, Engine& engine, at::MemoryFormat format,
+                     bool may_have_offset) {
+  if (!is_dense(source)) return {{}, "sparse, quantized or nested tensor"};
+  if (const char* reason = reason_not_to_retag(source)) return {{}, reason};
+  if (!engine.supports(source.scalar_type())) return {{}, "the GPU lacks the dtype"};
+  const size_t item = source.itemsize();
+  native::Moved bytes = native::move(engine, storage_of(source), source.storage_offset() * item,
+                                     source.nbytes(), may_have_offset);
+  if (bytes.refusal) return {{}, bytes.refusal};
+  const at::Tensor result = as_a_copy_of(source, std::move(bytes.storage), engine.key(), format);
+  shift_offset(result, static_cast<int64_t>(bytes.lead));
+  record_move(source, result);
+  return {result};
+}
+
+at::Tensor copy_from_file(const at::Tensor& source, Engine& engine, at::MemoryFormat format) {
+  if (reason_not_to_retag(source) || !engine.supports(source.scalar_type()) ||
+      is_half_resized(source))
+    return {};
+  const at::Tensor result = as_a_copy_of(
+      source, native::copy_from_file(engine, byte_range_of(source)), engine.key(), format);
+  record_move(source, result);
+  return result;
 }
 
 at::Tensor view_to_read(const at::Tensor& source) {

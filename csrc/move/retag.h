@@ -5,6 +5,8 @@
 
 namespace unimem {
 
+class Engine;
+
 // Whether a tracer or a transform is at work on this thread.
 bool is_being_traced();
 
@@ -28,6 +30,14 @@ struct LazyMove {
 // `source` is contiguous in `format`, unless that is Preserve.
 LazyMove lazy_move(const at::Tensor& source, c10::Device device, bool non_blocking = false,
                    at::MemoryFormat format = at::MemoryFormat::Preserve);
+
+// The same for a CPU `source` and the engine's own device. See native/move.h.
+LazyMove native_move(const at::Tensor& source, Engine& engine, at::MemoryFormat format,
+                     bool may_have_offset);
+
+// The stock copy of a mapped file's tensor, in pieces. Undefined unless it is a copy of plain
+// bytes.
+at::Tensor copy_from_file(const at::Tensor& source, Engine& engine, at::MemoryFormat format);
 
 // A CPU tensor over `source`'s bytes, for our own code that only reads it. Gradients flow back, and
 // it has the source's version counter, so autograd notices a later write.

@@ -7,6 +7,7 @@
 #include "move/wrappers.h"
 #include "ops/disguise.h"
 #include "ops/gpu_routes.h"
+#include "ops/native_writes.h"
 #include "ops/overrides.h"
 #include "random/generator.h"
 #include "tensor/alias.h"
@@ -122,6 +123,7 @@ void register_ops() {
   register_factories_and_views();
   register_wrapper_moves();
   register_lazy_clone();
+  register_native_writes();
   register_cpu_routes();
   register_disguises();
   register_gpu_routes();

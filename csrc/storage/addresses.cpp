@@ -107,10 +107,8 @@ bool note_address(const c10::Storage& storage, size_t offset) {
   if (impl.device_type() != c10::kCPU || !internals::context_of(impl)) return false;
   Ownership lock;
   Holder* holder = holder_of(lock, impl);
-  if (holder &&
-      holder->shares) {  // A write through the address must not meet a kernel or a replica.
-    return lock.unlock(), prepare_write(impl), true;
-  }
+  // A write through the address must not meet a kernel or a replica.
+  if (holder && holder->shares) return lock.unlock(), prepare_write(impl), true;
   if (!can_be_sampled(lock, holder, impl)) {
     if (holder) note_for(lock, storage);  // So that it stays where it is.
     return holder;

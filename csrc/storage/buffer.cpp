@@ -26,6 +26,8 @@ size_t& held_on(Buffer& buffer, c10::Device device) {
 void link(Holder& holder, Buffer& buffer) {
   if (holder.on_host()) {
     ++buffer.holders_on_host;
+  } else if (holder.is_native()) {
+    ++buffer.native_holders;
   } else {
     held_on(buffer, holder.device) += holder.range.size();
   }
@@ -51,10 +53,16 @@ void release_holder(void* context) {
   drop_replica(lock, *holder);
   set_evicted(lock, *holder, false);
   const bool last = --buffer.holder_count == 0;
-  if (!holder->on_host()) {
+  if (holder->is_native()) {
+    --buffer.native_holders;
+  } else if (!holder->on_host()) {
     set_counted(lock, holder.get(), false);
   } else if (--buffer.holders_on_host < 2) {
     observe_host_reads(lock, buffer, false);
+  }
+  if (buffer.native_holders > 0) {
+    may_natives_be_alone = true;
+    discard_unheld_pages(lock, buffer, holder->range);
   }
   if (!last) {
     if (!is_wasteful(buffer)) return;

@@ -79,11 +79,17 @@ struct UseTimes {
   uint64_t latest = 0, previous = 0, before_that = 0;
 };
 
+// The device of a holder that stands for a stock GPU's storage. See native/move.h.
+inline const c10::Device kNativeHolder(c10::kMeta);
+// Set when a Buffer with such a holder has lost another.
+inline std::atomic<bool> may_natives_be_alone{false};
+
 // The context of a storage's data pointer.
 struct Holder : c10::IntrusiveListHook {
   Holder(ByteRange range, c10::Device device) : range(range), device(device) {}
 
   bool on_host() const { return device.is_cpu(); }
+  bool is_native() const { return device.is_meta(); }
 
   Buffer* buffer = nullptr;
   const ByteRange range;
@@ -95,6 +101,7 @@ struct Holder : c10::IntrusiveListHook {
   bool only_reads = false;         // It is ours, never written, and so not watched.
   bool is_counted = true;          // In its device's statistics.
   bool says_it_is_pinned = false;  // As the copy of a non-blocking move to the host would be.
+  bool is_address_known = false;   // The program has a native one's.
   // The threads that its write hook has run on. See Note [torch clears the hook afterwards].
   std::thread::id writer;
   bool has_many_writers = false;
@@ -124,7 +131,7 @@ struct Buffer : c10::IntrusiveListHook {
   const ByteRange range;
   Origin origin;
   c10::IntrusiveList<Holder> holders;  // The earliest first.
-  size_t holder_count = 0, holders_on_host = 0;
+  size_t holder_count = 0, holders_on_host = 0, native_holders = 0;
   c10::SmallVector<OnDevice, 1> on_devices;
   std::optional<c10::DeviceIndex> heap;  // If it is a block of the pool.
   bool is_observed = false;              // See Note [Two lazy CPU tensors are observed].

@@ -4,6 +4,7 @@
 
 #include "base/audit.h"
 #include "base/scoped.h"
+#include "pool/pages.h"
 #include "storage/relocation.h"
 
 namespace unimem {
@@ -26,6 +27,23 @@ void compact_later(const Ownership&, Buffer& buffer) {
 
 void forget_compaction(const Ownership&, Buffer& buffer) {
   if (any_buffer_is_wasteful.load(std::memory_order_relaxed)) wasteful.erase(&buffer);
+}
+
+void discard_unheld_pages(const Ownership&, const Buffer& buffer, ByteRange released) {
+  if (buffer.file || buffer.mapped || buffer.origin != Origin::Private) return;
+  std::vector<ByteRange> held{{released.end, released.end}};
+  for (const Holder& holder : buffer.holders) {
+    if (holder.range.contains(released)) return;
+    if (holder.range.overlaps(released)) held.push_back(holder.range);
+  }
+  std::ranges::sort(held, {}, &ByteRange::begin);
+  const char* unheld = released.begin;
+  for (const ByteRange& range : held) {
+    const ByteRange pages =
+        whole_pages_in({unheld, std::max(unheld, range.begin)}, base_page_size());
+    if (pages.size() > 0) discard_pages(const_cast<char*>(pages.begin), pages.size());
+    unheld = std::max(unheld, range.end);
+  }
 }
 
 void leave_larger_buffer(c10::StorageImpl& storage) {

@@ -10,6 +10,9 @@ namespace unimem {
 void compact_later(const Ownership&, Buffer& buffer);
 void forget_compaction(const Ownership&, Buffer& buffer);
 
+// A native slice cannot leave, so the pages around it go back to the system.
+void discard_unheld_pages(const Ownership&, const Buffer& buffer, ByteRange released);
+
 // For a storage that is about to be shared or exported, after which it could not leave. A slice
 // that is off 16 bytes leaves too, since a copy would not be.
 void leave_larger_buffer(c10::StorageImpl& storage);

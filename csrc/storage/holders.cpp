@@ -21,6 +21,7 @@ namespace {
 constexpr const char* kHeldOutside = "an array, a library or another process can write the source";
 
 c10::Storage empty_storage(c10::Device device, size_t nbytes, bool resizable) {
+  if (device == kNativeHolder) return {{}, nbytes, c10::DataPtr(nullptr, device)};
   return {c10::Storage::use_byte_size_t(), nbytes, c10::DataPtr(nullptr, device),
           allocator_for(device), resizable};
 }
@@ -29,7 +30,7 @@ c10::Storage empty_storage(c10::Device device, size_t nbytes, bool resizable) {
 Holder& hold(const Ownership& lock, const c10::Storage& storage, Buffer& buffer, ByteRange range) {
   Holder& holder = add_holder(lock, buffer, range, storage.device());
   internals::pointer_of(*storage.unsafeGetStorageImpl()) = pointer_to(holder);
-  holder.storage = storage.getWeakStorageImpl();
+  if (!holder.is_native()) holder.storage = storage.getWeakStorageImpl();
   return holder;
 }
 

@@ -10,7 +10,8 @@ struct LazyCopy {
   const char* refusal = nullptr;  // Why there is none, so that the copy has to be made now.
 };
 
-// A storage on `device` that stands for a copy of `nbytes` of `source`, from `offset` on.
+// A storage on `device` that stands for a copy of `nbytes` of `source`, from `offset` on. With
+// kNativeHolder, it only carries the data pointer to the caller.
 LazyCopy lazy_copy(const c10::Storage& source, size_t offset, size_t nbytes, c10::Device device);
 
 // How a new holder of all of a storage's bytes stands to that storage.

@@ -11,6 +11,7 @@
 #include "base/pending.h"
 #include "base/scoped.h"
 #include "pool/allocators.h"
+#include "storage/addresses.h"
 #include "storage/gpu_blocks.h"
 #include "storage/mapped_file.h"
 #include "storage/origins.h"
@@ -18,8 +19,6 @@
 
 namespace unimem {
 namespace {
-
-constexpr std::string_view kFirstWrite = "first write to copy-on-write bytes";
 
 // The threads that are waiting for an exchange, which therefore must not wait for them. Guarded by
 // Lock::Ownership.
@@ -54,15 +53,6 @@ void pause_parked(Ownership& lock) {
     parked_threads.erase(std::ranges::find(parked_threads, thread));
 }
 
-// Other threads read the address and the deleter without the lock.
-void swap_bytes(c10::StorageImpl& storage, c10::DataPtr& bytes) {
-  c10::DataPtr old(const_cast<void*>(storage.data()), internals::context_of(storage).get(),
-                   internals::deleter_of(storage), storage.device());
-  internals::replace_address(storage, bytes.get());
-  internals::replace_context(storage, bytes.release_context(), bytes.get_deleter());
-  bytes = std::move(old);
-}
-
 // The scopes that go on using the storage are the caller's own, or parked.
 void leave_to_scopes(const Ownership& lock, c10::StorageImpl& storage, c10::DataPtr& old,
                      const Uses& claim, std::shared_ptr<c10::DataPtr>& shared) {
@@ -89,6 +79,17 @@ Holder* swap_back(const Ownership& lock, Uses::OldBytes& old) {
   return holder;
 }
 
+bool overlaps_a_native(const Holder& holder, bool with_known_address = false) {
+  if (holder.buffer->native_holders == 0) return false;
+  for (const Holder& other : holder.buffer->holders) {
+    if (other.is_native() && other.range.overlaps(holder.range) &&
+        (other.is_address_known || !with_known_address)) {
+      return true;
+    }
+  }
+  return false;
+}
+
 std::vector<WeakStorage> others_that_overlap(const Holder& holder) {
   std::vector<WeakStorage> others;
   for (const Holder& other : holder.buffer->holders) {
@@ -100,6 +101,14 @@ std::vector<WeakStorage> others_that_overlap(const Holder& holder) {
 }
 
 }  // namespace
+
+void swap_bytes(c10::StorageImpl& storage, c10::DataPtr& bytes) {
+  c10::DataPtr old(const_cast<void*>(storage.data()), internals::context_of(storage).get(),
+                   internals::deleter_of(storage), storage.device());
+  internals::replace_address(storage, bytes.get());
+  internals::replace_context(storage, bytes.release_context(), bytes.get_deleter());
+  bytes = std::move(old);
+}
 
 bool exchange_bytes(c10::StorageImpl& storage, const Exchange& how) {
   c10::DataPtr bytes;  // These die after the lock.
@@ -215,10 +224,21 @@ bool gets_the_copy(const Ownership&, const Holder& writer) {
 void separate(c10::StorageImpl& storage, Use* use) {
   refuse_if_left_in_parent(storage);
   MappedFile::refuse_if_lost(storage);
+  bool has_asked_natives = false;
   for (Ownership lock; must_separate(lock, holder_of(lock, storage)); lock.lock()) {
     Holder& writer = *holder_of(lock, storage);
     Buffer* const buffer = writer.buffer;
-    const bool moves = gets_the_copy(lock, writer);
+    bool moves = gets_the_copy(lock, writer);
+    if (!moves && overlaps_a_native(writer)) {
+      const ByteRange range = writer.range;
+      moves = !is_address_known(lock, storage) ||
+              overlaps_a_native(writer, /*with_known_address=*/true);
+      if (!std::exchange(has_asked_natives, true) || !moves) {
+        lock.unlock();
+        ask_natives_to_leave(range, /*must_leave=*/!moves);
+        continue;
+      }
+    }
     const auto others = moves ? std::vector<WeakStorage>() : others_that_overlap(writer);
     if (!moves && others.empty()) {
       // A GPU's alias may still overlap. It cannot be relocated, so callers must prepare their

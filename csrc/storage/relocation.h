@@ -18,6 +18,16 @@
 
 namespace unimem {
 
+constexpr std::string_view kFirstWrite = "first write to copy-on-write bytes";
+
+// Frees the native holders of these bytes whose streams have passed. With `must_leave`, the others
+// get their copies. See Note [The writer gets the copy].
+inline void (*ask_natives_to_leave)(ByteRange bytes, bool must_leave) = nullptr;
+
+// Exchanges a storage's data pointer, whose address and deleter other threads read without the
+// lock.
+void swap_bytes(c10::StorageImpl& storage, c10::DataPtr& bytes);
+
 // How a storage gets new bytes with its present values.
 struct Exchange {
   enum class Patience { Waits, None };  // For other uses of the storage.

@@ -28,6 +28,7 @@ void release_watched(void* address) {
 }
 
 bool before_cow_write(c10::StorageImpl& storage) {
+  if (storage.device_type() != c10::kCPU && before_native_write(storage)) return true;
   if (const Ownership lock; is_torchs_lazy_clone(lock, storage)) return false;
   before_write(&storage);
   const Ownership lock;
@@ -77,7 +78,7 @@ void watch_alias(c10::StorageImpl& alias) {
 }
 
 Holder* holder_behind_hook(const Ownership&, c10::StorageImpl& storage) {
-  if (internals::kHasMaterializers) return nullptr;
+  if (internals::kHasMaterializers || storage.device_type() != c10::kCPU) return nullptr;
   const c10::DeleterFnPtr deleter = internals::deleter_of(storage);
   if (deleter != &internals::cow_deleter && deleter != &release_watched) return nullptr;
   const auto found = watched.find(storage.data());

@@ -35,6 +35,9 @@ Holder* holder_behind_hook(const Ownership&, c10::StorageImpl& storage);
 // Whether the storage is one of torch's own lazy clones, which has no Buffer.
 bool is_torchs_lazy_clone(const Ownership&, c10::StorageImpl& storage);
 
+// Before 2.13, the hook of a native move's result. False for any other storage.
+inline bool (*before_native_write)(c10::StorageImpl& storage) = nullptr;
+
 void register_write_hook();
 
 }  // namespace unimem

@@ -7,6 +7,8 @@
 #include "base/torch_internals.h"
 #include "engines/native_results.h"
 #include "mapping/locate.h"
+#include "native/freeing.h"
+#include "native/writes.h"
 #include "residency/link.h"
 #include "residency/residency.h"
 #include "storage/addresses.h"
@@ -16,13 +18,14 @@ namespace unimem {
 namespace {
 
 std::atomic<Engine*> cuda_engine{nullptr};
-std::atomic<int> open_captures{0};
 internals::CudaCopy stock_copy;
 
 // Between two runs of the host's memory, cudaMemcpyAsync is synchronous. A kernel is not.
-bool is_within_host_memory() {
-  const Engine* engine = NativeResults::current_engine();
-  return engine && !residency::is_on(engine) && !running_capture;
+bool is_within_host_memory(const at::TensorBase& to, const at::TensorBase& from) {
+  if (const Engine* engine = NativeResults::current_engine())
+    return !residency::is_on(engine) && !running_capture;
+  return native::is_on_hosts_bytes(*to.storage().unsafeGetStorageImpl()) ||
+         native::is_on_hosts_bytes(*from.storage().unsafeGetStorageImpl());
 }
 
 // The driver refuses a copy whose host side crosses the edge of a registration, as that of an array
@@ -71,13 +74,13 @@ bool try_download_by_a_kernel(at::TensorIterator& copy) {
 void copy_on_cuda(at::TensorIterator& copy, bool non_blocking) {
   const at::TensorBase &to = copy.tensor_base(0), &from = copy.tensor_base(1);
   if (open_captures > 0 && to.is_cpu() && non_blocking) export_while_it_lives(to.storage());
-  if (cuda_engine && to.dtype() == from.dtype() &&
-      copy.is_contiguous()) {  // Otherwise it is no plain memcpy.
+  const bool is_a_memcpy = to.dtype() == from.dtype() && copy.is_contiguous();
+  if (cuda_engine && is_a_memcpy) {
     const bool crosses = to.is_cpu() != from.is_cpu();
     if (crosses && try_in_pieces(copy)) return;
     if (to.is_conj() == from.is_conj() && to.is_neg() == from.is_neg() &&
         to.scalar_type() != at::kFloat4_e2m1fn_x2 && stock_copy.by_a_kernel &&
-        is_within_host_memory()) {
+        is_within_host_memory(to, from)) {
       if (to.device() == from.device()) return stock_copy.by_a_kernel(copy);
       if (non_blocking && try_download_by_a_kernel(copy)) return;
     }
@@ -99,9 +102,11 @@ void take_part_in_cuda_copies(Engine& engine) {
   if (!cuda_engine.exchange(&engine)) replace_stub();
 }
 
-void note_capture(bool starts) {
-  replace_stub();
-  open_captures += starts ? 1 : -1;
+void note_capture(c10::DeviceType gpu, bool starts) {
+  if (gpu == c10::kCUDA) replace_stub();
+  if (starts) return native::prepare_capture();
+  --open_captures;
+  native::free_what_has_passed();
 }
 
 }  // namespace unimem

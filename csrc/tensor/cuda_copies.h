@@ -8,8 +8,8 @@ namespace unimem {
 // Call it before the engine's first launch.
 void take_part_in_cuda_copies(Engine& engine);
 
-// For the start and the end of any CUDA graph's capture. Each replay will write the CPU tensors
+// For the start and the end of any graph's capture. Each replay will write the CPU tensors
 // that it downloads into, so those count as exported.
-void note_capture(bool starts);
+void note_capture(c10::DeviceType gpu, bool starts);
 
 }  // namespace unimem

@@ -126,8 +126,10 @@ size_t slot_of_record_stream(Engine& engine) {
   return called;
 }
 
+}  // namespace
+
 void divert_allocator(Engine& engine) {
-  if (diverted_engine.exchange(&engine)) return;
+  if (engine.keeps_results() || diverted_engine.exchange(&engine)) return;
   auto* table = new VirtualTable(engine.allocator());
   stock_allocate = table->exchange(slot_of(&c10::Allocator::allocate), &allocate_diverted);
   stock_record_stream = table->exchange(slot_of_record_stream(engine), &record_stream_diverted);
@@ -140,11 +142,8 @@ void divert_allocator(Engine& engine) {
   table->install();
 }
 
-}  // namespace
-
 Engine* open_gpu(c10::Device gpu) {
   Engine* engine = gpu_kind(gpu.type()).open(gpu.index());
-  if (!engine->keeps_results()) divert_allocator(*engine);
   if (!gpu.is_cuda()) return engine;
   take_part_in_cuda_copies(*engine);
   if (!engine->mapper().rules().sees_all_memory) keep_pinned_tensors_from_children();

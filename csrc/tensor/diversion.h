@@ -15,8 +15,10 @@
 
 namespace unimem {
 
-// Opens the engine of a GPU, and takes our part in torch's allocator and copies for it.
+// Opens the engine of a GPU, and takes our part in torch's copies for it.
 Engine* open_gpu(c10::Device gpu);
+// Call it before the engine's first op. Native moves do without.
+void divert_allocator(Engine& engine);
 
 // The host's address of bytes that a kernel has allocated from the pool, or null for any others.
 void* pool_address(const c10::DataPtr& native);

@@ -5,6 +5,8 @@
 
 #include <cmath>
 
+#include "native/writes.h"
+
 namespace unimem {
 
 bool has_plain_bytes(const at::Tensor& tensor) {
@@ -86,6 +88,7 @@ std::vector<ByteLayout> byte_layouts(const at::Tensor& tensor) {
     const ByteRange range = byte_range_of(part);
     if (range.begin >= range.end) return;
     ByteLayout layout{reinterpret_cast<uintptr_t>(range.begin), 1, {range.end - range.begin}, {1}};
+    layout.address += native::distance_to_host(*part.storage().unsafeGetStorageImpl()).value_or(0);
     if (!part.is_nested() && !part.is_non_overlapping_and_dense()) {
       layout.itemsize = part.itemsize();
       layout.sizes = part.sizes().vec();

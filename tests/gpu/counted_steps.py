@@ -1,5 +1,6 @@
 """Prints what one warm step of each model asks of the GPU: `counted_steps.py DEVICE STEP...`."""
 
+import contextlib
 import gc
 import json
 import os
@@ -135,8 +136,16 @@ def count(step, device):
 
 if __name__ == "__main__":
     device, *names = sys.argv[1:]
-    if device == "unimem":
-        import torch_unimem  # noqa: F401
+    is_native = device == "native"
+    if is_native:
+        os.environ.update(TORCH_UNIMEM_NATIVE_MOVES="1", TORCH_UNIMEM_PLACEMENT="host")
+    if device != "cuda":
+        import torch_unimem
+    if is_native:
+        device = "cuda"
+        torch_unimem._C.set_smallest_native_move(2**12)  # The models are tiny.
     for name in names:
         gc.collect(), torch.get_device_module(device).empty_cache()
-        print(json.dumps({name: count(ALL[name](device, True), device)}), flush=True)
+        with torch_unimem.audit() if is_native else contextlib.nullcontext() as moves:
+            found = count(ALL[name](device, True), device)
+        print(json.dumps({name: found | {"moved natively": moves and moves.retags}}), flush=True)

@@ -23,7 +23,7 @@ pytestmark = [
 @functools.cache
 def ranks(redirected):
     script = Path(__file__).with_name("two_ranks.py")
-    launcher = ["-m", "torch_unimem", "run"] * redirected
+    launcher = ["-m", "torch_unimem", "run", "--no-native"] * redirected
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2) as pool:
         variables = {"SIMULATED_GPU_COUNT": "2", "TMPDIR": folder}
         commands = ([*launcher, script, rank, f"{folder}/store"] for rank in range(2))

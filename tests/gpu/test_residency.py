@@ -385,5 +385,5 @@ def test_the_exit_line_of_run_has_the_traffic(tmp_path):
     (script := tmp_path / "script.py").write_text(
         "import torch; (torch.ones(256).cuda() * 2).cpu()"
     )
-    done = run("-m", "torch_unimem", "run", script)
+    done = run("-m", "torch_unimem", "run", "--no-native", script)
     assert done.stderr.strip().endswith("1 KiB uploaded, 1 KiB downloaded")

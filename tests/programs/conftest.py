@@ -14,6 +14,12 @@ LAUNCHERS = {
     "cpu": [],
     "cpu engine": REDIRECTED,
     "simulated GPU": ["-m", "simulated_gpu", "computing", "discrete", *REDIRECTED],
+    "native moves": ["-m", "simulated_gpu", "computing", "coherent", *REDIRECTED],
+}
+LAST_LINES = {
+    "cpu engine": r"\(redirected\).*, [1-9]\d* ops on the cpu engine",
+    "simulated GPU": r"\(redirected\).* ops on the GPU",
+    "native moves": r"\(native moves\).* copied$",
 }
 
 
@@ -39,10 +45,9 @@ class Launcher:
         (self.folder / "output.txt").write_text(done.stdout)
         assert done.returncode == 0, done.stdout[-4000:]
         if uses_the_device and not self.on_cpu:
-            line = re.findall("^torch-unimem: .+", done.stdout, re.M)[-1]
+            line = re.findall(r"^torch-unimem \((?!rank).+", done.stdout, re.M)[-1]
             print(line)
-            assert ("ops on the GPU" if "GPU" in self.where else "ops on the cpu engine") in line
-            assert ", 0 ops on the cpu engine" not in line
+            assert re.search(LAST_LINES[self.where], line)
         return done.stdout
 
 
@@ -51,7 +56,7 @@ def references():
     return {}
 
 
-@pytest.fixture(params=["cpu engine", "simulated GPU"])
+@pytest.fixture(params=["cpu engine", "simulated GPU", "native moves"])
 def both(request, references, tmp_path_factory):
     """Return a function that gives what a driver finds on the device, and on the CPU."""
 

@@ -11,7 +11,7 @@ from torch_unimem._base import op_check, torch_internals
 
 CSRC = ROOT / "csrc"
 LAYERS = ["base", "pool", "storage", "engines", "ordering", "mapping", "residency", "random"]
-LAYERS += ["tensor", "move", "bridge", "ops", "runtime", "bindings"]
+LAYERS += ["native", "tensor", "move", "bridge", "ops", "runtime", "bindings"]
 
 
 def includes(folder):

@@ -1,6 +1,7 @@
 """For tests that run on a GPU engine: real, simulated, or the late engine."""
 
 import contextlib
+import ctypes
 import importlib
 import json
 import os
@@ -143,3 +144,31 @@ def assert_the_same_kernels(ours, stock):
         extra = {name: count for name, count in extra.items() if name not in copies}
     assert stock.total() > 0
     assert (dict(extra), dict(missing)) == ({}, {})
+
+
+def native_gpu():
+    """The kind of stock GPU that the tests have."""
+    return next(kind for kind in ("mps", "cuda", "xpu") if getattr(torch, kind).is_available())
+
+
+def uses_files_in_place():
+    """Whether a native move can leave a mapped file's bytes where they are."""
+    if native_gpu() == "mps":
+        return True
+    if native_gpu() == "xpu" or torch.version.hip:
+        return False
+    answer, uses_the_hosts_page_tables = ctypes.c_int(), 100
+    ctypes.CDLL("libcuda.so.1").cuDeviceGetAttribute(
+        ctypes.byref(answer), uses_the_hosts_page_tables, 0
+    )
+    return bool(answer.value)
+
+
+def fill_by_a_raw_kernel(tensor, byte):
+    """As another library would: through the address, on the current stream."""
+    is_simulated = simulated_gpu.MODE is not None
+    runtime = ctypes.CDLL(None if is_simulated else f"{torch.__path__[0]}/lib/libc10_cuda.so")
+    address, stream = map(
+        ctypes.c_void_p, (tensor.data_ptr(), torch.cuda.current_stream().cuda_stream)
+    )
+    assert runtime.cudaMemsetAsync(address, byte, ctypes.c_size_t(tensor.nbytes), stream) == 0

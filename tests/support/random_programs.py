@@ -18,7 +18,8 @@ ROWS, LENGTH = 8, 25
 BASIC = [*[steps.MOVES] * 3, steps.VIEWS, *[steps.WRITES] * 2, steps.OTHERS, "drop", "array", "new"]
 WIDE = [*BASIC, steps.RETYPED, steps.RETYPING, *[steps.OVERLAPPING] * 3, "finish"]
 WITH_CUDA = [*WIDE, steps.WITH_CUDA, steps.WITH_CUDA]
-MAKE_NEW_BYTES = (steps.MOVES, steps.RETYPED, steps.OVERLAPPING, steps.WITH_CUDA)
+NATIVE = [*WITH_CUDA, *[steps.PAST_THE_DISPATCHER] * 2, *[steps.TO_THE_GPU] * 4]
+MAKE_NEW_BYTES = (steps.TO_THE_GPU, steps.MOVES, steps.RETYPED, steps.OVERLAPPING, steps.WITH_CUDA)
 
 
 def seeds(by_default):
@@ -47,7 +48,7 @@ class Program:
     def __init__(self, seed, device, kinds, groups=None, width=4):
         self.rng, self.device, self.module = random.Random(seed), device, getattr(torch, device)
         self.kinds, self.groups, self.width = kinds, groups, width
-        self.meets_cuda = kinds is WITH_CUDA
+        self.meets_cuda = kinds in (WITH_CUDA, NATIVE)
         self.live, self.seen, self.log, self.graphs, self.unfinished = [], [], [], [], []
         self.numbers, self.counter = WeakTensorKeyDictionary(), itertools.count()
         self.merged, self.exports = {}, set()

@@ -4,11 +4,14 @@ What a step returns becomes one more of the program's values. Every step is free
 CUDA's rules, so a program has one right result.
 """
 
+import functools
 import io
+import tempfile
 import threading
 
 import torch
 import torch.distributed as dist
+from gpu_helpers import fill_by_a_raw_kernel
 
 
 def in_inference_mode(p, t, _):
@@ -230,3 +233,36 @@ def replayed(p, *_):
 
 WITH_CUDA = [through_the_native_gpu, collective("nccl"), captured_kernels, captured_download]
 WITH_CUDA += [replayed, replayed]
+
+
+def from_a_rewritten_checkpoint(p, t, _):
+    with tempfile.NamedTemporaryFile() as file:
+        torch.save(values := t.detach().cpu().clone(), file.name)
+        loaded = torch.load(file.name, map_location=p.device, mmap=True)
+        early = loaded.clone()
+        torch.save(values * 0, file.name)
+    return loaded if p.rng.random() < 0.7 else early
+
+
+def raw_kernel(p, t, _):
+    if not t.is_cpu and t.is_contiguous() and t.numel():
+        fill_by_a_raw_kernel(t, 0)
+
+
+def compiled(p, t, _):
+    """Only one kind of tensor, so that the compiler is not what the programs wait for."""
+    if not (t.is_cpu or t.is_inference() or t.is_conj()) and t.is_contiguous() and t.numel():
+        _increment()(t.data.view(-1).view(torch.uint8)[:1].data)
+
+
+@functools.cache
+def _increment():
+    return torch.compile(lambda x: x.add_(1), backend="aot_eager", dynamic=True)
+
+
+PAST_THE_DISPATCHER = [raw_kernel, compiled]
+TO_THE_GPU = [
+    lambda p, t, _: p.across(t) if t.is_cpu else None,
+    lambda p, t, _: t.detach().cpu().clone(),
+    from_a_rewritten_checkpoint,
+]

@@ -41,11 +41,13 @@ PLACES = {
     "save_package": "torch.package.package_exporter:PackageExporter._persistent_id",
     "save_zip": "torch.serialization:_save",
     "schemas_named": "torch._C:_jit_get_schemas_for_operator",
+    "send_cuda_storage": "torch:UntypedStorage._share_cuda_",
     "sparse_indices": "torch:Tensor._indices",
     "sparse_values": "torch:Tensor._values",
     "tree_leaves": "torch.utils._pytree:tree_leaves",
     "tree_map": "torch.utils._pytree:tree_map",
     "tree_map_only": "torch.utils._pytree:tree_map_only",
+    "typed_storage_address": "torch:TypedStorage._data_ptr",
     "write_storage": "torch:UntypedStorage._write_file",
     # What decides by a device's name.
     "attention_devices": "torch.nn.attention.flex_attention:_validate_device",
@@ -97,6 +99,7 @@ COMPILER_DRIVERS = ("torch._dynamo.device_interface.", "torch._inductor.")
 KERNEL_REGISTRARS = ("torch.library.", "torch._library.")
 COMPILER_EVALUATORS = "torch._dynamo.variables."
 SAVERS = ("torch.serialization", "torch.package.package_exporter")
+STORAGE_LOADER = "load_tensor"
 NO_SPARSE_SAMPLES = "_sample_inputs_unspecified"
 
 # What torch.compiler.assume_constant_result sets, without its slow import.
@@ -137,6 +140,26 @@ def replace_accelerator_questions(wrap: Callable[[Any], Any]) -> None:
     """Wrap the functions that say which the accelerator is."""
     for name in ("_accelerator_getAccelerator", "_get_accelerator"):
         setattr(torch._C, name, wrap(getattr(torch._C, name)))
+
+
+def replace_cache_calls(kind: str, wrap: Callable[[Any], Any]) -> None:
+    """Wrap the functions that wait for a kind of GPU, or empty its cache."""
+    for device in (kind, "accelerator"):
+        for call in ("emptyCache", "synchronize", "synchronizeDevice", "deviceSynchronize"):
+            if stock := getattr(torch._C, f"_{device}_{call}", None):
+                setattr(torch._C, f"_{device}_{call}", wrap(stock))
+
+
+def replace_metal_launch(wrap: Callable[[Any], Any]) -> None:
+    """Wrap the call of a kernel from `torch.mps.compile_shader`. Only a Mac's torch has them."""
+    kernel = vars(torch._C)["_mps_MetalKernel"]
+    kernel.__call__ = wrap(kernel.__call__)
+
+
+def untyped_storage_of(typed: Any) -> torch.UntypedStorage:
+    """Return a TypedStorage's bytes, with no warning."""
+    untyped: torch.UntypedStorage = typed._untyped_storage
+    return untyped
 
 
 def traced_frame(caller: FrameType) -> Any:

@@ -1,7 +1,7 @@
 """Small changes to other libraries, one file each, made when that library is imported.
 
-With its adapter, a library chooses unimem where a GPU engine is active, and otherwise makes the
-choice that it makes without the import.
+With its adapter, a library chooses unimem where a GPU engine is active. Otherwise, and beside
+native moves, it makes the choice that it makes without the import.
 """
 
 import functools
@@ -19,6 +19,7 @@ from wrapt import register_post_import_hook
 from torch_unimem import _C
 from torch_unimem.device.settings import BOOLEANS
 from torch_unimem.engines import choice
+from torch_unimem.engines.native import moves_are_native
 
 LIBRARIES = (
     "accelerate",
@@ -44,7 +45,7 @@ def is_adapted(package: str) -> bool:
 def should_choose_unimem() -> bool:
     """Return whether a library that is not told which device to use should take unimem."""
     asked = os.environ.get("ACCELERATE_TORCH_DEVICE", "").startswith("unimem")
-    if chosen := always or asked or choice.resolve() != "cpu":
+    if chosen := always or asked or (not choice.native_moves and choice.resolve() != "cpu"):
         _C.note_use()  # Libraries name a device by its index alone.
     return chosen
 
@@ -58,6 +59,19 @@ def choosing_first(stock: Callable[..., Any]) -> Callable[..., Any]:
         return stock(*args, **kwargs)
 
     return ask
+
+
+def unless_moves_are_native(warm_up: Callable[..., None]) -> Callable[..., None]:
+    """Wrap a function that reserves a model's size on its devices, which native moves never use."""
+
+    @functools.wraps(warm_up)
+    def call(model: Any, device_map: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        native = set(filter(moves_are_native, set(device_map.values())))
+        rest = {name: device for name, device in device_map.items() if device not in native}
+        if rest or not native:
+            warm_up(model, rest, *args, **kwargs)
+
+    return call
 
 
 def rebind(stock: Any, replacement: Any) -> None:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from torch_unimem import adapters
-from torch_unimem.adapters import choosing_first
+from torch_unimem.adapters import choosing_first, rebind, unless_moves_are_native
 from torch_unimem.engines.gpus import GPUS
 
 
@@ -19,7 +19,13 @@ def _device_maps(module: Any) -> None:
     module.SUPPORTED_DEVICE_MAP += [n for n in names if n not in module.SUPPORTED_DEVICE_MAP]
 
 
+def _warm_up(module: Any) -> None:
+    stock = module._caching_allocator_warmup
+    rebind(stock, unless_moves_are_native(stock))
+
+
 CHANGES = {
+    "diffusers.models.model_loading_utils": _warm_up,
     "diffusers.pipelines.pipeline_utils": _device_maps,
     "diffusers.utils.torch_utils": _choose,
 }

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torch_unimem import adapters
-from torch_unimem.adapters import should_choose_unimem
+from torch_unimem.adapters import rebind, should_choose_unimem, unless_moves_are_native
 from torch_unimem.device import rng, streams
 from torch_unimem.device.selection import resolve
 
@@ -132,9 +132,15 @@ def _no_hub_kernels(module: Any) -> None:
     module._kernels_kernelize = kernelize
 
 
+def _warm_up(module: Any) -> None:
+    stock = module.caching_allocator_warmup
+    rebind(stock, unless_moves_are_native(stock))
+
+
 CHANGES = {
     "transformers.cache_utils": _offloaded_cache,
     "transformers.integrations.hub_kernels": _no_hub_kernels,
+    "transformers.modeling_utils": _warm_up,
     "transformers.pipelines.base": _pipelines,
     "transformers.quantizers.base": _quantizers,
     "transformers.trainer": _random_state,

@@ -79,7 +79,7 @@ def _run_script(arguments: list[str]) -> int:
     try:
         if settings.refused:
             raise CommandError(settings.refused)
-        run.run(options.discrete, options.kind, rest[rest[:1] == ["--"] :])
+        run.run(options.native, options.discrete, options.kind, rest[rest[:1] == ["--"] :])
     except (CommandError, OSError) as error:
         return _fail("run", error)
 

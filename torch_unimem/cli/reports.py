@@ -49,10 +49,11 @@ def new_report(kind: str) -> dict[str, Any]:
 def describe_machine(report: dict[str, Any]) -> str:
     """Return one line on where a report was made."""
     machine = report["machine"]
+    version = f"torch_unimem {machine['torch_unimem']}, " if "torch_unimem" in machine else ""
     return (
         f"{machine['processor']}, {machine['cores']} cores, "
         f"{format_bytes(machine['memory_bytes'])}, {machine['system']}, torch {machine['torch']}, "
-        f"the {report['engine']} engine"
+        f"{version}the {report['engine']} engine"
     )
 
 

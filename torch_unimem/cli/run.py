@@ -1,4 +1,4 @@
-"""Run a script that was written for cuda, mps or xpu on unimem, with no edit."""
+"""Run a script that was written for cuda, mps or xpu with moves that copy nothing."""
 
 import argparse
 import os
@@ -10,10 +10,16 @@ from typing import NoReturn
 
 from torch_unimem.cli.errors import CommandError
 from torch_unimem.device import device_count
+from torch_unimem.device.settings import get_flags
 from torch_unimem.engines.gpus import GPUS
-from torch_unimem.redirection import REPORTER, redirect_child_processes
+from torch_unimem.engines.native import why_not_native
+from torch_unimem.redirection import (
+    REPORTER,
+    move_natively_in_child_processes,
+    redirect_child_processes,
+)
 
-USAGE = "torch-unimem run [--discrete] [--as KIND] (SCRIPT | -m MODULE | COMMAND) [ARGS]"
+USAGE = "torch-unimem run [OPTIONS] (SCRIPT | -m MODULE | COMMAND) [ARGS]"
 _FOR_PYTHON = (".py", ".pyc", ".pyw", ".pyz", ".zip")
 _FOR_A_SHELL = (".sh", ".bash")
 # How the programs of Linux and of macOS begin.
@@ -23,6 +29,12 @@ _BINARIES = (b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's options."""
     parser.usage = USAGE
+    parser.add_argument(
+        "--native",
+        action=argparse.BooleanOptionalAction,
+        help="keep the machine's own GPU, or redirect to unimem (default: keep the GPU if it "
+        "computes in the host's memory, and is of the script's kind)",
+    )
     parser.add_argument(
         "--discrete", action="store_true", help="refuse mixed devices, as CUDA does"
     )
@@ -88,14 +100,27 @@ def _command(arguments: list[str]) -> list[str]:
     return [*_interpreter_of(file, is_installed=file != name), file, *rest]
 
 
-def run(discrete: bool, kind: str, arguments: list[str]) -> NoReturn:
+def _suits_native_moves(kind: str) -> bool:
+    flags = get_flags()
+    asks_for_the_device = flags["engine"] == "cpu" or flags["transfer"] != "cow"
+    return not (asks_for_the_device or flags["random"] == "cpu" or why_not_native(kind))
+
+
+def _redirect(discrete: bool, kind: str) -> None:
+    redirect_child_processes(discrete, kind)
+    if (gpus := max(gpu.count() for gpu in GPUS.values())) > device_count():
+        os.environ.setdefault("TORCH_UNIMEM_DEVICES", str(gpus))  # One for each rank to come.
+
+
+def run(native: bool | None, discrete: bool, kind: str, arguments: list[str]) -> NoReturn:
     """Become the command, so that its arguments, signals, status and tracebacks are its own."""
     if arguments in ([], ["-m"]):
         raise CommandError(f"name a script, a module or a command: {USAGE}")
     command = _command(arguments)
-    redirect_child_processes(discrete, kind)
-    if (gpus := max(gpu.count() for gpu in GPUS.values())) > device_count():
-        os.environ.setdefault("TORCH_UNIMEM_DEVICES", str(gpus))  # One for each rank to come.
+    if _suits_native_moves(kind) if native is None else native:
+        move_natively_in_child_processes()
+    else:
+        _redirect(discrete, kind)
     is_python = command[0] == sys.executable
     os.environ[REPORTER] = str(os.getpid()) if is_python else ""
     if not is_python:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch_unimem import _C
 from torch_unimem._base.locks import ProcessLock
-from torch_unimem.engines import choice
+from torch_unimem.engines import choice, native
 
 _PREFIX = "TORCH_UNIMEM_"
 BOOLEANS = {"0": False, "false": False, "no": False, "off": False}
@@ -30,6 +30,7 @@ def _enum_flag(kind: Any, apply: Callable[[Any], None]) -> _Flag:
 _FLAGS = {
     "self_check": _Flag((True, False), choice.set_self_check),
     "placement": _Flag(tuple(_C.Placement.__members__), choice.set_placement),
+    "native_moves": _Flag((False, True), native.set_native_moves),
     "engine": _Flag(choice.NAMES, choice.select),
     "transfer": _enum_flag(_C.Transfer, _C.set_transfer),
     "pages": _enum_flag(_C.PagePolicy, _C.set_pages),
@@ -69,7 +70,7 @@ def set_flags(**values: Any) -> None:
                 if name in values:
                     flag.apply(values[name])
         except BaseException:
-            for name in ("self_check", "placement"):
+            for name in ("self_check", "placement", "native_moves"):
                 _FLAGS[name].apply(_values[name])
             raise
         _values.update(values)

@@ -47,7 +47,8 @@ def _unfit(name: str, gpu: Facts, may_hold_results: bool) -> Obstacle | None:
     return None
 
 
-def _failed_check(name: str, index: int, driver_version: str) -> Obstacle | None:
+def failed_check(name: str, index: int, driver_version: str) -> Obstacle | None:
+    """Return the step at which a GPU fails its self-check, or None."""
     verdict = verdict_on(name, index, driver_version)
     if verdict.failure is None:
         return None
@@ -70,13 +71,13 @@ def admit(
         version = gpus[index].driver_version
         if not named and (obstacle := _unfit(name, gpus[index], may_hold_results)):
             return obstacle
-        if checked and (obstacle := _failed_check(name, index, version)):
+        if checked and (obstacle := failed_check(name, index, version)):
             return obstacle
         step = "opening the GPU"
         engine = kind.open(index)
         if engine.facts.driver_version != version:  # What was on disk is stale.
             version = survey(name, fresh=True)[index].driver_version
-            if checked and (obstacle := _failed_check(name, index, version)):
+            if checked and (obstacle := failed_check(name, index, version)):
                 return obstacle
         if checked and verdict_on(name, index, version).finds_host_memory_slow:
             engine.prefer_own_memory()

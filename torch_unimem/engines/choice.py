@@ -20,8 +20,9 @@ _warned: set[Obstacle] = set()
 _lock = ProcessLock()
 _selected = "auto"
 _forked = False
-_self_check = True
-_placement = "auto"
+self_check = True
+placement = "auto"
+native_moves = False
 
 
 def _after_fork() -> None:
@@ -34,7 +35,7 @@ os.register_at_fork(after_in_child=_after_fork)
 
 def _outcome(name: str, named: bool, device_index: int = -1) -> _C.Engine | Obstacle:
     with _lock:
-        key = name, named, _self_check, _placement == "auto"
+        key = name, named, self_check, placement == "auto"
         if key not in _outcomes:
             _outcomes[key] = admit(*key, device_index)
         found = _outcomes[key]
@@ -115,14 +116,19 @@ def _activate(device_index: int) -> None:
 def _has_a_choice(name: str) -> bool:
     if name == "auto":
         return any(gpu.is_built() for gpu in GPUS.values())
-    return name != "cpu" and name not in _opened and not _forked and GPUS[name].count() > 1
+    return (
+        name != "cpu"
+        and name not in _opened
+        and not _forked
+        and (native_moves or GPUS[name].count() > 1)
+    )
 
 
 def select(name: str) -> None:
     """Make an engine active.
 
     A choice among GPUs waits for the first op, so that the import starts no driver, and the program
-    can first set its device.
+    can first set its device. So does any choice beside native moves, which leave the process stock.
     """
     global _selected
     with _lock:
@@ -137,14 +143,14 @@ def select(name: str) -> None:
 
 def set_self_check(on: bool) -> None:
     """Say whether an engine that is opened from now on must first pass its self-check."""
-    global _self_check
-    _self_check = on
+    global self_check
+    self_check = on
 
 
 def set_placement(name: str) -> None:
     """Say whether a GPU with memory of its own uses it."""
-    global _placement
-    _placement = name
+    global placement
+    placement = name
     _C.set_placement(_C.Placement.__members__[name])
 
 

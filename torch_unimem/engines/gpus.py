@@ -35,6 +35,7 @@ class Gpu:
     count: Callable[[], int]  # Starts no driver where torch can avoid it.
     survey: Callable[[int], _C.EngineFacts]
     open: Callable[[int], _C.Engine]
+    open_for_moves: Callable[[int], _C.Engine]  # No op can run on it yet.
     name_of: Callable[[torch.device], str]
     known_fault: Callable[[], Obstacle | None] = lambda: None
     # Limits the GPU's own allocator to a share of its memory, where results stay in that.
@@ -71,15 +72,21 @@ def _survey(kind: str, index: int) -> _C.EngineFacts:
 
 
 @functools.cache
-def _open(kind: str, index: int) -> _C.Engine:
+def _open_for_moves(kind: str, index: int) -> _C.Engine:
     if kind != "mps":
         getattr(torch, kind).init()  # Until then, torch only notes the seeds that it is given.
+    return _C.open_gpu(torch.device(kind, index))
+
+
+@functools.cache
+def _open(kind: str, index: int) -> _C.Engine:
+    engine = _open_for_moves(kind, index)
     if kind == "cuda":
         with torch.cuda.device(index):
             torch.cuda.current_blas_handle()  # Its workspace is made now, and so not in our pool.
-    engine = _C.open_gpu(torch.device(kind, index))
     if kind != "mps":
         engine.total_memory = getattr(torch, kind).get_device_properties(index).total_memory
+    _C.divert_allocator(engine)
     return engine
 
 
@@ -111,6 +118,7 @@ def _gpu(kind: str) -> Gpu:
         "count": module.device_count,
         "survey": functools.partial(_survey, kind),
         "open": functools.partial(_open, kind),
+        "open_for_moves": functools.partial(_open_for_moves, kind),
         "name_of": getattr(module, "get_device_name", str),
     }
     return Gpu(**usual | _PARTICULARS.get(kind, {}))

@@ -53,6 +53,12 @@ def _layouts(tensor: Any) -> list[_C.ByteLayout]:
     return _C.byte_layouts(tensor)
 
 
+def _is_on_the_host(tensor: torch.Tensor) -> bool:
+    if tensor.device.type in ("cpu", "unimem"):
+        return True
+    return tensor.layout == torch.strided and _C.is_on_hosts_bytes(tensor.untyped_storage())
+
+
 def shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Return whether any byte belongs to an element of both tensors. Never causes a copy."""
     import numpy as np
@@ -63,7 +69,7 @@ def shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
                 f"shares_memory takes two tensors, not {type(tensor).__name__}. "
                 "Wrap a NumPy array with torch.from_numpy."
             )
-    if a.device != b.device and not {a.device.type, b.device.type} <= {"cpu", "unimem"}:
+    if a.device != b.device and not (_is_on_the_host(a) and _is_on_the_host(b)):
         return False
     return any(
         np.shares_memory(_as_array(first), _as_array(second))

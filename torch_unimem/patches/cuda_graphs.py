@@ -7,23 +7,45 @@ from typing import Any
 import torch
 
 from torch_unimem import _C
+from torch_unimem._base.torch_internals import is_built_with_xpu
 from torch_unimem.patches.compiler import is_in_compiled_code
 
 _CAPTURE = "_unimem_capture"  # The attribute in which a graph keeps its capture and its stream.
 _IS_OPEN = "_unimem_is_open"
+_ENDS = {"capture_end", "capture_end_pre"}  # Older releases lack the second.
 
 
-def _note_capture(graph: Any, is_open: bool) -> None:
+def _note_capture(graph: Any, is_open: bool, gpu: str = "cuda") -> None:
     if getattr(graph, _IS_OPEN, False) != is_open:
+        _C.note_capture(torch.device(gpu), is_open)
         setattr(graph, _IS_OPEN, is_open)
-        _C.note_capture(is_open)
+
+
+def _note_captures(kind: Any, gpu: str) -> None:
+    """The capture counts as open from before its start until after its end."""
+
+    def around(stock: Any, starts: bool) -> Any:
+        @functools.wraps(stock)
+        def call(self: Any, *args: Any, **options: Any) -> None:
+            is_open = starts and getattr(self, _IS_OPEN, False)
+            if starts:
+                _note_capture(self, True, gpu)
+            try:
+                stock(self, *args, **options)
+                is_open = starts
+            finally:
+                _note_capture(self, is_open, gpu)
+
+        return call
+
+    for name in {"capture_begin", *_ENDS} & {*dir(kind)}:
+        setattr(kind, name, around(getattr(kind, name), starts=name not in _ENDS))
 
 
 def _ending_the_capture(stock: Any) -> Any:
     @functools.wraps(stock)
     def end(self: Any) -> None:
         capture, stream = getattr(self, _CAPTURE, (None, None))
-        _note_capture(self, is_open=False)
         if capture:
             capture.end()
         with torch.cuda.stream(stream):
@@ -41,7 +63,6 @@ def _capture_graphs() -> None:
     def capture_begin(self: Any, *args: Any, **options: Any) -> None:
         if not _C.is_in_use() or is_in_compiled_code():
             stock_begin(self, *args, **options)
-            _note_capture(self, is_open=True)
             return
         engine, stream = _C.active_engine(), torch.cuda.current_stream()
         gpu = stream.device
@@ -56,7 +77,6 @@ def _capture_graphs() -> None:
             stock_begin(self, *args[:1], **options | {"capture_error_mode": "relaxed"})
             on_failure.pop_all()
         setattr(self, _CAPTURE, (capture, stream))
-        _note_capture(self, is_open=True)
 
     @functools.wraps(stock_replay)
     def replay(self: Any) -> None:
@@ -69,9 +89,7 @@ def _capture_graphs() -> None:
         stock_reset(self)
 
     kind.capture_begin, kind.replay, kind.reset = capture_begin, replay, reset
-    for name in {"capture_end", "capture_end_pre"} & {
-        *dir(kind)
-    }:  # Older releases lack the second.
+    for name in _ENDS & {*dir(kind)}:
         setattr(kind, name, _ending_the_capture(getattr(kind, name)))
 
 
@@ -92,4 +110,7 @@ def apply() -> None:
     """Apply these."""
     if torch.backends.cuda.is_built():
         _capture_graphs()
+        _note_captures(torch.cuda.CUDAGraph, "cuda")
         _take_a_unimem_stream()
+    if is_built_with_xpu() and hasattr(torch.xpu, "XPUGraph"):
+        _note_captures(torch.xpu.XPUGraph, "xpu")

@@ -9,8 +9,16 @@ from typing import Any
 import torch
 
 from torch_unimem import _C
-from torch_unimem._base.torch_internals import SAVERS, replace, storage_id
+from torch_unimem._base.torch_internals import (
+    SAVERS,
+    STORAGE_LOADER,
+    replace,
+    storage_id,
+    untyped_storage_of,
+)
 from torch_unimem.device.selection import resolve
+from torch_unimem.engines import choice
+from torch_unimem.engines.gpus import GPUS
 from torch_unimem.patches import shared_memory
 from torch_unimem.patches.serialization import move_storage
 
@@ -26,16 +34,28 @@ def _readings_if_a_saver_calls() -> dict[int, _C.Reading] | None:
     return readings if is_saver else None
 
 
+def _may_be_native(storage: torch.UntypedStorage, device: torch.device) -> bool:
+    return choice.native_moves and storage.device.type == "cpu" and device.type in GPUS
+
+
+def _move_natively(storage: torch.UntypedStorage, gpu: torch.device, non_blocking: bool) -> Any:
+    torch.empty(0, device=gpu)  # Starts the GPU, or says that there is none.
+    return _C.move_storage_to_stock_gpu(storage, gpu, non_blocking)
+
+
 def _move_storages_as_tensors() -> None:
     """Torch allocates and copies."""
     storage: Any = torch.UntypedStorage
     stock_to, stock_cpu = storage.to, storage.cpu
+    stock_cuda, stock_mps = storage.cuda, storage.mps
 
     @functools.wraps(stock_to)
     def to(self: torch.UntypedStorage, *, device: Any, non_blocking: bool = False) -> Any:
         types = {self.device.type, torch.device(device).type}
         if "unimem" in types and types <= {"cpu", "unimem"}:
             return move_storage(self, torch.device(device))
+        if _may_be_native(self, torch.device(device)):
+            return _move_natively(self, torch.device(device), non_blocking)
         return stock_to(self, device=device, non_blocking=non_blocking)
 
     @functools.wraps(stock_cpu)
@@ -49,7 +69,20 @@ def _move_storages_as_tensors() -> None:
     def unimem(self: Any, device: Any = None, non_blocking: bool = False) -> Any:
         return move_storage(self, resolve(device))
 
+    @functools.wraps(stock_cuda)
+    def cuda(self: Any, device: Any = None, non_blocking: bool = False) -> Any:
+        if not choice.native_moves:
+            return stock_cuda(self, device, non_blocking)
+        named = torch.device("cuda", device) if isinstance(device, int) else device or "cuda"
+        return to(self, device=named, non_blocking=non_blocking)
+
+    @functools.wraps(stock_mps)
+    def mps(self: Any) -> Any:
+        is_ours = choice.native_moves and self.device.type == "cpu"
+        return to(self, device="mps") if is_ours else stock_mps(self)
+
     storage.to, storage.cpu, storage.unimem = to, cpu, unimem
+    storage.cuda, storage.mps = cuda, mps
 
 
 def _save_and_load_in_place() -> None:
@@ -60,7 +93,9 @@ def _save_and_load_in_place() -> None:
     @functools.wraps(stock_address)
     def data_ptr(self: torch.UntypedStorage) -> Any:
         if not _C.is_moved(self):
-            return stock_address(self)
+            is_native = _saving.get() is not None and _C.is_on_hosts_bytes(self)
+            is_saved = is_native and _readings_if_a_saver_calls() is not None
+            return storage_id(self) if is_saved else stock_address(self)
         if (reading := _readings_if_a_saver_calls()) is None:
             return _C.distinct_address(self)
         if storage_id(self) not in reading:
@@ -72,6 +107,21 @@ def _save_and_load_in_place() -> None:
         replace(saver, _as_saving)
     replace("write_storage", _write_in_place)
     replace("read_storage", _read_in_place)
+    replace("typed_storage_address", _unless_the_loader_asks)
+
+
+def _unless_the_loader_asks(stock: Any) -> Any:
+    """torch.load only asks whether the address is null, which must not count as taking it."""
+
+    @functools.wraps(stock)
+    def data_ptr(self: Any) -> Any:
+        untyped = untyped_storage_of(self)
+        has_bytes = choice.native_moves and untyped.device.type != "meta" and untyped.nbytes() > 0
+        if has_bytes and sys._getframe(1).f_code.co_name == STORAGE_LOADER:
+            return storage_id(untyped)
+        return stock(self)
+
+    return data_ptr
 
 
 def _as_saving(stock: Any) -> Any:

@@ -9,8 +9,9 @@ from torch_unimem._audit.auditing import AuditReport, audit
 from torch_unimem.device import settings
 from torch_unimem.engines.gpus import GPUS
 
-# startup/sitecustomize.py reads the first and the last as well.
+# startup/sitecustomize.py reads the first two and the last as well.
 VARIABLE = "TORCH_UNIMEM_REDIRECT"
+NATIVE = "native"  # Its value where nothing is redirected.
 KIND = "TORCH_UNIMEM_REDIRECT_AS"
 # The Python that prints the totals. Empty below a command, where each topmost Python does.
 REPORTER = "TORCH_UNIMEM_REDIRECT_REPORTER"
@@ -19,12 +20,28 @@ _auditing = contextlib.ExitStack()
 _report: AuditReport | None = None
 
 
-def redirect_child_processes(discrete: bool, kind: str) -> None:
-    """Have each Python that starts from here on call redirect() when it imports torch."""
-    os.environ[VARIABLE] = "discrete" if discrete else "1"
-    os.environ[KIND] = kind
+def _import_in_child_processes(mode: str) -> None:
+    os.environ[VARIABLE] = mode
     path = [folder for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder]
     os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([STARTUP, *path]))
+
+
+def redirect_child_processes(discrete: bool, kind: str) -> None:
+    """Have each Python that starts from here on call redirect() when it imports torch."""
+    os.environ[KIND] = kind
+    _import_in_child_processes("discrete" if discrete else "1")
+
+
+def move_natively_in_child_processes() -> None:
+    """Have each Python that starts from here on turn native moves on when it imports torch."""
+    os.environ["TORCH_UNIMEM_NATIVE_MOVES"] = "1"
+    _import_in_child_processes(NATIVE)
+
+
+def _start_the_totals() -> None:
+    global _report
+    if REPORTER in os.environ and not _report:
+        _report = _auditing.enter_context(audit())
 
 
 def totals() -> dict[str, int]:
@@ -68,9 +85,7 @@ def redirect(discrete: bool = False, kind: str | None = None) -> None:
         refusals.apply()
         tensor_types.apply()
         adapters.always = True
-        if REPORTER in os.environ:
-            global _report
-            _report = _auditing.enter_context(audit())
+        _start_the_totals()
     if discrete:
         settings.set_flags(strict_devices=True)
     for name in ("transfer", "random"):
@@ -80,5 +95,7 @@ def redirect(discrete: bool = False, kind: str | None = None) -> None:
 
 def resume_redirect() -> None:
     """Call redirect() if the process that started this one did."""
-    if mode := os.environ.get(VARIABLE):
+    if (mode := os.environ.get(VARIABLE)) == NATIVE:
+        _start_the_totals()
+    elif mode:
         redirect(discrete=mode == "discrete", kind=os.environ.get(KIND))

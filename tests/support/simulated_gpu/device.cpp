@@ -117,6 +117,10 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** entry, uns
   *entry = dlsym(RTLD_DEFAULT, name);
   return answer(found, *entry ? cudaDriverEntryPointSuccess : cudaDriverEntryPointSymbolNotFound);
 }
+// NVRTC, which compiles some of torch's kernels, asks for the driver's private functions.
+CUresult cuGetExportTable(const void**, const CUuuid*) {
+  return CUDA_ERROR_NOT_SUPPORTED;
+}
 CUresult cuDriverGetVersion(int* version) {
   return driver_answer(version, CUDA_VERSION);
 }

@@ -1,10 +1,12 @@
 """The gpu suite: steps of real models on a GPU engine, beside the same GPU's stock device."""
 
 import argparse
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch_unimem._base.units import format_bytes, format_seconds
+from torch_unimem.cli.bench import no_copy
 from torch_unimem.cli.bench.contest import UNIMEM, agrees
 from torch_unimem.cli.bench.probes.steps import CUDA_STEPS, STEPS
 from torch_unimem.cli.bench.probes.timing import summarize
@@ -15,16 +17,24 @@ from torch_unimem.cli.reports import progress_bar
 from torch_unimem.cli.tables import Block, Table
 from torch_unimem.device import get_device_name
 from torch_unimem.engines import choice
+from torch_unimem.engines.native import why_not_native
 
 
 def _compare(name: str, gpu: str, tiny: bool) -> dict[str, Any]:
     """Each step gets new processes, since a process has one peak of resident memory."""
-    flags = {"TORCH_UNIMEM_ENGINE": gpu}
-    with measuring_process(False) as stock, measuring_process(True, flags) as ours:
-        processes = {gpu: stock, UNIMEM: ours}
-        firsts = [p.ask("start_stepping", name, path, gpu, tiny) for path, p in processes.items()]
-        rounds = [[p.ask("time_step") for p in (stock, ours)] for _ in range(101 if tiny else 21)]
-        return {"same_values": agrees(firsts[1], firsts[0], 2e-2)} | {
+    sides = {gpu: (False, {}), UNIMEM: (True, {"TORCH_UNIMEM_ENGINE": gpu})}
+    if not tiny and not why_not_native(gpu):  # Tiny weights would all be copied.
+        sides[gpu + no_copy.SUFFIX] = True, no_copy.ENVIRONMENT
+    with contextlib.ExitStack() as running:
+        processes = {p: running.enter_context(measuring_process(*how)) for p, how in sides.items()}
+        stocks, *firsts = [
+            process.ask("start_stepping", name, path.removesuffix(no_copy.SUFFIX), gpu, tiny)
+            for path, process in processes.items()
+        ]
+        rounds = [
+            [p.ask("time_step") for p in processes.values()] for _ in range(101 if tiny else 21)
+        ]
+        return {"same_values": all(agrees(first, stocks, 2e-2) for first in firsts)} | {
             path: process.ask("summarize_step")
             | {"host_seconds": summarize([times[side][0] for times in rounds])}
             | {"seconds": summarize([times[side][1] for times in rounds])}
@@ -55,14 +65,18 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     return result
 
 
-def _row(name: str, ours: dict[str, Any], stock: dict[str, Any]) -> Sequence[str]:
+def _beside_stock(name: str, ours: dict[str, Any], stock: dict[str, Any]) -> list[str]:
     cells = [name.replace("_", " ")]
     for key in ("host_seconds", "seconds"):
         median = ours[key]["median"]
         cells += [format_seconds(median), f"{median / stock[key]['median']:.2f}"]
     peak, stocks = (side["peak_host_bytes"] + side["peak_device_bytes"] for side in (ours, stock))
-    cells += [format_bytes(peak), f"{peak / stocks:.2f}", str(ours["waits"])]
-    return [*cells, format_bytes(ours["copied_bytes"]), str(ours["ops_on_the_cpu"])]
+    return [*cells, format_bytes(peak), f"{peak / stocks:.2f}"]
+
+
+def _row(name: str, ours: dict[str, Any], stock: dict[str, Any]) -> Sequence[str]:
+    counts = str(ours["waits"]), format_bytes(ours["copied_bytes"]), str(ours["ops_on_the_cpu"])
+    return [*_beside_stock(name, ours, stock), *counts]
 
 
 def blocks(result: dict[str, Any]) -> Iterator[Block]:
@@ -73,5 +87,9 @@ def blocks(result: dict[str, Any]) -> Iterator[Block]:
         ("work", "host", ratio, "step", ratio, "peak", ratio, "waits", "copied", "on the CPU"),
         [_row(name, step[UNIMEM], step[result["gpu"]]) for name, step in steps.items()],
     )
+    gpu, native = result["gpu"], result["gpu"] + no_copy.SUFFIX
+    if rows := [_beside_stock(n, s[native], s[gpu]) for n, s in steps.items() if native in s]:
+        columns = ("work", "host", ratio, "step", ratio, "peak", ratio)
+        yield Table(f"One warm step on {gpu} with native moves", columns, rows)
     if differing := [name for name, step in steps.items() if not step["same_values"]]:
         yield f"These gave other values than the stock device: {', '.join(differing)}."

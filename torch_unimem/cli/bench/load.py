@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from torch_unimem._base.units import format_bytes, format_seconds
+from torch_unimem._base.units import format_bytes, format_seconds, format_spread
+from torch_unimem.cli.bench import no_copy
 from torch_unimem.cli.bench.contest import STOCK, UNIMEM, Path
 from torch_unimem.cli.bench.probes.loading import FORMATS, weight_files
 from torch_unimem.cli.bench.probes.timing import summarize
@@ -24,6 +25,7 @@ from torch_unimem.cli.tables import Block, Table
 
 _MS_INVALIDATE = 2
 DIRECT = ", read straight to it"  # The best stock path, with `device_map` or its like.
+SMALLEST_TELLING = 256 << 20  # A first op takes some tens of MiB, whatever the checkpoint.
 MODES = {UNIMEM: "cow", "unimem share": "share", "unimem copy": "copy"}
 
 
@@ -121,6 +123,8 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
             with row(result, "the stock GPUs", ours=False):
                 gpus = helper.ask("stock_gpus")
                 paths |= {gpu + how: Path(gpu) for gpu in gpus for how in ("", DIRECT)}
+            for gpu in no_copy.gpus(result):
+                paths[gpu + no_copy.SUFFIX] = Path(gpu, True, no_copy.ENVIRONMENT)
             if options.model:
                 checkpoints[options.model] = _locate(options.model, helper)
             for kind in () if options.model else FORMATS:
@@ -142,11 +146,17 @@ def blocks(result: dict[str, Any]) -> Iterator[Block]:
                 format_bytes(peak := load["peak_host_bytes"] + load["peak_device_bytes"]),
                 f"{peak / size:.2f}",
                 format_seconds(times[load["path"]]["median"]),
+                format_spread(times[load["path"]]),
                 format_seconds(load["cold_seconds"]) if load["cold_seconds"] else "",
             )
             for load in loads
         ]
         title = f"From process start to first token: {work}, {format_bytes(size)}"
-        yield Table(title, ("path", "peak memory", "x checkpoint", "warm", "cold"), rows)
+        yield Table(title, ("path", "peak memory", "x checkpoint", "warm", "spread", "cold"), rows)
+        if size < SMALLEST_TELLING:
+            yield (
+                "This checkpoint is too small to show anything: most of each peak is torch's own. "
+                f"Use one of at least {format_bytes(SMALLEST_TELLING)}, as runs without --quick do."
+            )
         if len({load["token"] for load in loads}) > 1:
             yield "These paths did not all choose the same token."

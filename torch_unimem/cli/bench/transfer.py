@@ -1,6 +1,7 @@
 """The transfer suite, which answers: is the move a copy?"""
 
 import argparse
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 import psutil
 
 from torch_unimem._base.units import format_bytes, format_rate, format_seconds, format_spread
+from torch_unimem.cli.bench import no_copy
 from torch_unimem.cli.bench.processes import measuring_process, row
 from torch_unimem.cli.bench.selection import check_names
 from torch_unimem.cli.errors import CommandError
@@ -19,12 +21,14 @@ from torch_unimem.engines.gpus import GPUS
 
 SIZES = [2**power for power in (12, 16, 20, 24, 28, 30, 32)]
 QUICK_SIZES = SIZES[:4]
+STOCK = "the stock paths"
 ADD_BYTES = 2**28
 # A source and its copy are alive at once; the third share is left to the rest of the machine.
 SHARES_OF_MEMORY = 3
 # To keep the default run short, larger sizes go only to the device, along the main paths.
 LARGEST_FOR_ALL = 2**30
 MAIN_PATHS = ("unimem", "host copy", *GPUS)
+MOST_SPREAD = 0.25  # Of a time whose ratio is worth quoting.
 
 
 def sizes_that_fit(wanted: list[int], available: int) -> tuple[list[int], list[str]]:
@@ -51,32 +55,36 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     with (
         progress_bar() as progress,
         measuring_process(False) as stock,
-        measuring_process(True) as ours,
+        measuring_process(True, {"TORCH_UNIMEM_NATIVE_MOVES": "0"}) as ours,
+        contextlib.ExitStack() as more,
     ):
+        sides = {"unimem": ours, STOCK: stock}
+        if no_copy.gpus(result):
+            sides["native moves"] = more.enter_context(measuring_process(True, no_copy.ENVIRONMENT))
         if not options.paths:
             with row(result, "the large add", ours=True):
                 nbytes = min(ADD_BYTES, sizes[-1], available // 32 * 4)
                 result["add"] = ours.ask("measure_add", nbytes)
-        paths: dict[tuple[bool, bool], list[str]] = {}
-        for backend, outward in itertools.product((True, False), repeat=2):
-            with row(result, "unimem" if backend else "the stock paths", backend):
-                paths[backend, outward] = (ours if backend else stock).ask(
-                    "route_names", backend, outward
-                )
-        if len(paths) == 4:  # Otherwise a process has failed, and a note says why.
-            check_names("path", options.paths, [*paths[True, True], *paths[False, True]])
+        paths: dict[tuple[str, bool], list[str]] = {}
+        for side, outward in itertools.product(sides, (True, False)):
+            with row(result, side, ours=side != STOCK):
+                paths[side, outward] = sides[side].ask("route_names", side != STOCK, outward)
+        if len(paths) == 2 * len(sides):  # Otherwise a process has failed, and a note says why.
+            check_names("path", options.paths, [*paths["unimem", True], *paths[STOCK, True]])
         plan = [
-            (backend, outward, path, size)
-            for outward, size, backend in itertools.product((True, False), sizes, (True, False))
-            for path in paths.get((backend, outward), ())
-            if not options.paths or path in options.paths
-            if options.sizes or size <= LARGEST_FOR_ALL or (outward and path in MAIN_PATHS)
+            (side, outward, path, size)
+            for outward, size, side in itertools.product((True, False), sizes, sides)
+            for path in paths.get((side, outward), ())
+            if not options.paths or path.removesuffix(no_copy.SUFFIX) in options.paths
+            if options.sizes
+            or size <= LARGEST_FOR_ALL
+            or (outward and path.removesuffix(no_copy.SUFFIX) in MAIN_PATHS)
         ]
-        for job in progress.track(plan, description="transfer"):
-            backend, outward, path, size = job
+        for side, outward, path, size in progress.track(plan, description="transfer"):
             way = "to the device" if outward else "to the host"
-            with row(result, f"{format_bytes(size)} {way} on {path}", backend):
-                result["moves"].append((ours if backend else stock).ask("measure_move", *job))
+            with row(result, f"{format_bytes(size)} {way} on {path}", ours=side != STOCK):
+                move = sides[side].ask("measure_move", side != STOCK, outward, path, size)
+                result["moves"].append(move)
         for backend, process in () if options.paths else ((True, ours), (False, stock)):
             with row(result, "copies between devices", backend):
                 result["matrix"] += process.ask("measure_matrix", backend, min(2**26, sizes[-1]))
@@ -164,23 +172,40 @@ def blocks(result: dict[str, Any]) -> Iterator[Block]:
         )
 
 
-def _headline(moves: list[dict[str, Any]]) -> Table:
-    """Stock is the fastest path of a stock GPU or, without one, a copy on the host."""
-    fresh = {(m["bytes"], m["path"]): m["fresh_with_read_seconds"]["median"] for m in moves}
-    has_gpu = any(path in GPUS for _, path in fresh)
-    rows = []
+def _fresh(move: dict[str, Any]) -> float:
+    return float(move["fresh_with_read_seconds"]["median"])
+
+
+def stock_beside(move: dict[str, Any], moves: list[dict[str, Any]]) -> dict[str, Any] | None:
+    """Return the fastest stock GPU's move of that size or, without a GPU, the host's copy."""
+    has_gpu = any(other["path"] in GPUS for other in moves)
+    stocks = [
+        other
+        for other in moves
+        if (other["bytes"], other["direction"]) == (move["bytes"], move["direction"])
+        and (other["path"].split()[0] in GPUS if has_gpu else other["path"] == "host copy")
+    ]
+    return min(stocks, key=_fresh, default=None)
+
+
+def is_noisy(seconds: dict[str, float]) -> bool:
+    """Return whether the rounds differ too much for their median to be quoted."""
+    return seconds["q3"] - seconds["q1"] > MOST_SPREAD * seconds["median"]
+
+
+def _headline(moves: list[dict[str, Any]]) -> Iterator[Block]:
+    rows, noisy = [], []
     for move in moves:
-        size, cells = move["bytes"], _row(move, {})
-        stocks = [
-            seconds
-            for (nbytes, path), seconds in fresh.items()
-            if nbytes == size and (path.split()[0] in GPUS if has_gpu else path == "host copy")
-        ]
-        seconds = fresh[size, move["path"]]
-        ratio = f"{seconds / min(stocks):.2f}" if stocks else "-"
-        rows.append((*cells[:2], format_seconds(seconds), ratio, cells[2], cells[7]))
-    columns = ("size", "path", "move + read", "x stock", "move alone", "added memory")
-    return Table("A new source's move to the device, and its first read", columns, rows, labels=2)
+        cells, stock = _row(move, {}), stock_beside(move, moves)
+        times = move["fresh_with_read_seconds"]
+        ratio = f"{_fresh(move) / _fresh(stock):.2f}" if stock else "-"
+        timed = format_seconds(times["median"]), format_spread(times), ratio
+        rows.append((*cells[:2], *timed, cells[2], cells[7]))
+        noisy += [f"{cells[0]} on {cells[1]}"] * is_noisy(times)
+    columns = ("size", "path", "move + read", "spread", "x stock", "move alone", "added memory")
+    yield Table("A new source's move to the device, and its first read", columns, rows, labels=2)
+    if noisy:
+        yield f"The machine was too noisy for these rows' ratios: {'; '.join(noisy)}."
 
 
 def summary(result: dict[str, Any]) -> Iterator[Block]:
@@ -191,7 +216,7 @@ def summary(result: dict[str, Any]) -> Iterator[Block]:
     sizes = sorted({move["bytes"] for move in moves})
     shown = [*sizes[:1], *[size for size in sizes if size <= LARGEST_FOR_ALL][-1:]]
     if all("fresh_with_read_seconds" in move for move in moves):
-        yield _headline([move for move in moves if move["bytes"] in shown])
+        yield from _headline([move for move in moves if move["bytes"] in shown])
     else:  # A report without them.
         rows = [_row(move, {}) for move in moves if move["bytes"] in shown]
         yield Table(

@@ -1,4 +1,4 @@
-"""Python runs this at its start, in a redirected process. It redirects when torch is imported.
+"""Python runs this at its start, under `torch-unimem run`. It imports us when torch is imported.
 
 That is late enough for a script to set its environment first.
 """
@@ -26,17 +26,19 @@ _taken: Counter[str] = Counter()
 
 
 def _print_line(totals: Counter[str], rank: str = "") -> None:
+    is_native = os.environ.get("TORCH_UNIMEM_REDIRECT") == "native"
     # By its path, since importing the package would import torch.
     size = runpy.run_path(os.path.join(HERE, "../../_base/units.py"))["format_bytes"]
     parts = [f"{size(totals['retagged_bytes'])} not copied"]
     parts += [f"{size(totals['copied_bytes'])} copied"]
     if totals["launches"] or totals["fallbacks"]:
         parts += [f"{totals['launches']} ops on the GPU", f"{totals['fallbacks']} ops on the CPU"]
-    else:
+    elif totals["cpu_ops"] or not is_native:
         parts += [f"{totals['cpu_ops']} ops on the cpu engine"]
     if totals["uploaded_bytes"] or totals["downloaded_bytes"]:
         parts += [f"{size(totals[f'{way}_bytes'])} {way}" for way in ("uploaded", "downloaded")]
-    print(f"torch-unimem{rank}: {', '.join(parts)}", file=sys.stderr)
+    label = rank or ("native moves" if is_native else "redirected")
+    print(f"torch-unimem ({label}): {', '.join(parts)}", file=sys.stderr)
 
 
 def _take_totals() -> Counter[str]:
@@ -82,7 +84,7 @@ def _sum_up(reporter: int, file: Path, rank: int | None, even_if_idle: bool) -> 
             _print_line(totals)
     elif totals.total():
         if process == rank:
-            _print_line(totals, f" (rank {os.environ['RANK']})")
+            _print_line(totals, f"rank {os.environ['RANK']}")
         with contextlib.suppress(OSError):
             os.kill(reporter, 0)  # Once that has ended, nothing would remove a file with a name.
             if _is_ours(file):

@@ -70,6 +70,14 @@ class Route:
         return [float(value) for value in moved.aminmax()]
 
 
+class NativeRoute(Route):
+    """To a stock GPU, with native moves on."""
+
+    def same_pointer(self, source: Any, moved: Any) -> bool:
+        """Return whether both stand on the same bytes. Asking for the address would copy them."""
+        return bool(importlib.import_module("torch_unimem").shares_memory(source, moved))
+
+
 class MlxRoute(Route):
     """Between NumPy and MLX."""
 
@@ -109,7 +117,9 @@ class MlxRoute(Route):
 
 
 def routes(unimem: bool, outward: bool) -> dict[str, Route]:
-    """Return unimem's routes, or else the stock ones, by name."""
+    """Return the routes of this process by name: unimem's, native moves' or the stock ones."""
+    if unimem and torch.get_device_module("unimem").get_flags()["native_moves"]:
+        return {f"{gpu}, no copy": NativeRoute(gpu, outward) for gpu in stock_gpus() if outward}
     if unimem:
         names = {"cow": "unimem", "share": "unimem share", "copy": "unimem copy"}
         return {name: Route("unimem", outward, mode) for mode, name in names.items()}

@@ -1,0 +1,57 @@
+"""What a stock GPU's tensors meet past the dispatcher. A process's first native move applies it."""
+
+import functools
+from typing import Any
+
+import torch
+
+from torch_unimem import _C
+from torch_unimem._base import torch_internals
+from torch_unimem.engines import native
+
+
+def _freeing_afterwards(stock: Any) -> Any:
+    """The bytes that waited for their streams are no cache that the GPU's allocator could use."""
+
+    @functools.wraps(stock)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        result = stock(*args, **kwargs)
+        _C.free_native_bytes()
+        return result
+
+    torch_internals.never_compile(call)
+    return call
+
+
+def _sending_stock_memory(stock: Any) -> Any:
+    @functools.wraps(stock)
+    def share(self: torch.UntypedStorage, *args: Any, **kwargs: Any) -> Any:
+        _C.prepare_native_sending(self)
+        return stock(self, *args, **kwargs)
+
+    return share
+
+
+def _preparing_writes(stock: Any) -> Any:
+    """A Metal kernel, as Inductor's are, binds its tensors' buffers and says nothing of writes."""
+
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        for argument in args:
+            if isinstance(argument, torch.Tensor):
+                _C.prepare_native_write(argument)
+        return stock(self, *args, **kwargs)
+
+    return call
+
+
+def _prepare(kind: str) -> None:
+    torch_internals.replace_cache_calls(kind, _freeing_afterwards)
+    if kind == "cuda":
+        torch_internals.replace("send_cuda_storage", _sending_stock_memory)
+    if kind == "mps":
+        torch_internals.replace_metal_launch(_preparing_writes)
+
+
+def apply() -> None:
+    """Have them wait for that move."""
+    native.preparations.append(_prepare)
