@@ -40,7 +40,7 @@ PRETRAINED = TESTS / "gpu" / "test_pretrained.py"
 ON_HOPPER = [
     TESTS / "gpu" / f"test_{name}.py" for name in ("simulator", "budget", "cudnn", "registrations")
 ]
-QUICK_NATIVE = "not (every_writing_op or run_chooses or benchmark)"
+QUICK_NATIVE = "not (every_writing_op or test_run or info_says or benchmark)"
 CROWDED_MEBIBYTES = 26  # cuBLAS's workspace takes a segment of 20.
 # The steps' own limits suit a visit of this length. They grow with a longer one.
 VISIT_SECONDS, MOST_STRETCH = 600, 10

@@ -50,6 +50,12 @@ inline c10::weak_intrusive_ptr<c10::StorageImpl> weak_reference_to(c10::StorageI
   return Weak::reclaim(c10::raw::intrusive_ptr::make_weak(&storage));
 }
 
+// The references of tensors and of C++ code, without that of Python's object for the storage.
+inline size_t references_to(c10::StorageImpl& storage) {
+  return c10::raw::intrusive_ptr::use_count(&storage) -
+         (storage.pyobj_slot()->load_pyobj() != nullptr);
+}
+
 // These change who owns a storage's bytes while other threads use them. Writers hold
 // Lock::Ownership.
 using DeleterContext = std::unique_ptr<void, c10::DeleterFnPtr>;

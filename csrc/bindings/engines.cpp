@@ -118,6 +118,7 @@ void bind_engines(py::module_& module) {
              audit::note_kernels(/*on_a_gpu=*/true);
              capture.replay([&] { launch(); });
            }));
+  module.def("has_open_batch", &has_open_batch);
   module.def("end_batch", checked([] { end_batch(); }));
   module.def("is_capturing", [] { return running_capture != 0; });
 }

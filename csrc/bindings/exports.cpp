@@ -179,8 +179,12 @@ void watch_dlpacks_table(const py::object& tensor_type) {
   };
   // Its view lasts only for the consumer's call, so it counts as one write.
   our_exchange.dltensor_from_py_object_no_sync = [](void* object, DLTensor* view) {
-    return with_export(object, [&](std::unique_ptr<Export>) {
-      return stock_exchange.dltensor_from_py_object_no_sync(object, view);
+    return with_export(object, [&](std::unique_ptr<Export> token) {
+      const int failed = stock_exchange.dltensor_from_py_object_no_sync(object, view);
+      if (!std::exchange(token, nullptr)) return failed;
+      const at::Tensor& viewed = THPVariable_Unpack(static_cast<PyObject*>(object));
+      note_torchs_write(Ownership(), *storage_of(viewed).unsafeGetStorageImpl());
+      return failed;
     });
   };
   tensor_type.attr(attribute) = py::capsule(&our_exchange, stock.name());

@@ -5,6 +5,7 @@
 #include "native/freeing.h"
 #include "native/move.h"
 #include "native/writes.h"
+#include "storage/addresses.h"
 
 namespace unimem {
 namespace {
@@ -37,6 +38,9 @@ void bind_native_moves(py::module_& module) {
              }));
   module.def("prepare_native_sending", checked([](const c10::Storage& storage) {
                native::prepare_sending(*storage.unsafeGetStorageImpl());
+             }));
+  module.def("end_native_mappings", checked([](uintptr_t address, size_t nbytes) {
+               end_native_mappings(ByteRange::at(reinterpret_cast<const void*>(address), nbytes));
              }));
   module.def("free_native_bytes", &native::wait_and_free);
 

@@ -1,5 +1,6 @@
 #include "native/move.h"
 
+#include <ATen/Context.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <unistd.h>
 
@@ -7,7 +8,6 @@
 #include "engines/engine.h"
 #include "engines/native_results.h"
 #include "mapping/locate.h"
-#include "native/freeing.h"
 #include "native/record.h"
 #include "native/writes.h"
 #include "pool/pool.h"
@@ -20,12 +20,17 @@
 namespace unimem::native {
 namespace {
 
-const char* reason_to_copy(c10::StorageImpl& source, const void* first) {
+bool has_the_program_pinned(Engine& engine, const void* address) {
+  return engine.device().is_cuda() && at::globalContext().isPinnedPtr(address, c10::kCUDA) &&
+         !is_registered_by_us(address);
+}
+
+const char* reason_to_copy(Engine& engine, c10::StorageImpl& source, const void* first) {
   if (!is_aligned(first)) return "the source is off the 16-byte boundary of a copy";
+  const bool is_pinned = is_from_pinned_allocator(source) || has_the_program_pinned(engine, first);
   const Ownership lock;
   const Holder* holder = holder_of(lock, source);
-  if (is_from_pinned_allocator(source) ||
-      (holder && (holder->buffer->is_pinned || holder->says_it_is_pinned))) {
+  if (is_pinned || (holder && (holder->buffer->is_pinned || holder->says_it_is_pinned))) {
     return "the source is in pinned memory";
   }
   return pool::heap_of(first) ? "the source is in the unimem device's memory" : nullptr;
@@ -63,9 +68,10 @@ Moved move(Engine& engine, const c10::Storage& source, size_t offset, size_t nby
   const auto refuse = [](const char* reason) { return Moved{{}, 0, reason}; };
   c10::StorageImpl& impl = *source.unsafeGetStorageImpl();
   if (open_captures > 0) return refuse("a graph is being captured");
-  if (const char* reason = reason_to_copy(impl, static_cast<const char*>(impl.data()) + offset))
+  if (const char* reason =
+          reason_to_copy(engine, impl, static_cast<const char*>(impl.data()) + offset))
     return refuse(reason);
-  free_what_has_passed();
+  prepare_move();
   const LazyCopy lazy = lazy_copy(source, offset, nbytes, kNativeHolder);
   if (lazy.refusal) return refuse(lazy.refusal);
 
@@ -89,7 +95,7 @@ Moved move(Engine& engine, const c10::Storage& source, size_t offset, size_t nby
   pending::wait_for(written_until);
   const c10::Storage storage({}, lead + nbytes, c10::DataPtr(nullptr, engine.device()),
                              engine.allocator(), /*resizable=*/true);
-  if (!attach(record, storage, handle)) return refuse("writes to the result cannot be watched");
+  attach(std::move(record), storage, handle);
   watch_ops();
   return {storage, lead};
 }

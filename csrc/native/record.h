@@ -31,11 +31,12 @@ struct Record : c10::IntrusiveListHook {
   uint64_t captures_before = 0;
   int process = 0;
   bool is_mapped_in_file = false;  // The driver has pinned a file's pages.
+  void* hook = nullptr;            // Before torch 2.13, the context that stands in for this one.
   std::thread::id copier;          // The thread that is giving the storage other bytes.
 };
 
-// Gives a new storage its record, and watches it for writes. False if that is not possible.
-bool attach(std::unique_ptr<Record>& record, const c10::Storage& storage, void* handle);
+// Gives a new storage its record, and watches it for writes.
+void attach(std::unique_ptr<Record> record, const c10::Storage& storage, void* handle);
 
 // Copies all of `from`, inside any kernel or dispatch mode. A copy from the host is done
 // afterwards.

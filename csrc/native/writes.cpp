@@ -5,6 +5,8 @@
 #include <c10/core/StreamGuard.h>
 #include <c10/util/ScopeExit.h>
 #include <c10/util/flat_hash_map.h>
+#include <pthread.h>
+#include <unistd.h>
 
 #include "base/audit.h"
 #include "base/pending.h"
@@ -25,7 +27,7 @@ auto& watched_records = *new c10::IntrusiveList<Record>();
 std::atomic<size_t> watched_count{0};
 uint64_t captures = 0;
 // Before torch 2.13 the hook takes the context's place. See storage/write_hook.h.
-auto& hooked_by_address = *new ska::flat_hash_map<const void*, Record*>();
+auto& records_by_hook = *new ska::flat_hash_map<const void*, Record*>();
 
 void stop_watching(const Ownership&, Record& record) {
   if (record.is_linked()) record.unlink(), --watched_count;
@@ -36,31 +38,27 @@ void release_record(void* context) {
   Ownership lock;
   stop_watching(lock, *record);
   record->holder().is_address_known = false;
+  // torch has freed the hook first, so a new one may have its address.
+  if (const auto found = records_by_hook.find(record->hook);
+      found != records_by_hook.end() && found->second == record.get())
+    records_by_hook.erase(found);
   lock.unlock();
   free_later(std::move(record));
-}
-
-void release_hooked(void* address) {
-  Ownership lock;
-  Record* record = hooked_by_address.at(address);
-  hooked_by_address.erase(address);
-  lock.unlock();
-  release_record(record);
 }
 
 bool may_have_record(c10::StorageImpl& storage) {
   const c10::DeleterFnPtr deleter = internals::deleter_of(storage);
   return deleter == &release_record ||
          (!internals::kHasMaterializers && storage.device_type() != c10::kCPU &&
-          (deleter == &internals::cow_deleter || deleter == &release_hooked));
+          deleter == &internals::cow_deleter);
 }
 
 Record* record_of(const Ownership&, c10::StorageImpl& storage) {
   if (!may_have_record(storage)) return nullptr;
   const c10::DataPtr& bytes = internals::pointer_of(storage);
   if (Record* record = bytes.cast_context<Record>(&release_record)) return record;
-  const auto found = hooked_by_address.find(bytes.get());
-  return found == hooked_by_address.end() ? nullptr : found->second;
+  const auto found = records_by_hook.find(bytes.get_context());
+  return found == records_by_hook.end() ? nullptr : found->second;
 }
 
 // The same, once no other thread is giving the storage other bytes.
@@ -77,6 +75,9 @@ Record* settled_record_of(Ownership& lock, c10::StorageImpl& storage) {
 // the stock move has. The lock is released.
 void move_to_stock_memory(Ownership& lock, Record& record, c10::StorageImpl& storage,
                           std::string_view reason) {
+  TORCH_CHECK(
+      record.process == getpid(),
+      "A forked child cannot use its parent's GPU tensors. Use the \"spawn\" start method.");
   Engine& engine = *record.engine;
   const c10::Device gpu = engine.device();
   const c10::impl::VirtualGuardImpl guard(gpu.type());
@@ -112,19 +113,23 @@ bool shares_bytes(const Ownership& lock, const Record& record) {
   return !is_alone(lock, record.holder());
 }
 
-// The storages, among the watched ones, that `is_wanted`.
-void move_all(c10::function_ref<bool(const Ownership&, const Record&)> is_wanted,
-              std::string_view reason) {
+// The storages, among the watched ones, that `is_wanted`. Returns their engine, or null for none.
+Engine* move_all(c10::function_ref<bool(const Ownership&, const Record&)> is_wanted,
+                 std::string_view reason) {
   std::vector<WeakStorage> found;
   for (const Ownership lock; const Record& record : watched_records) {
     if (is_wanted(lock, record)) found.push_back(*record.storage);
   }
+  Engine* engine = nullptr;
   for (const WeakStorage& weak : found) {
     const auto storage = weak.lock();
     Ownership lock;
     Record* record = storage ? settled_record_of(lock, *storage) : nullptr;
-    if (record && is_wanted(lock, *record)) move_to_stock_memory(lock, *record, *storage, reason);
+    if (!record || !is_wanted(lock, *record)) continue;
+    engine = record->engine;
+    move_to_stock_memory(lock, *record, *storage, reason);
   }
+  return engine;
 }
 
 void leave_for_a_host_write(ByteRange written, bool must_leave) {
@@ -132,7 +137,11 @@ void leave_for_a_host_write(ByteRange written, bool must_leave) {
   const auto overlaps = [&](auto&, const Record& of) {
     return of.holder().range.overlaps(written);
   };
-  move_all(overlaps, kFirstWrite);
+  // Other threads went on launching reads of the old bytes while those were being copied.
+  if (Engine* engine = move_all(overlaps, kFirstWrite)) {
+    audit::note_wait();
+    without_gil([&] { engine->synchronize_device(); });
+  }
   wait_and_free();
 }
 
@@ -145,22 +154,22 @@ bool before_hooked_write(c10::StorageImpl& storage) {
   if (record && !record->is_linked() && internals::deleter_of(storage) == &internals::cow_deleter) {
     internals::free_cow_context(storage.data_ptr().get_context());
     internals::replace_context(storage, record, &release_record);
-    hooked_by_address.erase(storage.data());
+    records_by_hook.erase(std::exchange(record->hook, nullptr));
   }
   return true;
 }
 
 }  // namespace
 
-bool attach(std::unique_ptr<Record>& record, const c10::Storage& storage, void* handle) {
+void attach(std::unique_ptr<Record> record, const c10::Storage& storage, void* handle) {
   c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
   const bool has_hook = record->engine->mapper().rules().handles_are_addresses;
   const Ownership lock;
   c10::DataPtr bytes;
   if (has_hook && !internals::kHasMaterializers) {
-    if (!hooked_by_address.emplace(handle, record.get()).second) return false;
-    bytes = {handle, new internals::CowContext({handle, &release_hooked}), &internals::cow_deleter,
-             storage.device()};
+    record->hook = new internals::CowContext({record.get(), &release_record});
+    records_by_hook[record->hook] = record.get();
+    bytes = {handle, record->hook, &internals::cow_deleter, storage.device()};
   } else {
     bytes = {handle, record.get(), &release_record, storage.device()};
   }
@@ -170,7 +179,6 @@ bool attach(std::unique_ptr<Record>& record, const c10::Storage& storage, void* 
   record->captures_before = captures;
   watched_records.insert(watched_records.end(), *record.release());
   ++watched_count;
-  return true;
 }
 
 bool is_on_hosts_bytes(c10::StorageImpl& storage) {
@@ -261,6 +269,11 @@ void prepare_capture() {
   }
 }
 
+void prepare_move() {
+  if (ask_natives_to_leave.exchange(&leave_for_a_host_write)) return free_what_has_passed();
+  pthread_atfork(nullptr, nullptr, [] { ask_natives_to_leave = nullptr; });
+}
+
 bool is_any_watched() {
   if (watched_count == 0 || !may_natives_be_alone.load(std::memory_order_relaxed))
     return watched_count > 0;
@@ -277,7 +290,6 @@ bool is_any_watched() {
 }
 
 void register_writes() {
-  ask_natives_to_leave = &leave_for_a_host_write;
   before_native_write = &before_hooked_write;
 }
 

@@ -3,9 +3,12 @@
 // Note [The writer gets the copy]
 // We see no read of a stock GPU's tensor, and its address may be in a graph or in a library. So of
 // two sides that share bytes, the one that is written leaves: a CPU storage for new bytes on the
-// host, and a GPU's for the stock allocator. The last holder writes in place. There is one
-// exception. A CPU storage whose address the program has taken stays, unless the program has the
-// other side's too.
+// host, and a GPU's for the stock allocator. The last holder writes in place.
+//
+// We see no read of a CPU tensor either. So a CPU storage stays, and the GPU's leaves, wherever its
+// old bytes could still be wanted: if it has views, which other threads may be reading, or has
+// given its address, or is larger than what was moved. The first two yield to a GPU's storage that
+// has given its own address.
 //
 // Note [Two ways to see a write]
 // Kernels of other libraries ask for a mutable pointer, which runs the storage's hook. torch's own
@@ -41,6 +44,9 @@ c10::Storage stock_copy(const c10::Storage& storage);
 // A graph would go on using the old address of a storage that is written later. So each one that
 // shares its bytes gets its copy before a capture starts. This counts the capture as open.
 void prepare_capture();
+
+// Call it before a move makes a holder.
+void prepare_move();
 
 // Whether any storage still needs prepare_write(). It takes no lock if nothing has changed.
 bool is_any_watched();

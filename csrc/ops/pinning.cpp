@@ -5,6 +5,7 @@
 #include "mapping/locate.h"
 #include "ops/register.h"
 #include "pool/pool.h"
+#include "storage/origins.h"
 #include "storage/uses.h"
 
 namespace unimem {
@@ -17,11 +18,8 @@ bool says_it_is_pinned(c10::StorageImpl& storage) {
   if (own && own->is_copy) return own->says_it_is_pinned;
   // Such a result goes to that heap when it gets its copy.
   if (!(own && own->shares) && pool::heap_of(storage.data()) == pool::kPinned) return true;
-  return !storage.resizable() && find_any_use(lock, [&](const Use& use) {
-    const Holder* holder = use.group->fence() == kExport ? holder_of(lock, *use.storage) : nullptr;
-    return holder && holder->says_it_is_pinned &&
-           holder->range.contains(ByteRange::at(storage.data(), storage.nbytes()));
-  });
+  return !storage.resizable() &&
+         is_in_pinned_export(lock, ByteRange::at(storage.data(), storage.nbytes()));
 }
 
 bool is_pinned(const at::Tensor& self, std::optional<c10::Device> device) {

@@ -65,11 +65,20 @@ void SideWork::end() {
   std::exchange(finish, {})();
 }
 
+bool SideWork::is_in_open_batch() const {
+  return thread_ == std::this_thread::get_id() && !has_started;
+}
+
+bool has_open_batch() {
+  return std::ranges::any_of(listed_work(), &SideWork::is_in_open_batch);
+}
+
+// If one join throws, the others are left to the next wait.
 void end_batch() {
-  for (const auto& work : listed_work()) {
-    if (work->thread_ == std::this_thread::get_id() && !work->has_started.exchange(true))
-      work->join();
-  }
+  SideWorks batch = listed_work();
+  std::erase_if(batch, [](const auto& work) { return !work->is_in_open_batch(); });
+  for (const auto& work : batch) work->has_started = true;
+  for (const auto& work : batch) work->join();
 }
 
 void join_side_work() {

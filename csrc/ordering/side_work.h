@@ -21,6 +21,7 @@ class SideWork final : public Collective {
   void add();
   void join() override;
   bool end_if_done();
+  bool is_in_open_batch() const;  // Of this thread.
 
   std::function<void()> block_stream = [] {};  // Has the current stream wait for it.
   std::function<bool()> is_done = [] { return false; };
@@ -29,13 +30,12 @@ class SideWork final : public Collective {
  private:
   void end();
 
-  friend void end_batch();
-
   Engine& engine_;
   const std::thread::id thread_ = std::this_thread::get_id();
   std::atomic<bool> has_ended_{false};
 };
 
+bool has_open_batch();
 // For when the GPU's library has started this thread's batch. It joins the works in that.
 void end_batch();
 

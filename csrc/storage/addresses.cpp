@@ -8,6 +8,7 @@
 #include "storage/doors.h"
 #include "storage/origins.h"
 #include "storage/pinned.h"
+#include "storage/relocation.h"
 #include "storage/write_hook.h"
 
 namespace unimem {
@@ -78,6 +79,7 @@ bool compare_sample(AddressNote& note, const c10::StorageImpl& storage) {
 void update_sample(const Ownership& lock, AddressNote& note, c10::StorageImpl& storage,
                    size_t offset) {
   if (compare_sample(note, storage) && offset == note.offset) return;
+  note.has_changed_unseen |= is_from_pinned_allocator(storage);
   note.bytes = ByteRange::at(storage.data(), storage.nbytes()), note.offset = offset;
   note.is_sample_current = !own_uses(lock, storage).has_writer &&
                            watch_next_write(lock, holder_of(lock, storage), storage);
@@ -114,10 +116,7 @@ bool note_address(const c10::Storage& storage, size_t offset) {
     return holder;
   }
   AddressNote& note = note_for(lock, storage);
-  if (!note.is_sample_current || offset != note.offset) {
-    note.has_changed_unseen |= is_from_pinned_allocator(impl);
-    update_sample(lock, note, impl, offset);
-  }
+  if (!note.is_sample_current || offset != note.offset) update_sample(lock, note, impl, offset);
   if (holder) unmap_if_only_the_host_holds(lock, *holder->buffer);
   return true;
 }
@@ -150,6 +149,15 @@ void note_torchs_write(const Ownership&, const c10::StorageImpl& storage) {
   compare_sample(*note, storage);  // The write has not happened yet.
   note->is_sample_current = false;
   note->writer = std::this_thread::get_id();
+}
+
+void end_native_mappings(ByteRange bytes) {
+  if (const auto ask = ask_natives_to_leave.load()) ask(bytes, /*must_leave=*/true);
+  Ownership lock;
+  for (Buffer& buffer : all_buffers_unsafe()) {
+    if (buffer.range.overlaps(bytes) && buffer.leaves_vacancy)
+      return unmap_if_only_the_host_holds(lock, buffer);
+  }
 }
 
 const char* look_for_raw_writes(Ownership& lock, const c10::Storage& storage) {

@@ -21,6 +21,9 @@ void note_end_of_export(const c10::Storage& storage);
 bool is_address_known(const Ownership&, const c10::StorageImpl& storage);
 void note_torchs_write(const Ownership&, const c10::StorageImpl& storage);
 
+// For bytes that the program is about to register with the driver itself.
+void end_native_mappings(ByteRange bytes);
+
 // Why a move of this storage has to copy on account of its address, or null. Unless that is null,
 // the lock may have been released meanwhile.
 const char* look_for_raw_writes(Ownership& lock, const c10::Storage& storage);

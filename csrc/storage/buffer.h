@@ -173,7 +173,7 @@ constexpr size_t kMostHoldersCompared = 4096;
 // Whether the holder overlaps no other. It may say no of one among thousands.
 bool is_alone(const Ownership&, Holder& holder);
 
-// For code that runs while a fork holds every lock.
+// For code that holds the lock, or runs while a fork holds every lock.
 c10::IntrusiveList<Buffer>& all_buffers_unsafe();
 
 // The data pointer that the Buffer took over, without its ownership.

@@ -275,8 +275,11 @@ class LeasedFile final : public SourceFile {
     const size_t size = mapping.pages_in_file().size();
     const bool fits = size <= spare;
     if (fits) spare -= size;
-    if (!shares || !(fits || is_shelter_on_disk_) || !to_shared_shelter()) {
-      if (fits || !to_own(shelter::on_disk(name_.path))) {
+    const bool shares_first = shares && (fits || is_shelter_on_disk_);
+    if (!shares_first || !to_shared_shelter()) {
+      // With no disk, one copy in memory for all relatives is still the least.
+      if (fits || !(to_own(shelter::on_disk(name_.path)) ||
+                    (shares && !shares_first && to_shared_shelter()))) {
         if (mapping.move_to_anonymous_pages(lease_)) return true;
         if (!to_own(shelter::in_memory()) && !(fits && to_own(shelter::on_disk(name_.path)))) {
           return false;

@@ -4,6 +4,8 @@
 #include <ATen/core/CachingHostAllocator.h>
 #include <c10/core/CPUAllocator.h>
 
+#include <map>
+
 #include "pool/allocators.h"
 #include "storage/addresses.h"
 #include "storage/compaction.h"
@@ -15,6 +17,9 @@ namespace unimem {
 namespace {
 
 c10::DeleterFnPtr slice_deleter = nullptr;
+
+// From their ends to their starts. Guarded by Lock::Ownership.
+auto& pinned_exports = *new std::multimap<const char*, const char*>();
 
 struct ExportedSlice {
   internals::DeleterContext original;
@@ -31,13 +36,24 @@ Export::Export(const c10::Storage& storage)
   for_export(uses_);
   const Ownership lock;
   uses_.hand_to(lock, kExport);
+  if (const Holder* holder = holder_of(lock, impl); holder && holder->says_it_is_pinned)
+    pinned_exports.emplace(pinned_end_ = holder->range.end, holder->range.begin);
   // Tensor.numpy() is about to clear the flag. See is_torchs_own().
   if (impl.resizable() && impl.allocator() == c10::GetDefaultCPUAllocator()) {
     impl.set_allocator(host_allocator());
   }
 }
 
+bool is_in_pinned_export(const Ownership&, ByteRange bytes) {
+  const auto next = pinned_exports.lower_bound(bytes.end);
+  return next != pinned_exports.end() && next->second <= bytes.begin;
+}
+
 Export::~Export() {
+  if (pinned_end_) {
+    const Ownership lock;
+    pinned_exports.erase(pinned_exports.find(pinned_end_));
+  }
   uses_.end();
   if (auto alive = storage_.lock()) note_end_of_export(c10::Storage(std::move(alive)));
 }

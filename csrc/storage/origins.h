@@ -17,7 +17,11 @@ class Export : public c10::intrusive_ptr_target {
  private:
   const WeakStorage storage_;  // No other storage gets its address meanwhile.
   Uses uses_;
+  const char* pinned_end_ = nullptr;
 };
+
+// Whether the bytes lie in an exported storage that says that it is pinned.
+bool is_in_pinned_export(const Ownership&, ByteRange bytes);
 
 // Has `slice`, which torch has just cut from a storage, carry that storage's export.
 void export_slice(const c10::Storage& slice, std::shared_ptr<Export> whole);

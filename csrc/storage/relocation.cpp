@@ -79,15 +79,21 @@ Holder* swap_back(const Ownership& lock, Uses::OldBytes& old) {
   return holder;
 }
 
-bool overlaps_a_native(const Holder& holder, bool with_known_address = false) {
-  if (holder.buffer->native_holders == 0) return false;
-  for (const Holder& other : holder.buffer->holders) {
-    if (other.is_native() && other.range.overlaps(holder.range) &&
-        (other.is_address_known || !with_known_address)) {
-      return true;
-    }
+enum class Leaver { Nobody, Writer, Natives };
+
+// For a CPU storage that is to be written. See Note [The writer gets the copy].
+Leaver leaver_beside_natives(const Ownership& lock, const Holder& writer,
+                             c10::StorageImpl& storage) {
+  if (writer.buffer->native_holders == 0 || !ask_natives_to_leave) return Leaver::Nobody;
+  const bool may_move = internals::references_to(storage) == 1 && !is_address_known(lock, storage);
+  Leaver found = Leaver::Nobody;
+  for (const Holder& other : writer.buffer->holders) {
+    if (!other.is_native() || !other.range.overlaps(writer.range)) continue;
+    if (other.range.contains(writer.range) && (may_move || other.is_address_known))
+      return Leaver::Writer;
+    found = Leaver::Natives;
   }
-  return false;
+  return found;
 }
 
 std::vector<WeakStorage> others_that_overlap(const Holder& holder) {
@@ -211,12 +217,19 @@ bool must_separate(const Ownership& lock, Holder* holder) {
   return (buffer.origin == Origin::File && !buffer.file->has_left()) || !is_alone(lock, *holder);
 }
 
-bool gets_the_copy(const Ownership&, const Holder& writer) {
+bool gets_the_copy(const Ownership& lock, const Holder& writer) {
   if (!writer.on_host()) return true;
-  for (const Holder& earlier : writer.buffer->holders) {
-    if (&earlier == &writer) break;
-    if (earlier.on_host() && !earlier.only_reads && earlier.range.overlaps(writer.range))
-      return true;
+  const auto has_given_address = [&](const Holder& holder) {
+    return holder.storage && is_address_known(lock, *internals::target_of(*holder.storage));
+  };
+  bool is_earlier = true;
+  for (const Holder& other : writer.buffer->holders) {
+    is_earlier &= &other != &writer;
+    if (&other == &writer || !other.on_host() || other.only_reads ||
+        !other.range.overlaps(writer.range))
+      continue;
+    const bool ours = has_given_address(writer), theirs = has_given_address(other);
+    if (ours == theirs ? is_earlier : theirs) return true;
   }
   return false;
 }
@@ -229,13 +242,13 @@ void separate(c10::StorageImpl& storage, Use* use) {
     Holder& writer = *holder_of(lock, storage);
     Buffer* const buffer = writer.buffer;
     bool moves = gets_the_copy(lock, writer);
-    if (!moves && overlaps_a_native(writer)) {
+    if (const Leaver leaver = moves ? Leaver::Nobody : leaver_beside_natives(lock, writer, storage);
+        leaver != Leaver::Nobody) {
       const ByteRange range = writer.range;
-      moves = !is_address_known(lock, storage) ||
-              overlaps_a_native(writer, /*with_known_address=*/true);
+      moves = leaver == Leaver::Writer;
       if (!std::exchange(has_asked_natives, true) || !moves) {
         lock.unlock();
-        ask_natives_to_leave(range, /*must_leave=*/!moves);
+        ask_natives_to_leave.load()(range, /*must_leave=*/!moves);
         continue;
       }
     }

@@ -4,7 +4,7 @@
 // torch has no hook for a read, so a CPU tensor may be in use on any thread, or by its address, and
 // has to stay where it is. Every use on the device is recorded, and a copy can wait for its end. So
 // whichever side is written, it is the device's storage that gets new bytes. Of two lazy CPU
-// storages, the later does.
+// storages, the later does, unless the program has its address and not the other's.
 //
 // Note [An overwrite skips the copy]
 // New bytes that are about to be overwritten need not get the old values. Until the kernel has
@@ -21,8 +21,9 @@ namespace unimem {
 constexpr std::string_view kFirstWrite = "first write to copy-on-write bytes";
 
 // Frees the native holders of these bytes whose streams have passed. With `must_leave`, the others
-// get their copies. See Note [The writer gets the copy].
-inline void (*ask_natives_to_leave)(ByteRange bytes, bool must_leave) = nullptr;
+// get their copies. See Note [The writer gets the copy]. It is null where no GPU can be reading:
+// before the first native move, and in a forked child.
+inline std::atomic<void (*)(ByteRange bytes, bool must_leave)> ask_natives_to_leave{nullptr};
 
 // Exchanges a storage's data pointer, whose address and deleter other threads read without the
 // lock.

@@ -51,13 +51,13 @@ def one_rank():
 
 @pytest.mark.usefixtures("one_rank")
 @pytest.mark.parametrize("lead", [0, 1])
-@pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.parametrize("batched", [None, U, "cuda"])
 def test_the_host_sees_a_collectives_result_in_bytes_that_it_shares(lead, batched):
     array, source = np.zeros(300 + lead, np.float32)[lead:], on_device(300)
     target = share(torch.from_numpy(array))
     fall_behind()
     if batched:
-        batch = [dist.P2POp(dist.isend, source, 0), dist.P2POp(dist.irecv, target, 0)]
+        batch = [dist.P2POp(dist.isend, source.to(batched), 0), dist.P2POp(dist.irecv, target, 0)]
         [work.wait() for work in dist.batch_isend_irecv(batch)]
     else:
         dist.all_gather_into_tensor(target, source, async_op=True).wait()

@@ -42,8 +42,11 @@ def test_a_slot_of_a_ring_is_known_by_its_own_bytes():
     assert_same(torch.stack(moved), torch.stack([data(1000, seed=seed) for seed in range(4)]))
 
 
-def test_a_pinned_buffer_whose_address_was_taken_is_copied_from_the_first_move_on():
+@pytest.mark.parametrize("has_had_an_array", [False, True])
+def test_a_pinned_buffer_whose_address_was_taken_is_copied_from_the_first_move_on(has_had_an_array):
     staging = torch.zeros(300).pin_memory()
+    if has_had_an_array:
+        staging.numpy().fill(0)
     address, moved = staging.data_ptr(), staging.to(U)
     fill(address, data(300))
     assert_same(moved, torch.zeros(300))
@@ -124,6 +127,8 @@ def test_a_view_through_dlpacks_table_counts_as_a_write(written):
     target = sides.pop(written)
     assert exchange_function(5)(target, view) == 0
     fill(view[0], data(300))
+    with audit(forbid_copies=torch.__version__ >= "2.13"):
+        target.to(U)
     assert_same(target, data(300), written)
     ((device, other),) = sides.items()
     assert_same(other, torch.ones(300), device)
@@ -149,3 +154,15 @@ def test_a_cpu_tensor_stays_at_the_address_that_it_gave(name, tmp_path):
         other + other
     assert getattr(second, name)() == address
     assert_same(first + second, data(300) * 2, device="cpu")
+
+
+@needs_the_hook
+@pytest.mark.parametrize("written", [0, 1])
+@pytest.mark.parametrize("asked", [0, 1])
+def test_of_two_cpu_tensors_the_one_that_gave_its_address_stays(written, asked):
+    pair = [first := data(300), first.to(U).cpu()]
+    address = pair[asked].data_ptr()
+    pair[written].add_(1)
+    assert pair[asked].data_ptr() == address
+    assert_same(pair[written], data(300) + 1, "cpu")
+    assert_same(pair[1 - written], data(300), "cpu")

@@ -6,12 +6,12 @@ import re
 import warnings
 
 import torch
-from torch.testing._internal import common_methods_invocations as databases
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_unimem import shares_memory
+from torch_unimem._base import torch_internals
+from torch_unimem.cli.conformance.catalog import do_without_expecttest
 
-LISTS = [name for name in dir(databases) if name.startswith("foreach_") and name.endswith("_op_db")]
 SAMPLES = 2
 
 
@@ -24,7 +24,10 @@ def at_the_start_of_a_page(values):
 
 def calls():
     """Yield an op's name, a writing form of it, and the CPU arguments of a call."""
-    for op in itertools.chain(databases.op_db, *(getattr(databases, name) for name in LISTS)):
+    do_without_expecttest()
+    databases = vars(torch_internals.op_databases)
+    lists = [ops for name, ops in databases.items() if re.fullmatch(r"(foreach_\w+_)?op_db", name)]
+    for op in itertools.chain(*lists):
         dtypes = op.supported_dtypes("cpu")
         dtype = next(
             (d for d in (torch.float32, torch.int64, torch.complex64) if d in dtypes), None

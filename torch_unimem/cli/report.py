@@ -58,7 +58,7 @@ def _result_of_moves(moves: list[dict[str, Any]]) -> Iterator[str]:
 
 def _result_of_loads(loads: list[dict[str, Any]]) -> Iterator[str]:
     def peak(row: dict[str, Any]) -> float:
-        return float(row["peak_host_bytes"] + row["peak_device_bytes"]) / row["checkpoint_bytes"]
+        return float((row["peak_host_bytes"] + row["peak_device_bytes"]) / row["checkpoint_bytes"])
 
     rows = [row for row in loads if row["work"] == loads[0]["work"]]
     stocks = [row for row in rows if row["path"].removesuffix(load.DIRECT) in GPUS]

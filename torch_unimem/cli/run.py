@@ -14,6 +14,7 @@ from torch_unimem.device.settings import get_flags
 from torch_unimem.engines.gpus import GPUS
 from torch_unimem.engines.native import why_not_native
 from torch_unimem.redirection import (
+    NATIVE_FLAG,
     REPORTER,
     move_natively_in_child_processes,
     redirect_child_processes,
@@ -103,10 +104,14 @@ def _command(arguments: list[str]) -> list[str]:
 def _suits_native_moves(kind: str) -> bool:
     flags = get_flags()
     asks_for_the_device = flags["engine"] == "cpu" or flags["transfer"] != "cow"
-    return not (asks_for_the_device or flags["random"] == "cpu" or why_not_native(kind))
+    is_turned_off = os.environ.get(NATIVE_FLAG, "").strip() and not flags["native_moves"]
+    return not (
+        is_turned_off or asks_for_the_device or flags["random"] == "cpu" or why_not_native(kind)
+    )
 
 
 def _redirect(discrete: bool, kind: str) -> None:
+    os.environ.pop(NATIVE_FLAG, None)
     redirect_child_processes(discrete, kind)
     if (gpus := max(gpu.count() for gpu in GPUS.values())) > device_count():
         os.environ.setdefault("TORCH_UNIMEM_DEVICES", str(gpus))  # One for each rank to come.

@@ -75,16 +75,27 @@ def _end_batches_in_the_queue(stock: Any) -> Any:
 
     def end(group: Any, device: torch.device) -> Any:
         engine = _C.chosen_engine()
-        if not engine or device.type != "unimem":
+        is_ours = device.type == "unimem"
+        if not engine or not (
+            is_ours or (device.type == engine.device.type and _C.has_open_batch())
+        ):
             return stock(group, device)
 
+        # A batch is named after its first tensor, which may be the GPU's own.
+        programs = None if is_ours else torch.get_device_module(device).current_stream(device)
+
         def start_and_join() -> Any:
-            if work := stock(group, device):
-                work.wait()
-            _C.end_batch()
+            try:
+                if programs is not None:
+                    torch.get_device_module(device).current_stream().wait_stream(programs)
+                if work := stock(group, device):
+                    work.wait()
+            finally:
+                _C.end_batch()
             return work
 
-        return _C.launch(_C.Loan(engine, True), "batch of collectives", device, start_and_join)
+        named = device if is_ours else torch.device("unimem", _C.resolve_index(-1))
+        return _C.launch(_C.Loan(engine, True), "batch of collectives", named, start_and_join)
 
     return end
 

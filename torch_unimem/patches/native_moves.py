@@ -32,6 +32,16 @@ def _sending_stock_memory(stock: Any) -> Any:
     return share
 
 
+def _unmapping_first(stock: Any) -> Any:
+    """A driver refuses bytes that we have registered, and a program pins those that it refills."""
+
+    def register(address: int, nbytes: int, flags: int) -> Any:
+        _C.end_native_mappings(address, nbytes)
+        return stock(address, nbytes, flags)
+
+    return register
+
+
 def _preparing_writes(stock: Any) -> Any:
     """A Metal kernel, as Inductor's are, binds its tensors' buffers and says nothing of writes."""
 
@@ -48,6 +58,8 @@ def _prepare(kind: str) -> None:
     torch_internals.replace_cache_calls(kind, _freeing_afterwards)
     if kind == "cuda":
         torch_internals.replace("send_cuda_storage", _sending_stock_memory)
+        runtime: Any = torch.cuda.cudart()
+        runtime.cudaHostRegister = _unmapping_first(runtime.cudaHostRegister)
     if kind == "mps":
         torch_internals.replace_metal_launch(_preparing_writes)
 

@@ -9,12 +9,13 @@ from torch_unimem._audit.auditing import AuditReport, audit
 from torch_unimem.device import settings
 from torch_unimem.engines.gpus import GPUS
 
-# startup/sitecustomize.py reads the first two and the last as well.
+# startup/sitecustomize.py reads VARIABLE and REPORTER as well.
 VARIABLE = "TORCH_UNIMEM_REDIRECT"
 NATIVE = "native"  # Its value where nothing is redirected.
 KIND = "TORCH_UNIMEM_REDIRECT_AS"
 # The Python that prints the totals. Empty below a command, where each topmost Python does.
 REPORTER = "TORCH_UNIMEM_REDIRECT_REPORTER"
+NATIVE_FLAG = "TORCH_UNIMEM_NATIVE_MOVES"
 STARTUP = str(Path(__file__).with_name("startup"))
 _auditing = contextlib.ExitStack()
 _report: AuditReport | None = None
@@ -34,7 +35,7 @@ def redirect_child_processes(discrete: bool, kind: str) -> None:
 
 def move_natively_in_child_processes() -> None:
     """Have each Python that starts from here on turn native moves on when it imports torch."""
-    os.environ["TORCH_UNIMEM_NATIVE_MOVES"] = "1"
+    os.environ[NATIVE_FLAG] = "1"
     _import_in_child_processes(NATIVE)
 
 

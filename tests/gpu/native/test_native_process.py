@@ -67,6 +67,16 @@ def test_run_chooses_and_its_last_line_says_which(options):
     assert done.stderr.splitlines()[-1].startswith(line)
 
 
+def test_info_says_whether_the_machine_has_them():
+    lines = run("-m", "torch_unimem", "info").stdout
+    assert f"Native moves to {GPU}: {'yes' if is_unified() else 'no, since'}" in lines
+
+
+def test_run_redirects_where_the_environment_turns_native_moves_off():
+    command = "-m", "torch_unimem", "run", "--as", GPU, "--", "-c", "pass"
+    assert "(redirected)" in run(*command, env={"TORCH_UNIMEM_NATIVE_MOVES": "off"}).stderr
+
+
 @pytest.mark.skipif(not simulated_gpu.MODE, reason="the visit has steps of its own for this")
 def test_the_benchmark_has_the_row():
     command = "bench", "transfer", "--sizes", "8m", "--paths", GPU, "--json"

@@ -2,6 +2,8 @@
 
 import ctypes
 import io
+import os
+import signal
 import threading
 
 import psutil
@@ -11,7 +13,7 @@ from gpu_helpers import fall_behind, fill_by_a_raw_kernel, native_gpu, needs_cud
 from helpers import U, assert_same, data
 from torch import nn
 
-from torch_unimem import audit, flags, shares_memory
+from torch_unimem import _C, audit, flags, shares_memory
 
 GPU = native_gpu()
 MODULE = torch.get_device_module(GPU)
@@ -143,6 +145,55 @@ def test_a_source_stays_at_the_address_that_it_gave():
     ctypes.memmove(address, values.data_ptr(), values.nbytes)
     assert_same(source, values, "cpu")
     assert_same(first, large(), GPU)
+
+
+def test_a_write_beside_a_moved_slice_copies_only_the_slice():
+    rows, order = torch.ones(8, *SHAPE), torch.arange(SHAPE[0])
+    result = moved(rows[0])
+    with audit() as report:
+        torch.index_select(rows[1], 0, order, out=rows[3])  # It takes its input's address first.
+        rows.add_(1)
+    assert report.copied_bytes == result.nbytes
+    assert_same(rows, torch.full_like(rows, 2), "cpu")
+    assert_same(result, torch.ones(SHAPE), GPU)
+
+
+@pytest.mark.parametrize("has_a_view", [False, True])
+def test_a_written_source_leaves_unless_a_view_may_be_reading_it(has_a_view):
+    def place(tensor):
+        return _C.byte_layouts(tensor)[0].address
+
+    source = large()
+    result, before = moved(source), place(source)
+    (source[:] if has_a_view else source).add_(1)
+    assert (place(source) == before, place(result) == before) == (has_a_view, not has_a_view)
+    assert_same(result, large(), GPU)
+
+
+@pytest.mark.skipif(GPU == "mps", reason="a child of a process that has used Metal may not run")
+def test_a_forked_child_writes_the_source_in_place():
+    source = large()
+    result, view = moved(source), source[1:]
+    if (child := os.fork()) == 0:
+        signal.alarm(20)
+        view.numpy().fill(0)
+        os._exit(int(source.numpy()[1:].any()))
+    assert os.waitpid(child, 0)[1] == 0
+    assert_same(result, large(), GPU)
+
+
+@needs_cuda
+def test_the_program_may_pin_a_source_whose_moves_then_copy():
+    source, runtime = large(), torch.cuda.cudart()
+    result = moved(source)
+    assert int(runtime.cudaHostRegister(source.data_ptr(), source.nbytes, 0)) == 0
+    try:
+        again = source.to(GPU)
+        assert source.is_pinned()
+        assert not any(shares_memory(source, t) for t in (result, again))
+    finally:
+        runtime.cudaHostUnregister(source.data_ptr())
+    assert_same(result, large(), GPU)
 
 
 def test_a_buffer_that_is_refilled_through_its_address_is_copied():

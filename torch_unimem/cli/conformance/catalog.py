@@ -98,7 +98,7 @@ def _optimizer_cases(info: Any) -> Iterator[Case]:
             yield Case("optimizers", info.name, name, dtype, trials)
 
 
-def _do_without_expecttest() -> None:
+def do_without_expecttest() -> None:
     """The databases import it only for the base class of torch's TestCase, which we never run."""
     if "expecttest" not in sys.modules and not importlib.util.find_spec("expecttest"):
         module = sys.modules["expecttest"] = types.ModuleType("expecttest")
@@ -108,7 +108,7 @@ def _do_without_expecttest() -> None:
 @functools.cache
 def all_cases() -> dict[str, Case]:
     """Return every case by name. Loading torch's databases takes several seconds."""
-    _do_without_expecttest()
+    do_without_expecttest()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         from torch_unimem._base.torch_internals import module_db, optim_db

@@ -9,6 +9,7 @@ from torch_unimem.cli.tables import Block, Table
 from torch_unimem.engines import choice
 from torch_unimem.engines.admission import gpu_index
 from torch_unimem.engines.gpus import GPUS
+from torch_unimem.engines.native import why_not_native
 from torch_unimem.engines.verdicts import survey, verdict_on
 
 
@@ -26,7 +27,8 @@ def _examine(name: str) -> dict[str, Any]:
     index = gpu_index(name, gpus)
     verdict = verdict_on(name, index, gpus[index].driver_version, fresh=True)
     checked = dataclasses.asdict(verdict) | dataclasses.asdict(gpus[index])
-    return {"usable": verdict.failure is None, "gpu": index, "self_check": checked}
+    found = {"usable": verdict.failure is None, "gpu": index, "self_check": checked}
+    return found | {"why_no_native_moves": why_not_native(name, index)}
 
 
 def _why(name: str, active: str, flag: str) -> dict[str, Any]:
@@ -71,6 +73,11 @@ def _details(engine: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 def blocks(engines: dict[str, dict[str, Any]]) -> Iterator[Block]:
     """Yield what to show."""
+    for name, engine in engines.items():
+        if why := engine.get("why_no_native_moves"):
+            yield f"Native moves to {name}: no, since {why}."
+        elif "why_no_native_moves" in engine:
+            yield f"Native moves to {name}: yes. `torch-unimem run --as {name}` uses them."
     rows: list[Any] = [(n, "yes" if e["used"] else "no", e["why"]) for n, e in engines.items()]
     yield Table("Engines", ("engine", "used", "why"), rows, labels=3)
     rows = [(name, *detail) for name, engine in engines.items() for detail in _details(engine)]
