@@ -35,7 +35,7 @@ DIFFERENTIAL = TESTS / "moves" / "test_differential.py"
 GRAPHS, NCCL = TESTS / "gpu" / "test_graphs.py", TESTS / "gpu" / "test_nccl.py"
 FENCES = TESTS / "gpu" / "test_fences.py"
 AGAINST_STOCK = TESTS / "gpu" / "test_against_stock.py"
-NATIVE, NATIVE_COUNTS = TESTS / "gpu" / "native", TESTS / "gpu" / "test_native_counts.py"
+NATIVE, NATIVE_COUNTS = TESTS / "native_moves", TESTS / "gpu" / "test_native_counts.py"
 PRETRAINED = TESTS / "gpu" / "test_pretrained.py"
 ON_HOPPER = [
     TESTS / "gpu" / f"test_{name}.py" for name in ("simulator", "budget", "cudnn", "registrations")
@@ -129,7 +129,7 @@ class Machine:
 
     def contract(self, turn: Turn) -> Report:
         """Run all other tests that need kernels to compute."""
-        apart = COUNTS, ORDERING, PRETRAINED, TRAFFIC, NATIVE, NATIVE_COUNTS
+        apart = COUNTS, ORDERING, PRETRAINED, TRAFFIC, NATIVE_COUNTS
         others = [f"--ignore={path}" for path in apart]
         return self.tests(turn, TESTS / "gpu", *CONTRACT, *others, *IN_PARALLEL)
 

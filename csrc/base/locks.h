@@ -1,8 +1,7 @@
 // The backend's process-wide mutexes. fork() takes them all, so a child never inherits one held.
 #pragma once
 
-#include <c10/util/FunctionRef.h>
-
+#include <functional>
 #include <mutex>
 
 namespace unimem {
@@ -20,7 +19,7 @@ std::mutex& mutex_for(Lock lock);
 void while_forking(Lock lock, void (*before)(), void (*after)(bool in_child));
 
 // Calls a function without the GIL, whether or not the caller has it. The bindings set it.
-inline void (*without_gil)(c10::function_ref<void()>) = [](auto call) { call(); };
+inline void (*without_gil)(const std::function<void()>&) = [](const auto& call) { call(); };
 
 // For a thread that polls for another to finish, which may need the GIL for that.
 void let_other_threads_run();

@@ -43,7 +43,7 @@ void bind_flags(py::module_& module) {
 
 void bind_runtime(py::module_& module) {
   module.def("register_backend", checked([](bool beside_a_gpu) {
-               without_gil = [](c10::function_ref<void()> call) {
+               without_gil = [](const std::function<void()>& call) {
                  std::optional<py::gil_scoped_release> released;
                  if (Py_IsInitialized() && PyGILState_Check()) released.emplace();
                  call();

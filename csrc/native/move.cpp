@@ -104,7 +104,7 @@ Moved move(Engine& engine, const c10::Storage& source, size_t offset, size_t nby
 // They could then not be dropped, and a neighbour in the same page would count as written. So that
 // driver reads a piece of ours.
 c10::Storage copy_from_file(Engine& engine, ByteRange bytes) {
-  constexpr size_t kPiece = size_t{2} << 20;
+  constexpr size_t kPiece = size_t{1} << 20;
   const c10::DeviceGuard on_its_device(engine.device());
   const c10::Storage copy({}, bytes.size(), engine.allocator(), /*resizable=*/true);
   std::vector<char> ours;

@@ -1,8 +1,10 @@
 import contextlib
 import copy
 import functools
+import itertools
 import json
 import operator
+import re
 import shlex
 import subprocess
 import sys
@@ -17,6 +19,7 @@ from helpers import ROOT, run
 
 from torch_unimem._base.units import parse_bytes
 from torch_unimem.cli import main
+from torch_unimem.cli import report as report_command
 from torch_unimem.cli.bench import contest, gpu, models, ops
 from torch_unimem.cli.bench.probes import loading
 from torch_unimem.cli.bench.probes.networks import Gpt, resnet
@@ -385,4 +388,32 @@ def test_one_command_gives_a_report_to_post_which_opens_again(tmp_path):
     assert done.returncode == 0, done.stderr
     for title in ("**Engines**", "**A new source's move", "**From process start to first token"):
         assert title in done.stdout
+    result, *lines = done.stdout.partition("\n\n**")[0].split("\n\n")
+    assert re.match(r"Moving 16 MiB .* [\d.]+x as long .*spread \d+% in 15 rounds", result)
+    assert "too small to show anything" in lines[-2]
+    assert re.match(r'From "torch-unimem report --quick", with torch_unimem \d', lines[-1])
     assert run("-m", "torch_unimem", "bench", "show", file).returncode == 0
+
+
+@pytest.mark.parametrize(("q3", "is_noisy"), [(1.1, False), (1.5, True)])
+def test_a_report_opens_with_native_moves_and_says_when_it_is_noisy(q3, is_noisy):
+    def move(path, seconds):
+        times = {"median": seconds, "q1": seconds, "q3": q3 * seconds, "rounds": 3}
+        return {
+            "path": path,
+            "direction": "to device",
+            "bytes": GIB,
+            "fresh_with_read_seconds": times,
+        }
+
+    def load(path, peak):
+        sizes = {"checkpoint_bytes": GIB, "peak_host_bytes": GIB, "peak_device_bytes": peak * GIB}
+        return {"work": "safetensors", "path": path, **sizes}
+
+    moves = [move("unimem", 2), move("mps", 4), move("mps pinned", 5), move("mps, no copy", 1)]
+    loads = [load("unimem", 0.5), load("mps", 1), load("mps, no copy", 0)]
+    made = {"suites": {"transfer": {"moves": moves}, "load": {"loads": loads}}}
+    lines = list(itertools.islice(report_command.blocks(made), 2 + is_noisy))
+    assert '0.25x as long on "mps, no copy" as on "mps"' in lines[0]
+    assert ("too noisy" in lines[1]) == is_noisy
+    assert lines[-1].endswith('peaks at 1.00x on "mps, no copy", 2.00x on "mps".')

@@ -1,9 +1,11 @@
 """Runs other people's programs on the CPU, on the cpu engine and on the simulated GPU."""
 
+import json
 import os
 import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,7 @@ LAUNCHERS = {
     "cpu": [],
     "cpu engine": REDIRECTED,
     "simulated GPU": ["-m", "simulated_gpu", "computing", "discrete", *REDIRECTED],
+    "stock GPU": ["-m", "simulated_gpu", "computing", "coherent"],
     "native moves": ["-m", "simulated_gpu", "computing", "coherent", *REDIRECTED],
 }
 LAST_LINES = {
@@ -24,8 +27,16 @@ LAST_LINES = {
 
 
 class Launcher:
-    def __init__(self, where, folder):
+    def __init__(self, where, folder, mode="computing"):
         self.where, self.folder, self.on_cpu = where, folder, where == "cpu"
+        self.is_simulated = "simulated_gpu" in LAUNCHERS[where]
+        self.words = [mode if word == "computing" else word for word in LAUNCHERS[where]]
+
+    def kernels(self):
+        """A native move's deferred copy is a kernel, as is a memcpy within the GPU beside one."""
+        lines = (self.folder / "kernels.jsonl").read_text().splitlines()
+        launches = sum((Counter(json.loads(line)) for line in lines), Counter())
+        return {n: count for n, count in launches.items() if not re.search("Memcpy|direct_copy", n)}
 
     def __call__(self, program, *arguments, uses_the_device=True, **variables):
         """Run a script or an installed command, and return all that it printed."""
@@ -33,10 +44,14 @@ class Launcher:
             Path(sys.executable).with_name(str(program)) if "." not in str(program) else program
         )
         done = subprocess.run(
-            [sys.executable, *LAUNCHERS[self.where], command, *map(str, arguments)],
+            [sys.executable, *self.words, command, *map(str, arguments)],
             cwd=self.folder,
             env=os.environ
             | {"PYTHONPATH": str(TESTS / "support"), "TORCH_UNIMEM_ENGINE": "cpu"}
+            | {"USE_HUB_KERNELS": "0"}
+            # Only a cold compiler launches kernels to tune them.
+            | {"TORCHINDUCTOR_FORCE_DISABLE_CACHES": str(int(self.is_simulated))}
+            | {"SIMULATED_GPU_KERNEL_LOG": str(self.folder / "kernels.jsonl")}
             | variables,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -44,7 +59,7 @@ class Launcher:
         )
         (self.folder / "output.txt").write_text(done.stdout)
         assert done.returncode == 0, done.stdout[-4000:]
-        if uses_the_device and not self.on_cpu:
+        if uses_the_device and self.where in LAST_LINES:
             line = re.findall(r"^torch-unimem \((?!rank).+", done.stdout, re.M)[-1]
             print(line)
             assert re.search(LAST_LINES[self.where], line)
@@ -58,15 +73,22 @@ def references():
 
 @pytest.fixture(params=["cpu engine", "simulated GPU", "native moves"])
 def both(request, references, tmp_path_factory):
-    """Return a function that gives what a driver finds on the device, and on the CPU."""
+    """Return a function that gives what a driver finds on the device, and its reference."""
 
-    def run(driver, *arguments):
-        def on(where):
-            return driver(Launcher(where, tmp_path_factory.mktemp("program")), *arguments)
+    def run(driver, *arguments, native_mode="computing"):
+        def on(where, *mode):
+            launcher = Launcher(where, tmp_path_factory.mktemp("program"), *mode)
+            return driver(launcher, *arguments), launcher
 
+        if request.param == "native moves":
+            (found, ours), (expected, stock) = (
+                on(where, native_mode) for where in ("native moves", "stock GPU")
+            )
+            assert ours.kernels() == stock.kernels() != {}
+            return found, expected
         if (key := (driver, arguments)) not in references:
-            references[key] = on("cpu")
-        found = on(request.param)
+            references[key] = on("cpu")[0]
+        found = on(request.param)[0]
         print(found, references[key])
         return found, references[key]
 

@@ -52,7 +52,7 @@ def train_nanogpt(run, source):
     options = "dataset=counting n_layer=2 n_head=2 n_embd=32 block_size=16 batch_size=4 max_iters=4"
     options += " gradient_accumulation_steps=2 eval_iters=1 decay_lr=False learning_rate=0.01"
     options += " device=cpu compile=False" if run.on_cpu else " dtype=float16"
-    options += " compile=False" * ("GPU" in run.where)  # Its Triton kernels compute nothing.
+    options += " compile=False" * run.is_simulated  # Its Triton kernels compute nothing.
     printed = run(source / "train.py", *(f"--{option}" for option in options.split()))
     assert f"using fused AdamW: {not run.on_cpu}" in printed
     return [float(loss) for loss in re.findall(r"iter \d+: loss ([\d.]+)", printed)]

@@ -3,8 +3,10 @@
 `python -m simulated_gpu MODE MACHINE ARGS` runs Python on it, child processes included.
 """
 
+import atexit
 import ctypes
 import functools
+import json
 import os
 import runpy
 import sys
@@ -49,10 +51,17 @@ def _give_the_interpreter_expm1(libdevice):
     libdevice.expm1 = lambda x: sys.modules["triton.language"].exp(x) - 1
 
 
+def _log_kernels(file):
+    with open(file, "a") as log:
+        print(json.dumps(kernels()), file=log)
+
+
 def start():
     """torch calls this at the end of its import, as it does for any backend's entry point."""
     import torch
 
+    if file := os.environ.get("SIMULATED_GPU_KERNEL_LOG"):
+        atexit.register(_log_kernels, file)
     # The other machines have no convolutions in it. Tests of RNNs turn it on.
     torch.backends.cudnn.enabled = MACHINE == "hopper"
     if MODE == "computing" or MACHINE == "hopper":
