@@ -27,6 +27,8 @@ def test_values_metadata_and_errors_are_those_after_a_copy():
 
 def test_every_writing_op_leaves_the_source_alone():
     gpu = native_gpu()
-    ran, reached, _ = check_all(lambda x: x.to(gpu), torch.get_device_module(gpu).synchronize)
+    wait = torch.get_device_module(gpu).synchronize
+    # The simulated GPU tries an op on zeros first, and with such pivots torch 2.11 crashes.
+    ran, reached, _ = check_all(lambda x: x.to(gpu), wait, leave_out="ldl_solve")
     assert reached == set()
     assert len(ran) > 450

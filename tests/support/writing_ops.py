@@ -8,7 +8,7 @@ import warnings
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torch_unimem import shares_memory
+from torch_unimem import _C, shares_memory
 from torch_unimem._base import torch_internals
 from torch_unimem.cli.conformance.catalog import do_without_expecttest
 
@@ -18,7 +18,7 @@ SAMPLES = 2
 def at_the_start_of_a_page(values):
     """Metal maps no other anonymous bytes, and macOS allocates every large tensor so."""
     room = torch.empty(values.nbytes + 2**14, dtype=torch.uint8)
-    start = -room.untyped_storage().data_ptr() % 2**14
+    start = -_C.byte_layouts(room)[0].address % 2**14  # Unlike data_ptr(), this leaves no note.
     return room[start : start + values.nbytes].view(values.dtype).view(values.shape).copy_(values)
 
 

@@ -27,13 +27,14 @@ def environment(mode, machine):
         (linked := driver.with_suffix(".d")).mkdir(exist_ok=True)
         for name in ("libcuda.so.1", "libcuda.so"):
             (linked / name).symlink_to(driver)
+    chip = "sm90" if machine == "hopper" else "sm80"  # A cached graph has its attention's kernel.
     found = {
         "NUMBA_DISABLE_CUDA": 1,  # torch's test utilities ask it, where it is installed.
         "CUDA_HOME": packages / "nvidia/cu13",
         "LIBRARY_PATH": linked,
         "TRITON_LIBCUDA_PATH": linked,
         "TRITON_CACHE_DIR": driver.parent / "triton",
-        "TORCHINDUCTOR_CACHE_DIR": driver.parent / f"inductor-{mode}",
+        "TORCHINDUCTOR_CACHE_DIR": driver.parent / f"inductor-{mode}-{chip}",
         "TORCHINDUCTOR_COMPILE_THREADS": 1,
         "LD_PRELOAD": driver,
         "PYTHONPATH": os.pathsep.join(

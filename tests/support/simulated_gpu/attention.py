@@ -36,6 +36,8 @@ class Attention:
 
 
 def next_seed(dropout):
+    if not dropout:  # A capture forbids asking the generator.
+        return torch.tensor(0)
     generator = torch.cuda.default_generators[0]
     generator.set_offset(generator.get_offset() + 4 * bool(dropout))
     return torch.tensor(hash((generator.initial_seed(), generator.get_offset())), device="cpu")

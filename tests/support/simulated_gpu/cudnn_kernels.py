@@ -15,6 +15,7 @@ def attention(
         query.dtype
     )
     lengths = query.size(2), key.size(2)
+    seed = query.new_full((), seed.item(), dtype=torch.int64)  # cuDNN's is on the GPU.
     return mixed, sums.unsqueeze(-1), None, None, *lengths, seed, seed.clone(), query.new_empty(0)
 
 
