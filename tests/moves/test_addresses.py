@@ -1,6 +1,7 @@
 """An address may be compared for free, and a buffer that is filled through one is copied."""
 
 import ctypes
+import os
 
 import pytest
 import torch
@@ -83,8 +84,7 @@ def test_comparing_addresses_stays_true_and_free(address_of, write):
 
 
 def test_a_program_that_asks_for_many_addresses_keeps_nothing():
-    assert (
-        run_script("""
+    body = """
         import psutil
         def ask(count):
             for _ in range(count):
@@ -92,9 +92,9 @@ def test_a_program_that_asks_for_many_addresses_keeps_nothing():
             return psutil.Process().memory_info().rss
         before = ask(1000)
         print(ask(200_000) - before)
-    """)
-        < 2**21
-    )
+    """
+    frees_at_once = os.environ.get("ASAN_OPTIONS", "") + ":quarantine_size_mb=0"
+    assert run_script(body, {"ASAN_OPTIONS": frees_at_once}) < 2**21
 
 
 def exchange_function(position):
