@@ -90,7 +90,9 @@ def generate_with_gpt_fast(run, source, mode):
 
 
 @pytest.mark.parametrize("mode", ["int8", "int4"])
-def test_gpt_fast_quantizes_and_generates(both, mode):
+def test_gpt_fast_quantizes_and_generates(both, mode, request):
+    if mode == "int4" and "native" in request.node.name:
+        pytest.skip("it packs its weights in a way that the stock device refuses since torch 2.5")
     found, expected = both(generate_with_gpt_fast, checkout("gpt-fast"), mode)
     assert found == expected == "w12345 w12346 w12347 w12348"
 
