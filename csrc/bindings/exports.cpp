@@ -13,6 +13,7 @@
 
 #include "bindings/bindings.h"
 #include "native/writes.h"
+#include "pool/devices.h"
 #include "storage/addresses.h"
 #include "storage/doors.h"
 #include "storage/origins.h"

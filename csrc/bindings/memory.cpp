@@ -5,6 +5,7 @@
 #include "pool/pool.h"
 #include "residency/budget.h"
 #include "storage/buffer.h"
+#include "storage/gpu_blocks.h"
 #include "storage/mapped_file.h"
 
 namespace unimem {

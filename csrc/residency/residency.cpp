@@ -7,6 +7,7 @@
 #include "mapping/locate.h"
 #include "ordering/queue.h"
 #include "pool/allocators.h"
+#include "pool/pages.h"
 #include "residency/budget.h"
 #include "residency/capture.h"
 #include "residency/eviction.h"

@@ -13,7 +13,7 @@
 // began without labels cannot follow such a change, so a node is relabelled only after those end.
 #pragma once
 
-#include <torch/csrc/autograd/edge.h>
+#include <torch/csrc/autograd/function.h>
 
 #include <optional>
 #include <thread>

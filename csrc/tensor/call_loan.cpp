@@ -1,5 +1,7 @@
 #include "tensor/call_loan.h"
 
+#include <ATen/SparseTensorImpl.h>
+
 #include "engines/engine.h"
 #include "storage/write_hook.h"
 #include "tensor/parts.h"
