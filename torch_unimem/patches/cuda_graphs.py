@@ -15,7 +15,7 @@ _IS_OPEN = "_unimem_is_open"
 _ENDS = {"capture_end", "capture_end_pre"}  # Older releases lack the second.
 
 
-def _note_capture(graph: Any, is_open: bool, gpu: str = "cuda") -> None:
+def _note_capture(graph: Any, is_open: bool, gpu: str) -> None:
     if getattr(graph, _IS_OPEN, False) != is_open:
         _C.note_capture(torch.device(gpu), is_open)
         setattr(graph, _IS_OPEN, is_open)

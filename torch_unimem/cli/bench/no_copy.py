@@ -4,9 +4,10 @@ from typing import Any
 
 from torch_unimem.engines.gpus import GPUS
 from torch_unimem.engines.native import why_not_native
+from torch_unimem.redirection import NATIVE_FLAG
 
 SUFFIX = ", no copy"
-ENVIRONMENT = {"TORCH_UNIMEM_NATIVE_MOVES": "1"}
+ENVIRONMENT = {NATIVE_FLAG: "1"}
 
 
 def gpus(result: dict[str, Any]) -> list[str]:

@@ -18,6 +18,7 @@ from torch_unimem.cli.info.links import gpu_links
 from torch_unimem.cli.reports import progress_bar
 from torch_unimem.cli.tables import Block, Table
 from torch_unimem.engines.gpus import GPUS
+from torch_unimem.redirection import NATIVE_FLAG
 
 SIZES = [2**power for power in (12, 16, 20, 24, 28, 30, 32)]
 QUICK_SIZES = SIZES[:4]
@@ -55,7 +56,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     with (
         progress_bar() as progress,
         measuring_process(False) as stock,
-        measuring_process(True, {"TORCH_UNIMEM_NATIVE_MOVES": "0"}) as ours,
+        measuring_process(True, {NATIVE_FLAG: "0"}) as ours,
         contextlib.ExitStack() as more,
     ):
         sides = {"unimem": ours, STOCK: stock}
