@@ -1,9 +1,11 @@
-// Replaces virtual functions of one object, by the layout of the Itanium C++ ABI.
+// Replaces virtual functions of an object's class, by the layout of the Itanium C++ ABI.
 #pragma once
 
-#include <algorithm>
+#include <c10/util/Exception.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <cstring>
-#include <utility>
 
 namespace unimem {
 
@@ -15,32 +17,22 @@ size_t slot_of(Member member) {
   return offset / sizeof(void*);
 }
 
-// A copy of an object's table. It must outlive the object's last call once it is installed.
-class VirtualTable {
- public:
-  static constexpr size_t kSlots = 96;  // CUDA's allocator has about 50.
+inline void** virtual_table_of(void* object) {
+  return *static_cast<void***>(object);
+}
 
-  __attribute__((no_sanitize("address"))) explicit VirtualTable(void* object) : object_(object) {
-    void* const volatile* stock = *static_cast<void***>(object) - kHeader;
-    for (void*& entry : entries_) entry = *stock++;
-  }
-
-  // Returns the function that was there.
-  template <typename Function>
-  Function* exchange(size_t slot, Function* function) {
-    void* stock = std::exchange(entries_[kHeader + slot], reinterpret_cast<void*>(function));
-    return reinterpret_cast<Function*>(stock);
-  }
-
-  void install() {
-    __atomic_store_n(static_cast<void***>(object_), entries_ + kHeader, __ATOMIC_RELEASE);
-  }
-
- private:
-  static constexpr size_t kHeader = 2;  // The offset to the top of the object, and its type.
-
-  void* const object_;
-  void* entries_[kHeader + kSlots];
-};
+// `stock` gets the function that was there before any call can reach ours. The table's page stays
+// writable, since it may have been so.
+template <typename Function>
+void replace_virtual(void* object, size_t slot, Function*& stock, Function* ours) {
+  void** entry = virtual_table_of(object) + slot;
+  const auto size = static_cast<uintptr_t>(getpagesize());
+  void* page = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(entry) / size * size);
+  TORCH_CHECK(mprotect(page, size, PROT_READ | PROT_WRITE) == 0,
+              "unimem cannot reach the GPU's allocator in this build of torch. Install one of "
+              "torch's official builds.");
+  stock = reinterpret_cast<Function*>(*entry);
+  __atomic_store_n(entry, reinterpret_cast<void*>(ours), __ATOMIC_RELEASE);
+}
 
 }  // namespace unimem

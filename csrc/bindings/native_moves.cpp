@@ -6,6 +6,7 @@
 #include "native/move.h"
 #include "native/writes.h"
 #include "storage/addresses.h"
+#include "storage/host_reads.h"
 
 namespace unimem {
 namespace {
@@ -42,6 +43,7 @@ void bind_native_moves(py::module_& module) {
   module.def("end_native_mappings", checked([](uintptr_t address, size_t nbytes) {
                end_native_mappings(ByteRange::at(reinterpret_cast<const void*>(address), nbytes));
              }));
+  module.def("note_other_threads", &note_other_threads);
   module.def("free_native_bytes", &native::wait_and_free);
 
   // For tests: of small tensors, and on an engine whose device is the CPU.

@@ -69,8 +69,7 @@ Plan::Plan(const c10::OperatorHandle& op) {
 
 bool Plan::may_change_bytes(const c10::OperatorHandle& op) {
   return std::ranges::any_of(op.schema().arguments(), [&](const c10::Argument& argument) {
-    const Role role = role_of(op, argument);
-    return role != Role::Reads && role != Role::Reshapes;
+    return role_of(op, argument) > Role::Reshapes;
   });
 }
 

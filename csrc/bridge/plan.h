@@ -28,7 +28,7 @@ class Plan {
 
   // Not for an argument that is only given another shape.
   bool changes_bytes(Arguments arguments, size_t position) const {
-    return writes(arguments, position) && role(arguments, position) != Loan::Role::Reshapes;
+    return role(arguments, position) > Loan::Role::Reshapes;
   }
   // Whether any call of the op can. It asks the dispatcher nothing.
   static bool may_change_bytes(const c10::OperatorHandle& op);

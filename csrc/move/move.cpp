@@ -114,11 +114,10 @@ at::Tensor move_to_stock_gpu(const at::Tensor& self, Request request, const Stoc
   const size_t nbytes = payload_bytes(self);
   const bool is_asked_to_copy = std::exchange(request.copy, false), is_mapped = is_in_a_file(self);
   const char* changes = reason_to_copy(self, request, Transfer::Cow);
-  LazyMove moved{{},
-                 changes                          ? changes
-                 : is_asked_to_copy               ? "copy=True"
-                 : nbytes < native::smallest_move ? "too small to gain from a native move"
-                                                  : nullptr};
+  LazyMove moved{{}, changes};
+  if (!changes && nbytes < native::smallest_move)
+    moved.refusal = "too small to gain from a native move";
+  if (!changes && is_asked_to_copy) moved.refusal = "copy=True";
   // The first question can start the self-check, which a program with small moves is spared.
   std::variant<Engine*, std::string> found = nullptr;
   if (!moved.refusal || (is_mapped && !changes && nbytes > 0)) {

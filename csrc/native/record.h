@@ -7,7 +7,6 @@
 #include <atomic>
 #include <memory>
 #include <optional>
-#include <thread>
 
 #include "mapping/regions.h"
 #include "storage/buffer.h"
@@ -32,7 +31,6 @@ struct Record : c10::IntrusiveListHook {
   int process = 0;
   bool is_mapped_in_file = false;  // The driver has pinned a file's pages.
   void* hook = nullptr;            // Before torch 2.13, the context that stands in for this one.
-  std::thread::id copier;          // The thread that is giving the storage other bytes.
 };
 
 // Gives a new storage its record, and watches it for writes.

@@ -1,20 +1,20 @@
 #include "native/writes.h"
 
-#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/copy_ops.h>
 #include <c10/core/StreamGuard.h>
-#include <c10/util/ScopeExit.h>
 #include <c10/util/flat_hash_map.h>
 #include <pthread.h>
 #include <unistd.h>
 
 #include "base/audit.h"
 #include "base/pending.h"
+#include "base/scoped.h"
 #include "engines/engine.h"
 #include "engines/native_results.h"
 #include "native/freeing.h"
 #include "native/record.h"
 #include "residency/link.h"
+#include "storage/host_reads.h"
 #include "storage/mapped_file.h"
 #include "storage/relocation.h"
 #include "storage/write_hook.h"
@@ -53,60 +53,65 @@ bool may_have_record(c10::StorageImpl& storage) {
           deleter == &internals::cow_deleter);
 }
 
-Record* record_of(const Ownership&, c10::StorageImpl& storage) {
-  if (!may_have_record(storage)) return nullptr;
-  const c10::DataPtr& bytes = internals::pointer_of(storage);
+Record* record_of(const Ownership&, const c10::DataPtr& bytes) {
   if (Record* record = bytes.cast_context<Record>(&release_record)) return record;
   const auto found = records_by_hook.find(bytes.get_context());
   return found == records_by_hook.end() ? nullptr : found->second;
 }
 
-// The same, once no other thread is giving the storage other bytes.
-Record* settled_record_of(Ownership& lock, c10::StorageImpl& storage) {
-  for (;; lock.lock()) {
-    Record* record = record_of(lock, storage);
-    if (!record || record->copier == std::thread::id()) return record;
-    if (record->copier == std::this_thread::get_id()) return nullptr;  // It is the copy's own read.
-    lock.unlock(), let_other_threads_run();
-  }
+Record* record_of(const Ownership& lock, c10::StorageImpl& storage) {
+  return may_have_record(storage) ? record_of(lock, internals::pointer_of(storage)) : nullptr;
 }
 
-// Any stream may be reading the old bytes, so this waits for the device, in place of the wait that
-// the stock move has. The lock is released.
-void move_to_stock_memory(Ownership& lock, Record& record, c10::StorageImpl& storage,
-                          std::string_view reason) {
-  TORCH_CHECK(
-      record.process == getpid(),
-      "A forked child cannot use its parent's GPU tensors. Use the \"spawn\" start method.");
-  Engine& engine = *record.engine;
-  const c10::Device gpu = engine.device();
-  const c10::impl::VirtualGuardImpl guard(gpu.type());
-  const c10::Stream of_the_move = record.streams.front();
-  record.copier = std::this_thread::get_id();
-  lock.unlock();
-  auto give_up = c10::make_scope_exit([&] {
-    const Ownership held;
-    record.copier = {};
-  });
-  const c10::Stream current = guard.getStream(gpu);
-  c10::Storage copy;
-  {
-    const c10::StreamGuard as_a_copying_move(of_the_move);
-    copy = stock_copy(another_reference(storage));
-  }
-  audit::note_wait();
-  without_gil([&] { engine.synchronize_device(); });
-  give_up.release();
+// The same, once no other thread is giving the storage other bytes.
+Record* settled_record_of(Ownership& lock, c10::StorageImpl& storage) {
+  while (wait_if_kept_out(lock, storage)) continue;
+  return record_of(lock, storage);
+}
 
-  lock.lock();
-  const auto streams = record.streams;
-  record.streams.push_back(current);  // Another thread may have launched a read meanwhile.
-  stop_watching(lock, record);
-  swap_bytes(storage, internals::pointer_of(*copy.unsafeGetStorageImpl()));
-  lock.unlock();
+using Wanted = c10::function_ref<bool(const Ownership&, const Record&)>;
+thread_local bool is_copying = false;  // The copy's own read may ask for a mutable pointer.
+
+// Any stream may be reading the old bytes, so this waits for the device, in place of the wait that
+// the stock move has. Returns the engine, or null if the storage `is_wanted` no more.
+Engine* move_to_stock_memory(c10::StorageImpl& storage, Wanted is_wanted, std::string_view reason) {
+  Record* record = nullptr;
+  Engine* engine = nullptr;
+  c10::SmallVector<c10::Stream, 2> streams;
+  const auto is_needed = [&](const Ownership& lock) {
+    if (!(record = record_of(lock, storage)) || !is_wanted(lock, *record)) return false;
+    TORCH_CHECK(
+        record->process == getpid(),
+        "A forked child cannot use its parent's GPU tensors. Use the \"spawn\" start method.");
+    engine = record->engine, streams = record->streams;
+    return true;
+  };
+  std::optional<c10::Stream> current;
+  const auto make = [&](bool) {
+    const Scoped copying(is_copying, true);
+    const c10::StreamGuard as_a_copying_move(streams.front());
+    current = as_a_copying_move.original_stream();
+    const c10::Storage copy = stock_copy(another_reference(storage));
+    audit::note_wait();
+    without_gil([&] { engine->synchronize_device(); });
+    return std::move(internals::pointer_of(*copy.unsafeGetStorageImpl()));
+  };
+  const auto when_done = [&](const Ownership& lock) {
+    streams = record->streams;
+    record->streams.push_back(*current);  // Another thread may have launched a read meanwhile.
+    stop_watching(lock, *record);
+  };
+  if (!exchange_bytes(storage, {.is_needed = is_needed,
+                                .make = make,
+                                .when_done = when_done,
+                                .keeps_old_bytes_for_scopes = false})) {
+    return nullptr;
+  }
   for (const c10::Stream& named : c10::ArrayRef<c10::Stream>(streams).slice(1))
-    guard.recordDataPtrOnStream(storage.data_ptr(), named);
+    c10::impl::VirtualGuardImpl(named.device_type())
+        .recordDataPtrOnStream(storage.data_ptr(), named);
   audit::note_copy_later(reason, storage.nbytes());
+  return engine;
 }
 
 bool shares_bytes(const Ownership& lock, const Record& record) {
@@ -114,8 +119,7 @@ bool shares_bytes(const Ownership& lock, const Record& record) {
 }
 
 // The storages, among the watched ones, that `is_wanted`. Returns their engine, or null for none.
-Engine* move_all(c10::function_ref<bool(const Ownership&, const Record&)> is_wanted,
-                 std::string_view reason) {
+Engine* move_all(Wanted is_wanted, std::string_view reason) {
   std::vector<WeakStorage> found;
   for (const Ownership lock; const Record& record : watched_records) {
     if (is_wanted(lock, record)) found.push_back(*record.storage);
@@ -123,11 +127,8 @@ Engine* move_all(c10::function_ref<bool(const Ownership&, const Record&)> is_wan
   Engine* engine = nullptr;
   for (const WeakStorage& weak : found) {
     const auto storage = weak.lock();
-    Ownership lock;
-    Record* record = storage ? settled_record_of(lock, *storage) : nullptr;
-    if (!record || !is_wanted(lock, *record)) continue;
-    engine = record->engine;
-    move_to_stock_memory(lock, *record, *storage, reason);
+    if (Engine* moved = storage ? move_to_stock_memory(*storage, is_wanted, reason) : nullptr)
+      engine = moved;
   }
   return engine;
 }
@@ -137,8 +138,8 @@ void leave_for_a_host_write(ByteRange written, bool must_leave) {
   const auto overlaps = [&](auto&, const Record& of) {
     return of.holder().range.overlaps(written);
   };
-  // Other threads went on launching reads of the old bytes while those were being copied.
-  if (Engine* engine = move_all(overlaps, kFirstWrite)) {
+  // Kernels that other threads launch past the dispatcher were not kept out during the copy.
+  if (Engine* engine = move_all(overlaps, kFirstWrite); engine && has_other_threads) {
     audit::note_wait();
     without_gil([&] { engine->synchronize_device(); });
   }
@@ -194,14 +195,17 @@ std::optional<ptrdiff_t> distance_to_host(c10::StorageImpl& storage) {
 }
 
 void prepare_write(c10::StorageImpl& storage) {
-  if (!may_have_record(storage)) return;
+  if (!may_have_record(storage) || is_copying) return;
   Ownership lock;
   Record* record = record_of(lock, storage);
   if (!record || !record->is_linked()) return;
   if (shares_bytes(lock, *record)) lock.unlock(), free_what_has_passed(), lock.lock();
-  if (!(record = settled_record_of(lock, storage))) return;
-  if (shares_bytes(lock, *record) || record->is_mapped_in_file)
-    return move_to_stock_memory(lock, *record, storage, kFirstWrite);
+  const auto must_leave = [](const Ownership& held, const Record& written) {
+    return shares_bytes(held, written) || written.is_mapped_in_file;
+  };
+  while ((record = settled_record_of(lock, storage)) && must_leave(lock, *record))
+    lock.unlock(), move_to_stock_memory(storage, must_leave, kFirstWrite), lock.lock();
+  if (!record) return;
   Buffer& buffer = *record->holder().buffer;
   if (buffer.origin == Origin::File) buffer.file->leave_file(kFirstWrite);
   const uint64_t position = buffer.queued.until;  // The unimem device may have held these bytes.
@@ -218,10 +222,10 @@ void note_address(c10::StorageImpl& storage, bool may_write) {
     record->holder().is_address_known = true;
 }
 
-void note_stream(c10::StorageImpl& storage, c10::Stream stream) {
-  if (!may_have_record(storage)) return;
-  Ownership lock;
-  Record* record = settled_record_of(lock, storage);
+void note_stream(const c10::DataPtr& bytes, c10::Stream stream) {
+  if (!ask_natives_to_leave) return;
+  const Ownership lock;
+  Record* record = record_of(lock, bytes);
   if (record && std::ranges::count(record->streams, stream) == 0) record->streams.push_back(stream);
 }
 
@@ -235,13 +239,13 @@ void prepare_sending(c10::StorageImpl& storage) {
               "This tensor came from a native move, so another process cannot open its bytes, and "
               "a graph or a kernel may have its address. Send its clone(), or move it with "
               "copy=True.");
-  move_to_stock_memory(lock, *record, storage, "result of a native move is sent to a process");
+  lock.unlock();
+  move_to_stock_memory(
+      storage, [](auto&, auto&) { return true; }, "result of a native move is sent to a process");
 }
 
 void copy_unseen(const c10::Storage& to, size_t offset, const c10::Storage& from) {
-  const c10::impl::ForceDispatchKeyGuard no_modes(c10::default_included_set,
-                                                  c10::default_excluded_set);
-  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  const UnseenOps unseen;
   at::Tensor target = as_bytes(to, offset, from.nbytes());
   at::_ops::copy_::call(target, as_bytes(from, 0, from.nbytes()),
                         /*non_blocking=*/from.device() == to.device());
@@ -291,6 +295,10 @@ bool is_any_watched() {
 
 void register_writes() {
   before_native_write = &before_hooked_write;
+  holder_of_native = [](const Ownership& lock, c10::StorageImpl& storage) {
+    const Record* record = record_of(lock, storage);
+    return record ? &record->holder() : nullptr;
+  };
 }
 
 }  // namespace unimem::native

@@ -5,10 +5,10 @@
 // two sides that share bytes, the one that is written leaves: a CPU storage for new bytes on the
 // host, and a GPU's for the stock allocator. The last holder writes in place.
 //
-// We see no read of a CPU tensor either. So a CPU storage stays, and the GPU's leaves, wherever its
-// old bytes could still be wanted: if it has views, which other threads may be reading, or has
-// given its address, or is larger than what was moved. The first two yield to a GPU's storage that
-// has given its own address.
+// A CPU storage stays, and the GPU's leaves, wherever its old bytes could still be wanted: if the
+// program has other threads, whose reads may be older than the move, or if it has views, has given
+// its address, or is larger than what was moved. All but the last yield to a GPU's storage that has
+// given its own address. See Note [Two lazy CPU tensors are observed] for other threads' reads.
 //
 // Note [Two ways to see a write]
 // Kernels of other libraries ask for a mutable pointer, which runs the storage's hook. torch's own
@@ -35,7 +35,7 @@ std::optional<ptrdiff_t> distance_to_host(c10::StorageImpl& storage);
 void prepare_write(c10::StorageImpl& storage);
 // For Python code that is about to get the address.
 void note_address(c10::StorageImpl& storage, bool may_write);
-void note_stream(c10::StorageImpl& storage, c10::Stream stream);
+void note_stream(const c10::DataPtr& bytes, c10::Stream stream);
 // Gives the storage bytes from the stock allocator, the only ones that another process can open.
 void prepare_sending(c10::StorageImpl& storage);
 // A copy in the stock allocator's memory, made on the current stream.

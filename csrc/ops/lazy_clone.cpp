@@ -20,12 +20,7 @@ at::Tensor lazy_clone(const at::Tensor& self) {
   }
   const LazyCopy lazy = lazy_copy(bytes, /*offset=*/0, bytes.nbytes(), self.device());
   if (lazy.refusal) audit::note_copy(lazy.refusal, bytes.nbytes());
-  at::Tensor clone = at::detail::make_tensor<c10::TensorImpl>(
-      lazy.refusal ? eager_copy(bytes, self.device()) : c10::Storage(lazy.storage), self.key_set(),
-      self.dtype());
-  clone.unsafeGetTensorImpl()->set_sizes_and_strides(self.sizes(), self.strides(),
-                                                     self.storage_offset());
-  return clone;
+  return same_view_on(lazy.refusal ? eager_copy(bytes, self.device()) : lazy.storage, self);
 }
 
 }  // namespace

@@ -30,7 +30,7 @@ void go_on(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::
 
 // Null unless the tensor's bytes are those of one storage.
 c10::StorageImpl* storage_if_any(const at::Tensor& tensor) {
-  return tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+  return storage_of(tensor).unsafeGetStorageImpl();
 }
 
 void prepare_part(const at::Tensor& part) {
@@ -56,12 +56,12 @@ void before_writing_op(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   go_on(op, keys, stack);
 }
 
-// torch's allocator ignores this call for bytes that are not its own.
+// Not every GPU's kernel for it asks the allocator where tensor/diversion.h hears that.
 void before_record_stream(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                           torch::jit::Stack* stack) {
   const Arguments arguments = torch::jit::last(*stack, 2);
   if (c10::StorageImpl* storage = storage_if_any(arguments[0].toTensor()))
-    native::note_stream(*storage, arguments[1].toStream());
+    native::note_stream(internals::pointer_of(*storage), arguments[1].toStream());
   go_on(op, keys, stack);
 }
 
@@ -78,11 +78,7 @@ void before_lazy_clone(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
     return go_on(op, keys, stack);
   }
   audit::note_copy("lazy clone of a native move's result", storage->nbytes());
-  at::Tensor clone = at::detail::make_tensor<c10::TensorImpl>(native::stock_copy(self.storage()),
-                                                              self.key_set(), self.dtype());
-  clone.unsafeGetTensorImpl()->set_sizes_and_strides(self.sizes(), self.strides(),
-                                                     self.storage_offset());
-  self = std::move(clone);
+  self = same_view_on(native::stock_copy(self.storage()), self);
 }
 
 // The dispatcher calls it under its lock, for every op that there is or will be.

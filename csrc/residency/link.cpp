@@ -1,6 +1,5 @@
 #include "residency/link.h"
 
-#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include "base/audit.h"
@@ -15,13 +14,10 @@
 namespace unimem {
 namespace {
 
-// It may run inside another kernel's allocation, or under a dispatch mode.
 void copy_bytes(Engine& engine, const c10::Storage& to, const c10::Storage& from, bool non_blocking,
                 c10::Event* after = nullptr) {
   static const auto copy = c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", "");
-  const c10::impl::ForceDispatchKeyGuard no_modes(c10::default_included_set,
-                                                  c10::default_excluded_set);
-  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  const UnseenOps unseen;
   const NativeResults not_a_kernels = NativeResults::for_ourselves();
   torch::jit::Stack stack{as_bytes(to, 0, to.nbytes()), as_bytes(from, 0, to.nbytes()),
                           non_blocking};

@@ -1,12 +1,20 @@
 // Copies between the host's memory and a GPU's own, through the engine's copy_.
 #pragma once
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/Tensor.h>
 #include <c10/core/Event.h>
 
 #include "storage/gpu_blocks.h"
 
 namespace unimem {
+
+// For our own copies, which may run inside another kernel or under a dispatch mode.
+class UnseenOps {
+  const c10::impl::ForceDispatchKeyGuard no_modes_{c10::default_included_set,
+                                                   c10::default_excluded_set};
+  const at::AutoDispatchBelowADInplaceOrView below_autograd_;
+};
 
 // The `nbytes` of a storage that start at `offset`, as a tensor on the storage's device.
 at::Tensor as_bytes(const c10::Storage& storage, size_t offset, size_t nbytes);

@@ -55,10 +55,11 @@ void release_holder(void* context) {
   const bool last = --buffer.holder_count == 0;
   if (holder->is_native()) {
     --buffer.native_holders;
+    observe_natives(lock, buffer);
   } else if (!holder->on_host()) {
     set_counted(lock, holder.get(), false);
   } else if (--buffer.holders_on_host < 2) {
-    observe_host_reads(lock, buffer, false);
+    observe_twins(lock, buffer, false);
   }
   if (buffer.native_holders > 0) {
     may_natives_be_alone = true;

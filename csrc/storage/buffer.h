@@ -133,8 +133,8 @@ struct Buffer : c10::IntrusiveListHook {
   c10::IntrusiveList<Holder> holders;  // The earliest first.
   size_t holder_count = 0, holders_on_host = 0, native_holders = 0;
   c10::SmallVector<OnDevice, 1> on_devices;
-  std::optional<c10::DeviceIndex> heap;  // If it is a block of the pool.
-  bool is_observed = false;              // See Note [Two lazy CPU tensors are observed].
+  std::optional<c10::DeviceIndex> heap;         // If it is a block of the pool.
+  bool has_twins = false, is_observed = false;  // See Note [Two lazy CPU tensors are observed].
   // See Note [Inputs that come and go are copied].
   bool leaves_vacancy = false, has_met_engine = false;
   bool is_pinned = false;  // See Note [A pinned block is found by its context].

@@ -10,7 +10,8 @@ namespace unimem {
 void compact_later(const Ownership&, Buffer& buffer);
 void forget_compaction(const Ownership&, Buffer& buffer);
 
-// A native slice cannot leave, so the pages around it go back to the system.
+// A native slice is not compacted, since its address may be in use. The pages around it go back
+// to the system.
 void discard_unheld_pages(const Ownership&, const Buffer& buffer, ByteRange released);
 
 // For a storage that is about to be shared or exported, after which it could not leave. A slice

@@ -138,7 +138,8 @@ LazyCopy lazy_copy(const c10::Storage& source, size_t offset, size_t nbytes, c10
   if (!holder.only_reads) watch_writes(lock, holder, impl);
   Holder& copy = hold(lock, result, buffer, range());
   copy.is_copy = true;
-  if (copy.on_host() && buffer.holders_on_host > 1) observe_host_reads(lock, buffer, true);
+  if (copy.on_host() && buffer.holders_on_host > 1) observe_twins(lock, buffer, true);
+  if (buffer.native_holders > 0) observe_natives(lock, buffer);
   watch_writes(lock, copy, *result.unsafeGetStorageImpl());
   recount(lock, buffer);
   return {std::move(result)};
@@ -200,8 +201,7 @@ void make_holder(const c10::Storage& alias, const c10::Storage& source, Tie tie)
   added->shares = shares;
   added->is_copy = holder.is_copy;
   added->only_reads = tie == Tie::Reads;
-  if (!shares && added->on_host() && buffer.holders_on_host > 1)
-    observe_host_reads(lock, buffer, true);
+  if (!shares && added->on_host() && buffer.holders_on_host > 1) observe_twins(lock, buffer, true);
   if (!shares && !holder.on_host()) watch_writes(lock, holder, impl);
   if (!shares && !added->only_reads && added->storage &&
       (!added->on_host() || can_watch_writes(lock, nullptr, nullptr, made.data()))) {

@@ -44,7 +44,7 @@ void make_the_copies() {
           overlaps_earlier_host_holder(holder))
         later.push_back(*holder.storage);
     }
-    if (later.size() == before) observe_host_reads(lock, *buffer, false);
+    if (later.size() == before) observe_twins(lock, *buffer, false);
   }
   for (const WeakStorage& weak : later) {
     const auto storage = weak.lock();
@@ -83,11 +83,14 @@ void for_observed_storages(const c10::IValue& value,
   if (value.isList()) {
     for (const c10::IValue& element : value.toListRef()) for_observed_storages(element, visit);
   }
-  if (!value.isTensor() || !value.toTensor().is_cpu()) return;
+  if (!value.isTensor() || !value.toTensor().defined()) return;
+  const bool is_cpu = value.toTensor().is_cpu();
+  if (!is_cpu && !has_other_threads) return;
   const c10::Storage& storage = value.toTensor().unsafeGetTensorImpl()->unsafe_storage();
   if (!storage) return;
   Ownership lock;
-  const Holder* holder = holder_of(lock, *storage.unsafeGetStorageImpl());
+  const Holder* holder =
+      (is_cpu ? holder_of : holder_of_native)(lock, *storage.unsafeGetStorageImpl());
   if (!holder || !holder->buffer->is_observed) return;
   lock.unlock();
   visit(*storage.unsafeGetStorageImpl());
@@ -108,7 +111,8 @@ std::unique_ptr<at::ObserverContext> start_op(const at::RecordFunction& op) {
   std::unique_ptr<ObservedOp> observed;
   for (size_t i = 0; i < op.inputs().size(); ++i) {
     for_observed_storages(op.inputs()[i], [&](c10::StorageImpl& storage) {
-      if (writes_bytes_of(op, i)) return prepare_write(storage);
+      if (storage.device_type() == c10::kCPU && writes_bytes_of(op, i))
+        return prepare_write(storage);
       if (!observed) observed = std::make_unique<ObservedOp>();
       observed->uses.list.push_back({&storage, Intent::Read});
     });
@@ -117,21 +121,37 @@ std::unique_ptr<at::ObserverContext> start_op(const at::RecordFunction& op) {
   return observed;
 }
 
-}  // namespace
-
-void observe_host_reads(const Ownership&, Buffer& buffer, bool observe) {
-  if (std::exchange(buffer.is_observed, observe) == observe) return;
-  if (!observe) {
+void update_observer(Buffer& buffer) {
+  const bool is_wanted = buffer.has_twins || (has_other_threads && buffer.native_holders > 0 &&
+                                              buffer.holders_on_host > 0);
+  if (std::exchange(buffer.is_observed, is_wanted) == is_wanted) return;
+  if (!is_wanted) {
     observed_buffers.erase(&buffer);
     if (observed_buffers.empty()) at::removeCallback(observer), ops_before_the_copies = 0;
-    return;
-  }
-  ops_before_the_copies =
-      std::max<int64_t>(ops_before_the_copies, 0) + ops_worth(buffer.range.size());
-  if (observed_buffers.insert(&buffer); observed_buffers.size() == 1) {
+  } else if (observed_buffers.insert(&buffer); observed_buffers.size() == 1) {
     observer = at::addGlobalCallback(at::RecordFunctionCallback(&start_op).needsInputs(true).scopes(
         {at::RecordScope::FUNCTION}));
   }
+}
+
+}  // namespace
+
+void observe_twins(const Ownership&, Buffer& buffer, bool has_twins) {
+  if (!std::exchange(buffer.has_twins, has_twins) && has_twins) {
+    ops_before_the_copies =
+        std::max<int64_t>(ops_before_the_copies, 0) + ops_worth(buffer.range.size());
+  }
+  update_observer(buffer);
+}
+
+void observe_natives(const Ownership&, Buffer& buffer) {
+  update_observer(buffer);
+}
+
+void note_other_threads() {
+  const Ownership lock;
+  if (has_other_threads.exchange(true)) return;
+  for (Buffer& buffer : all_buffers_unsafe()) update_observer(buffer);
 }
 
 }  // namespace unimem

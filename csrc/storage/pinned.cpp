@@ -36,9 +36,8 @@ void note_pinned(const Ownership&, Buffer& buffer, c10::Allocator& allocator) {
   if (&allocator == pinned_allocator()) return;  // Ours has no events.
   pinned_by_end[buffer.range.end] = &buffer;
   if (stock_record_event) return;  // A build of torch has one kind of GPU.
-  auto* table = new VirtualTable(&allocator);
-  stock_record_event = table->exchange(slot_of(&at::HostAllocator::record_event), &record_event);
-  table->install();
+  replace_virtual(&allocator, slot_of(&at::HostAllocator::record_event), stock_record_event,
+                  &record_event);
 }
 
 void forget_pinned(const Ownership&, Buffer& buffer) {

@@ -13,6 +13,7 @@
 #include "pool/allocators.h"
 #include "storage/addresses.h"
 #include "storage/gpu_blocks.h"
+#include "storage/host_reads.h"
 #include "storage/mapped_file.h"
 #include "storage/origins.h"
 #include "storage/write_hook.h"
@@ -85,7 +86,8 @@ enum class Leaver { Nobody, Writer, Natives };
 Leaver leaver_beside_natives(const Ownership& lock, const Holder& writer,
                              c10::StorageImpl& storage) {
   if (writer.buffer->native_holders == 0 || !ask_natives_to_leave) return Leaver::Nobody;
-  const bool may_move = internals::references_to(storage) == 1 && !is_address_known(lock, storage);
+  const bool may_move = !has_other_threads && internals::references_to(storage) == 1 &&
+                        !is_address_known(lock, storage);
   Leaver found = Leaver::Nobody;
   for (const Holder& other : writer.buffer->holders) {
     if (!other.is_native() || !other.range.overlaps(writer.range)) continue;
@@ -169,7 +171,7 @@ bool exchange_bytes(c10::StorageImpl& storage, const Exchange& how) {
   if (holder) drop_replica(lock, *holder), holder->storage.reset();
   if (keeps_values) {
     // The caller's own use has not taken the address yet.
-    if (find_use(lock, storage, is_another))
+    if (how.keeps_old_bytes_for_scopes && find_use(lock, storage, is_another))
       leave_to_scopes(lock, storage, bytes, claim, left_behind);
   } else {
     if (holder) holder->storage = old.getWeakStorageImpl();

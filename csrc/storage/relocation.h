@@ -40,6 +40,7 @@ struct Exchange {
   c10::function_ref<c10::DataPtr(bool keeps_values)> make = nullptr;
   c10::function_ref<void(const Ownership&)> when_done = nullptr;
   Use* use = nullptr;  // The caller's, which has started. See Note [An overwrite skips the copy].
+  bool keeps_old_bytes_for_scopes = true;  // That go on using the storage.
 };
 // False if nothing was done.
 bool exchange_bytes(c10::StorageImpl& storage, const Exchange& how);

@@ -117,6 +117,13 @@ at::Tensor sparse_alias_on(const at::Tensor& source, c10::Device device, PartMap
   return shell;
 }
 
+at::Tensor same_view_on(c10::Storage storage, const at::Tensor& model) {
+  auto impl =
+      c10::make_intrusive<c10::TensorImpl>(std::move(storage), model.key_set(), model.dtype());
+  impl->set_sizes_and_strides(model.sizes(), model.strides(), model.storage_offset());
+  return at::Tensor(std::move(impl));
+}
+
 at::Tensor shared_alias(const at::Tensor& source, c10::Device device, Tie tie) {
   return alias_on(source, device, [&](auto& bytes) { return alias_storage(bytes, device, tie); });
 }

@@ -22,6 +22,9 @@ using PartMap = c10::function_ref<at::Tensor(const at::Tensor&)>;
 at::Tensor sparse_alias_on(const at::Tensor& source, c10::Device device, PartMap alias_of,
                            at::Tensor shell);
 
+// A new tensor with the shape and dtype of a dense `model`, and nothing of its history.
+at::Tensor same_view_on(c10::Storage storage, const at::Tensor& model);
+
 // As alias_on(), and a joint owner of the source's bytes.
 at::Tensor shared_alias(const at::Tensor& source, c10::Device device, Tie tie = Tie::Shares);
 

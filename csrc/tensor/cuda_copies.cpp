@@ -5,6 +5,7 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "base/torch_internals.h"
+#include "base/virtual_table.h"
 #include "engines/native_results.h"
 #include "mapping/locate.h"
 #include "native/freeing.h"
@@ -96,10 +97,33 @@ void replace_stub() {
       (stock_copy = internals::cuda_copy(), internals::set_cuda_copy(&copy_on_cuda), true);
 }
 
+// A capture that C++ starts shows only in the pinned allocator, which torch tells just before the
+// driver. Those that Python starts have been noted by then.
+using StreamFilter = std::function<bool(c10::Stream)>;
+void (*stock_begin_pool)(at::HostAllocator*, c10::MempoolId_t, StreamFilter);
+void (*stock_end_pool)(at::HostAllocator*, c10::MempoolId_t);
+std::atomic<int> captures_of_cpp{0};
+
+void begin_pool(at::HostAllocator* self, c10::MempoolId_t pool, StreamFilter filter) {
+  if (open_captures == captures_of_cpp) note_capture(c10::kCUDA, true), ++captures_of_cpp;
+  stock_begin_pool(self, pool, std::move(filter));
+}
+
+void end_pool(at::HostAllocator* self, c10::MempoolId_t pool) {
+  stock_end_pool(self, pool);
+  if (captures_of_cpp > 0) --captures_of_cpp, note_capture(c10::kCUDA, false);
+}
+
 }  // namespace
 
 void take_part_in_cuda_copies(Engine& engine) {
-  if (!cuda_engine.exchange(&engine)) replace_stub();
+  if (cuda_engine.exchange(&engine)) return;
+  replace_stub();
+  at::HostAllocator* pinned = at::getHostAllocator(c10::kCUDA);
+  replace_virtual(pinned, slot_of(&at::HostAllocator::begin_allocate_to_pool), stock_begin_pool,
+                  &begin_pool);
+  replace_virtual(pinned, slot_of(&at::HostAllocator::end_allocate_to_pool), stock_end_pool,
+                  &end_pool);
 }
 
 void note_capture(c10::DeviceType gpu, bool starts) {

@@ -7,6 +7,7 @@
 #include "engines/registry.h"
 #include "mapping/locate.h"
 #include "mapping/pinned_at_fork.h"
+#include "native/writes.h"
 #include "pool/allocators.h"
 #include "pool/pool.h"
 #include "residency/budget.h"
@@ -97,9 +98,11 @@ c10::DataPtr allocate_diverted(c10::Allocator* self, size_t nbytes) {
 
 // torch's returns in silence for any deleter but its own. An operand's alias has none.
 void record_stream_diverted(c10::Allocator* self, const c10::DataPtr& bytes, c10::Stream stream) {
-  NativeResults* scope = NativeResults::current();
-  if (!scope || !scope->engine || !bytes || bytes.get_deleter() == self->raw_deleter())
+  if (!bytes || bytes.get_deleter() == self->raw_deleter())
     return stock_record_stream(self, bytes, stream);
+  native::note_stream(bytes, stream);
+  NativeResults* scope = NativeResults::current();
+  if (!scope || !scope->engine) return stock_record_stream(self, bytes, stream);
   if (std::ranges::count(scope->side_streams, stream) == 0) scope->side_streams.push_back(stream);
   if (void* block = pool_address(bytes)) scope->used_on_side_streams.push_back(block);
   if (auto* block = bytes.cast_context<GpuBlock>(&release_block))
@@ -112,17 +115,15 @@ void record_stream_diverted(c10::Allocator* self, const c10::DataPtr& bytes, c10
 size_t slot_of_record_stream(Engine& engine) {
   static size_t called;
   const size_t general = called = slot_of(&c10::DeviceAllocator::recordStream);
-  void* dummy = *reinterpret_cast<void**>(engine.allocator());
-  VirtualTable probes(&dummy);
-  const auto forward = probes.exchange(general, &record_stream_diverted);
-  [&]<size_t... kSlots>(std::index_sequence<kSlots...>) {
-    (probes.exchange(kSlots, +[] { called = kSlots; }), ...);
-  }(std::make_index_sequence<VirtualTable::kSlots>());
-  probes.install();
-  if (engine.device().is_cuda()) {
-    forward(reinterpret_cast<c10::Allocator*>(&dummy), {},
-            c10::Stream(c10::Stream::DEFAULT, engine.device()));
-  }
+  if (!engine.device().is_cuda()) return general;
+  constexpr size_t kMostSlots = 96;  // CUDA's allocator has about 50.
+  const auto probes = []<size_t... kSlots>(std::index_sequence<kSlots...>) {
+    return std::array{+[] { called = kSlots; }...};
+  }(std::make_index_sequence<kMostSlots>());
+  const void* dummy = probes.data();
+  reinterpret_cast<decltype(stock_record_stream)>(virtual_table_of(engine.allocator())[general])(
+      reinterpret_cast<c10::Allocator*>(&dummy), {},
+      c10::Stream(c10::Stream::DEFAULT, engine.device()));
   return called;
 }
 
@@ -130,20 +131,22 @@ size_t slot_of_record_stream(Engine& engine) {
 
 void divert_allocator(Engine& engine) {
   if (engine.keeps_results() || diverted_engine.exchange(&engine)) return;
-  auto* table = new VirtualTable(engine.allocator());
-  stock_allocate = table->exchange(slot_of(&c10::Allocator::allocate), &allocate_diverted);
-  stock_record_stream = table->exchange(slot_of_record_stream(engine), &record_stream_diverted);
-  if (engine.device().is_cuda()) {
-    stock_raw_allocations[0] =
-        table->exchange(slot_of(&WithRawAllocations::raw_alloc), &allocate_raw<0>);
-    stock_raw_allocations[1] =
-        table->exchange(slot_of(&WithRawAllocations::raw_alloc_with_stream), &allocate_raw<1>);
-  }
-  table->install();
+  c10::Allocator* allocator = engine.allocator();
+  replace_virtual(allocator, slot_of(&c10::Allocator::allocate), stock_allocate,
+                  &allocate_diverted);
+  if (!engine.device().is_cuda()) return;
+  replace_virtual(allocator, slot_of(&WithRawAllocations::raw_alloc), stock_raw_allocations[0],
+                  &allocate_raw<0>);
+  replace_virtual(allocator, slot_of(&WithRawAllocations::raw_alloc_with_stream),
+                  stock_raw_allocations[1], &allocate_raw<1>);
 }
 
 Engine* open_gpu(c10::Device gpu) {
   Engine* engine = gpu_kind(gpu.type()).open(gpu.index());
+  if (!engine->keeps_results() && !stock_record_stream) {
+    replace_virtual(engine->allocator(), slot_of_record_stream(*engine), stock_record_stream,
+                    &record_stream_diverted);
+  }
   if (!gpu.is_cuda()) return engine;
   take_part_in_cuda_copies(*engine);
   if (!engine->mapper().rules().sees_all_memory) keep_pinned_tensors_from_children();

@@ -6,7 +6,7 @@
 // does not fit: C++ can enter one only if built against the vendor's SDK, one that stays entered
 // turns off empty_cache() and the retry after running out of memory for the user's own GPU tensors,
 // and its blocks would be a second cache that our statistics and limits cannot see into. So we
-// replace virtual functions in that one object: those that allocate, and the one that hears of a
+// replace virtual functions of that allocator: those that allocate, and the one that hears of a
 // use on another stream. Outside a NativeResults they forward to torch's, for which replicas make
 // room.
 #pragma once
@@ -15,7 +15,7 @@
 
 namespace unimem {
 
-// Opens the engine of a GPU, and takes our part in torch's copies for it.
+// Opens the engine of a GPU. From then on we hear of its copies, captures and side streams.
 Engine* open_gpu(c10::Device gpu);
 // Call it before the engine's first op. Native moves do without.
 void divert_allocator(Engine& engine);

@@ -26,14 +26,15 @@ def test_the_process_stays_stock():
         import ctypes, threading
         import accelerate
 
-        # The table of virtual functions of torch's allocator lies in torch's own library.
+        # Its third virtual function, after the two destructors, allocates.
         c10 = ctypes.CDLL(f"{torch.__path__[0]}/lib/libc10_cuda.so")
         x, threads = torch.ones(2**20).to("cuda").requires_grad_(), []
         x.register_hook(lambda _: threads.append(threading.get_native_id() == os.getpid()))
         (x * x).sum().backward()
         allocator = ctypes.c_void_p.in_dll(c10, "_ZN3c104cuda20CUDACachingAllocator9allocatorE")
         table, where = ctypes.c_void_p.from_address(allocator.value), (ctypes.c_char_p * 4)()
-        is_torchs = ctypes.CDLL(None).dladdr(table, where) and b"libc10_cuda" in where[0]
+        allocate = ctypes.c_void_p.from_address(table.value + 16)
+        is_torchs = ctypes.CDLL(None).dladdr(allocate, where) and b"libc10_cuda" in where[0]
         devices = torch.accelerator.current_accelerator(), accelerate.Accelerator().device
         print(json.dumps([[device.type for device in devices], threads, bool(is_torchs)]))
     """

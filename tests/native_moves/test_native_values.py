@@ -5,12 +5,20 @@ import io
 import os
 import signal
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 import torch
-from gpu_helpers import fall_behind, fill_by_a_raw_kernel, native_gpu, needs_cuda
-from helpers import U, assert_same, data
+from gpu_helpers import (
+    fall_behind,
+    fill_by_a_raw_kernel,
+    native_gpu,
+    needs_cuda,
+    uses_files_in_place,
+)
+from helpers import U, assert_same, data, run_script
 from torch import nn
 
 from torch_unimem import _C, audit, flags, shares_memory
@@ -158,19 +166,61 @@ def test_a_write_beside_a_moved_slice_copies_only_the_slice():
     assert_same(result, torch.ones(SHAPE), GPU)
 
 
-@pytest.mark.parametrize("has_a_view", [False, True])
-def test_a_written_source_leaves_unless_a_view_may_be_reading_it(has_a_view):
-    def place(tensor):
-        return _C.byte_layouts(tensor)[0].address
+@pytest.mark.parametrize("reader", ["none", "a view", "a thread"])
+def test_a_written_source_leaves_unless_another_may_be_reading_it(reader):
+    body = f"""
+        import threading
 
+        def place(tensor):
+            return torch_unimem._C.byte_layouts(tensor)[0].address
+
+        source = torch.ones(2**19)
+        result, before = source.to({GPU!r}), place(source)
+        if {reader == "a thread"}:
+            threading.Thread().start()
+        (source[:] if {reader == "a view"} else source).add_(1)
+        print(json.dumps([place(source) == before, place(result) == before, result.sum().item()]))
+    """
+    found = run_script(body, {"TORCH_UNIMEM_NATIVE_MOVES": "1", "TORCH_UNIMEM_PLACEMENT": "host"})
+    assert found == [reader != "none", reader == "none", 2**19]
+
+
+torch.library.define("native_tests::slow_read", "(Tensor x) -> Tensor")
+has_address = threading.Event()
+
+
+@torch.library.register_kernel("native_tests::slow_read", None)
+def slow_read(x):
+    """It launches its kernel long after it has taken the address, as cuBLAS's first call does."""
+    at_that_address = torch._C._construct_storage_from_data_pointer(
+        _C.byte_layouts(x)[0].address, x.device, x.nbytes
+    )
+    has_address.set()
+    time.sleep(0.5)
+    return x.new_empty(0).set_(at_that_address).view_as(x).clone()
+
+
+@needs_cuda
+@pytest.mark.parametrize("side", ["source", "result"])
+def test_a_read_that_another_thread_has_begun_keeps_its_bytes(side):
+    if side == "result" and not uses_files_in_place():
+        pytest.skip("the GPU has the bytes at another address")
     source = large()
-    result, before = moved(source), place(source)
-    (source[:] if has_a_view else source).add_(1)
-    assert (place(source) == before, place(result) == before) == (has_a_view, not has_a_view)
-    assert_same(result, large(), GPU)
+    has_address.clear()
+    with ThreadPoolExecutor(1) as other:
+        result = moved(source) if side == "result" else None
+        read = other.submit(
+            torch.ops.native_tests.slow_read, result if side == "result" else source
+        )
+        has_address.wait()
+        result = result if side == "result" else moved(source)
+        source.index_fill_(0, torch.tensor([0]), 7)
+        if side == "source":
+            result.zero_()
+        found = read.result().cpu()
+    assert torch.equal(found[side == "source" :], large()[side == "source" :])
 
 
-@pytest.mark.skipif(GPU == "mps", reason="a child of a process that has used Metal may not run")
 def test_a_forked_child_writes_the_source_in_place():
     source = large()
     result, view = moved(source), source[1:]
@@ -286,13 +336,17 @@ def test_readers_on_other_threads_never_see_the_sources_writes():
 
 
 @needs_cuda
-@pytest.mark.parametrize("stream", ["the move's", "a recorded one"])
+@pytest.mark.parametrize("stream", ["the move's", "a recorded one", "one that C++ recorded"])
 def test_freed_bytes_last_until_their_streams_have_passed(stream):
     side, source = torch.cuda.Stream(), large()
     with torch.cuda.stream(side if stream == "the move's" else None):
         result = moved(source)
-    if stream != "the move's":
+    if stream == "a recorded one":
         result.record_stream(side)
+    elif stream == "one that C++ recorded":  # The kernel calls the allocator.
+        torch.ops.aten.record_stream.default.redispatch(
+            torch.DispatchKeySet(torch.DispatchKey.CUDA), result, side
+        )
     with torch.cuda.stream(side):
         fall_behind()
         doubled = result * 2
@@ -328,6 +382,20 @@ def test_a_graph_sees_later_writes_to_its_input_and_none_to_the_source(keeps_the
     static.copy_(large(seed=1)), graph.replay()
     assert_same(doubled, large(seed=1) * 2, GPU)
     assert not source.any()
+
+
+@needs_cuda
+def test_a_capture_that_cpp_starts_keeps_its_inputs_address_too():
+    source, graph, past_python = large(), torch.cuda.CUDAGraph(), torch._C._CUDAGraph
+    static = moved(source)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        past_python.capture_begin(graph, pool=None, capture_error_mode="global")
+        doubled = static * 2
+        past_python.capture_end(graph)
+    static.copy_(large(seed=1)), graph.replay()
+    assert_same(doubled, large(seed=1) * 2, GPU)
+    moved(large())  # The capture is over.
 
 
 @needs_cuda

@@ -82,5 +82,7 @@ def moves_are_native(device: torch.device | str | int) -> bool:
 def set_native_moves(on: bool) -> None:
     """Apply the flag."""
     choice.native_moves = on
-    _C.set_native_engine_chooser(_engine_for)
     _C.set_native_moves(on)
+
+
+_C.set_native_engine_chooser(_engine_for)

@@ -1,6 +1,8 @@
 """What a stock GPU's tensors meet past the dispatcher. A process's first native move applies it."""
 
 import functools
+import sys
+import threading
 from typing import Any
 
 import torch
@@ -54,7 +56,22 @@ def _preparing_writes(stock: Any) -> Any:
     return call
 
 
+def _hear_of_threads() -> None:
+    """See Note [Two lazy CPU tensors are observed] in csrc/storage/host_reads.h."""
+    stock = threading.Thread.start
+
+    @functools.wraps(stock)
+    def start(self: threading.Thread) -> None:
+        _C.note_other_threads()
+        stock(self)
+
+    threading.Thread.start = start  # type: ignore[method-assign]
+    if len(sys._current_frames()) > 1:
+        _C.note_other_threads()
+
+
 def _prepare(kind: str) -> None:
+    _hear_of_threads()
     torch_internals.replace_cache_calls(kind, _freeing_afterwards)
     if kind == "cuda":
         torch_internals.replace("send_cuda_storage", _sending_stock_memory)
