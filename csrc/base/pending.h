@@ -17,9 +17,26 @@ namespace unimem::pending {
 inline std::atomic<uint64_t> queued{0}, finished{0};
 inline std::atomic<int> launching{0};  // The threads that may be queueing work now.
 
+// While one lives, the program may be launching kernels that we do not see, so no wait is skipped.
+class UnseenWork {
+ public:
+  UnseenWork() { ++count_; }
+  UnseenWork(const UnseenWork&) = delete;
+  ~UnseenWork() {
+    if (any()) ++queued;
+    --count_;
+  }
+
+  static bool any() { return count_ > 0; }
+  static void forget_in_child() { count_ = INT64_MIN / 2; }
+
+ private:
+  static inline std::atomic<int64_t> count_{0};
+};
+
 // A launch moves `queued` on before it stops counting as `launching`, hence the order.
 inline bool has_work() {
-  return launching > 0 || finished < queued;
+  return launching > 0 || UnseenWork::any() || finished < queued;
 }
 
 inline std::atomic<void (*)()> synchronize{nullptr};  // The queue's, once a GPU has been active.

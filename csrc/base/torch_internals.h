@@ -131,9 +131,13 @@ struct TensorFields : c10::TensorImpl {
     impl.*(&TensorFields::data_type_) = dtype;
   }
 
+  static void set_keys(c10::TensorImpl& impl, c10::DispatchKeySet keys) {
+    impl.*(&TensorFields::key_set_) = keys;
+  }
+
   static void set_tag(c10::TensorImpl& impl, c10::Device device, c10::DispatchKeySet keys) {
     impl.*(&TensorFields::device_opt_) = device;
-    impl.*(&TensorFields::key_set_) = keys;
+    set_keys(impl, keys);
   }
 };
 

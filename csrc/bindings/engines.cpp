@@ -1,49 +1,25 @@
-#include <c10/util/ScopeExit.h>
-
 #include "base/audit.h"
 #include "bindings/bindings.h"
 #include "engines/engine.h"
 #include "engines/native_results.h"
 #include "engines/registry.h"
 #include "ops/gpu_routes.h"
+#include "ops/other_libraries.h"
 #include "ops/overrides.h"
+#include "ops/traced_attention.h"
 #include "ordering/queue.h"
 #include "ordering/side_work.h"
-#include "pool/allocators.h"
 #include "random/generator.h"
 #include "residency/capture.h"
 #include "residency/residency.h"
+#include "tensor/alias.h"
 #include "tensor/cuda_copies.h"
 #include "tensor/diversion.h"
-#include "tensor/open_loan.h"
 
 namespace unimem {
 namespace {
 
-using Tensors = std::vector<at::Tensor>;
-using Positions = std::unordered_set<size_t>;
-
 py::handle engine_chooser;
-
-// Calls code that runs kernels on a loan's aliases. What those allocate belongs to `device`.
-py::object launch(const OpenLoan& loan, const std::string& name, c10::Device device,
-                  const py::function& call) {
-  const audit::Span span(name);
-  Engine* engine = loan.engine();
-  audit::note_kernels(/*on_a_gpu=*/engine);
-  if (!engine) {
-    const ResultScope results(device);
-    const DrawingScope drawing(device);
-    return call();
-  }
-  py::object result;
-  possible_captures += loan.is_graphed();
-  const auto done = c10::make_scope_exit([&] { possible_captures -= loan.is_graphed(); });
-  const queue::Launch queueing(*engine);
-  const NativeResults results(loan.is_graphed() ? nullptr : engine, device);
-  engine->on_its_stream([&] { result = call(); });
-  return result;
-}
 
 }  // namespace
 
@@ -86,25 +62,15 @@ void bind_engines(py::module_& module) {
   module.def("chosen_engine", &queue::chosen_engine, kept);
   module.def("has_gpu_route", &has_gpu_route);
   module.def("overridden_ops", &overridden_ops);
-  py::class_<OpenLoan>(module, "Loan")
-      .def(py::init([](Engine* engine, bool is_queued) {
-        const audit::Span span("start of a loan");
-        const py::gil_scoped_release while_waiting;
-        return new OpenLoan(engine, is_queued ? OpenLoan::Work::Queued : OpenLoan::Work::Block);
-      }))
-      .def("lend",
-           checked([](OpenLoan& loan, const Tensors& tensors, const Positions& written,
-                      const Positions& returned) { return loan.lend(tensors, written, returned); }))
-      .def("try_graphing", &OpenLoan::try_graphing)
-      .def("take_back", checked([](OpenLoan& loan, const Tensors& results, c10::Device device) {
-             return loan.take_back_all(results, device);
-           }))
-      .def("finish", [](OpenLoan& loan) {
-        const audit::Span span("end of a loan");
-        const py::gil_scoped_release while_waiting;
-        loan.finish();
-      });
-  module.def("launch", &launch);
+  module.def("route_ops", checked([](const std::string& name) { route_ops(name); }));
+  module.def("device_meant_by_autocast",
+             [] { return c10::DeviceTypeName(device_meant_by_autocast(), /*lower_case=*/true); });
+  module.def("shape_on", &shape_on);
+  // Its device is an attribute in Python.
+  module.def("set_keys_of_fake", [](const at::Tensor& fake, c10::Device device) {
+    internals::TensorFields::set_keys(*fake.unsafeGetTensorImpl(),
+                                      keys_on(fake.key_set(), device.type()));
+  });
   module.def("note_capture",
              checked([](c10::Device gpu, bool starts) { note_capture(gpu.type(), starts); }));
   py::class_<Capture>(module, "Capture")

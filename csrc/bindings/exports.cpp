@@ -11,7 +11,8 @@
 
 #include <cstring>
 
-#include "bindings/bindings.h"
+#include "base/flags.h"
+#include "bindings/gpu_addresses.h"
 #include "native/writes.h"
 #include "pool/devices.h"
 #include "storage/addresses.h"
@@ -49,12 +50,13 @@ bool is_overridden_in_python(PyObject* tensor) {
   return has_torch_function(py::handle(tensor)).cast<bool>();
 }
 
-template <typename Function>
-void wrap(PyMethodDef& method, int flags, Function& stock, Function ours) {
-  TORCH_CHECK(method.ml_flags == flags, "This torch's ", method.ml_name,
-              " is not one that torch_unimem knows. Install a torch that it supports.");
-  stock = reinterpret_cast<Function>(reinterpret_cast<void*>(method.ml_meth));
-  method.ml_meth = reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(ours));
+PyObject* gpus_address_or_null(PyObject* self) {
+  const at::Tensor* tensor = flags::stands_for == c10::kCUDA ? host_tensor(self) : nullptr;
+  if (!tensor || !on_unimem(*tensor) || tensor->numel() == 0 || is_overridden_in_python(self))
+    return nullptr;
+  const std::optional<uintptr_t> first = gpus_address_if_wanted(storage_of(*tensor));
+  return first ? PyLong_FromSize_t(*first + tensor->storage_offset() * tensor->itemsize())
+               : nullptr;
 }
 
 PyCFunction stock_data_ptr = nullptr;
@@ -69,6 +71,7 @@ bool gives_address_as_it_is(const c10::Storage& storage, size_t offset) {
 PyObject* read_data_ptr(PyObject* self, PyObject* unused) {
   HANDLE_TH_ERRORS
   note_native_address(self, /*may_write=*/true);
+  if (PyObject* address = gpus_address_or_null(self)) return address;
   const at::Tensor* tensor = host_tensor(self);
   if (tensor && !is_overridden_in_python(self) &&
       gives_address_as_it_is(storage_of(*tensor), tensor->storage_offset() * tensor->itemsize())) {
@@ -83,6 +86,7 @@ PyCFunction stock_const_data_ptr = nullptr;
 PyObject* read_const_data_ptr(PyObject* self, PyObject* unused) {
   HANDLE_TH_ERRORS
   note_native_address(self, /*may_write=*/false);
+  if (PyObject* address = gpus_address_or_null(self)) return address;
   if (const at::Tensor* tensor = host_tensor(self)) note_address_to_read(storage_of(*tensor));
   return stock_const_data_ptr(self, unused);
   END_HANDLE_TH_ERRORS
@@ -125,8 +129,12 @@ struct DlpackExport {
     const auto named = [&](const char* name) {
       return kwargs ? PyDict_GetItemString(kwargs, name) : nullptr;
     };
-    if (named("copy") == Py_True) return stock(self, args, kwargs);
     PyObject* exported = PyTuple_GET_SIZE(args) > 0 ? PyTuple_GET_ITEM(args, 0) : named("data");
+    // Whoever names a device for the export has chosen it from the tensor's own.
+    const bool names_a_device = named("dl_device") && named("dl_device") != Py_None;
+    if (const py::object alias = names_a_device ? py::object() : as_the_gpus(exported))
+      return call_with_first(stock, self, args, kwargs, "data", alias);
+    if (named("copy") == Py_True) return stock(self, args, kwargs);
     note_native_address(exported, /*may_write=*/true);
     const at::Tensor* tensor = host_tensor(exported);
     if (!tensor) return stock(self, args, kwargs);
@@ -158,11 +166,13 @@ struct DlpackExport {
 DLPackExchangeAPI stock_exchange, our_exchange;
 
 // Those functions return zero, or set Python's error.
-int with_export(void* object, c10::function_ref<int(std::unique_ptr<Export>)> call) {
+int with_export(void* object, c10::function_ref<int(void*, std::unique_ptr<Export>)> call) {
   HANDLE_TH_ERRORS
+  if (const py::object alias = as_the_gpus(static_cast<PyObject*>(object)))
+    return call(alias.ptr(), nullptr);
   note_native_address(static_cast<PyObject*>(object), /*may_write=*/true);
   const at::Tensor* tensor = host_tensor(static_cast<PyObject*>(object));
-  return call(tensor ? std::make_unique<Export>(tensor->storage()) : nullptr);
+  return call(object, tensor ? std::make_unique<Export>(tensor->storage()) : nullptr);
   END_HANDLE_TH_ERRORS_RET(-1)
 }
 
@@ -172,7 +182,7 @@ void watch_dlpacks_table(const py::object& tensor_type) {
   our_exchange = stock_exchange = *stock.get_pointer<DLPackExchangeAPI>();
   our_exchange.managed_tensor_from_py_object_no_sync = [](void* object,
                                                           DLManagedTensorVersioned** made) {
-    return with_export(object, [&](std::unique_ptr<Export> token) {
+    return with_export(object, [&](void* object, std::unique_ptr<Export> token) {
       const int failed = stock_exchange.managed_tensor_from_py_object_no_sync(object, made);
       if (!failed && token) DlpackExport<DLManagedTensorVersioned>::attach(*made, std::move(token));
       return failed;
@@ -180,13 +190,20 @@ void watch_dlpacks_table(const py::object& tensor_type) {
   };
   // Its view lasts only for the consumer's call, so it counts as one write.
   our_exchange.dltensor_from_py_object_no_sync = [](void* object, DLTensor* view) {
-    return with_export(object, [&](std::unique_ptr<Export> token) {
-      const int failed = stock_exchange.dltensor_from_py_object_no_sync(object, view);
-      if (!std::exchange(token, nullptr)) return failed;
+    return with_export(object, [&](void* shown, std::unique_ptr<Export> token) {
+      const int failed = stock_exchange.dltensor_from_py_object_no_sync(shown, view);
+      if (failed || (shown == object && !std::exchange(token, nullptr))) return failed;
       const at::Tensor& viewed = THPVariable_Unpack(static_cast<PyObject*>(object));
+      view->shape = const_cast<int64_t*>(viewed.sizes().data());  // An alias's die with it.
+      view->strides = const_cast<int64_t*>(viewed.strides().data());
       note_torchs_write(Ownership(), *storage_of(viewed).unsafeGetStorageImpl());
       return failed;
     });
+  };
+  our_exchange.managed_tensor_to_py_object_no_sync = [](DLManagedTensorVersioned* given,
+                                                        void** made) {
+    if (stock_exchange.managed_tensor_to_py_object_no_sync(given, made)) return -1;
+    return (*made = adopted(static_cast<PyObject*>(*made))) ? 0 : -1;
   };
   tensor_type.attr(attribute) = py::capsule(&our_exchange, stock.name());
 }
@@ -200,12 +217,6 @@ void watch_exports() {
     const py::object found = extension.attr(type).attr(name);
     return *reinterpret_cast<PyMethodDescrObject*>(found.ptr())->d_method;
   };
-  const auto function = [&](const char* name) -> PyMethodDef& {
-    const py::object found = extension.attr(name);
-    TORCH_CHECK(PyCFunction_Check(found.ptr()), "torch._C.", name,
-                " has been replaced. Import torch_unimem before the library that does so.");
-    return *reinterpret_cast<PyCFunctionObject*>(found.ptr())->m_ml;
-  };
   has_torch_function =
       py::object(py::module_::import("torch.overrides").attr("has_torch_function_unary")).release();
   using Plain = DlpackExport<DLManagedTensor>;
@@ -217,8 +228,9 @@ void watch_exports() {
        &read_storage_data_ptr);
   watch_dlpacks_table(py::module_::import("torch").attr("Tensor"));
   wrap(method("numpy"), with_keywords, stock_numpy, &export_to_numpy);
-  wrap(function("_to_dlpack"), with_keywords, Plain::stock, &Plain::make);
-  wrap(function("_to_dlpack_versioned"), with_keywords, Versioned::stock, &Versioned::make);
+  wrap(function_in(extension, "_to_dlpack"), with_keywords, Plain::stock, &Plain::make);
+  wrap(function_in(extension, "_to_dlpack_versioned"), with_keywords, Versioned::stock,
+       &Versioned::make);
 }
 
 void bind_exports(py::module_& module) {

@@ -11,6 +11,7 @@
 #include "bridge/placement.h"
 #include "ordering/queue.h"
 #include "residency/residency.h"
+#include "storage/addresses.h"
 #include "storage/pinned.h"
 #include "tensor/parts.h"
 
@@ -84,19 +85,20 @@ void run(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack, 
     growing.touches_bytes = true;
     run_on(/*engine=*/nullptr, {op, growing, keys, *stack, device});
   }
+  residency::return_to_given_addresses();
 }
 
 // For a call whose unimem operand is in the GPU's own memory, and whose others are on the CPU: the
 // stock device's kernel takes them as they are. False if the cpu engine has to run it.
 bool try_across_the_link(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack,
                          const at::Tensor& ours, audit::Crossing why, bool waits) {
-  refuse_in_capture("A copy between the host and the device");
+  if (waits) refuse_in_capture("A blocking copy between the host and the device");
   Engine* engine = queue::chosen_engine();
   if (!engine || keys.highestPriorityTypeId() != c10::DispatchKey::PrivateUse1 ||
       !engine->supports(ours.scalar_type())) {
     return false;
   }
-  const bool crosses = is_on_gpu(storage_of(ours));
+  const bool crosses = running_capture || is_on_gpu(storage_of(ours));
   // A kernel can make a download from the host's memory late too. See tensor/cuda_copies.cpp.
   if (!crosses && (waits || !engine->device().is_cuda() || residency::is_on(engine))) return false;
   std::optional<Plan> place;
@@ -124,6 +126,18 @@ bool try_download(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack
       arguments[2].toBool() && is_from_pinned_allocator(*storage_of(target).unsafeGetStorageImpl());
   stack->back() = late;
   return try_across_the_link(op, keys, stack, source, audit::Crossing::CopyToHost, !late);
+}
+
+// Each replay reads the pinned bytes as they are then, so they have to stay where they are.
+bool try_captured_upload(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  const Arguments arguments = arguments_of(op, *stack);
+  const at::Tensor &target = arguments[0].toTensor(), &source = arguments[1].toTensor();
+  if (!is_dense(source) || !arguments[2].toBool() ||
+      !is_from_pinned_allocator(*storage_of(source).unsafeGetStorageImpl())) {
+    return false;
+  }
+  export_while_it_lives(storage_of(source));
+  return try_across_the_link(op, keys, stack, target, audit::Crossing::CopyToGpu, /*waits=*/false);
 }
 
 }  // namespace
@@ -170,6 +184,7 @@ void bridge_copy(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack*
     }
   } else if (const at::Tensor& source = arguments[1].toTensor(); self.device() != source.device()) {
     if (self.is_cpu() && try_download(op, keys, stack)) return;
+    if (running_capture && source.is_cpu() && try_captured_upload(op, keys, stack)) return;
     const size_t nbytes = payload_bytes(is_dense(self) ? self : source);
     if (!reason.empty()) {
       audit::note_copy(reason, nbytes);

@@ -106,6 +106,11 @@ bool has_composite_kernel(const c10::OperatorHandle& op) {
          op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd);
 }
 
+bool is_view(const c10::OperatorHandle& op) {
+  const auto& returns = op.schema().returns();
+  return !returns.empty() && returns[0].alias_info() && !returns[0].alias_info()->isWrite();
+}
+
 bool has_kernel(const Engine& engine, const c10::OperatorHandle& op) {
   const std::string& name = op.schema().name();
   // A quantized result keeps its scales for kernels that only the CPU has.

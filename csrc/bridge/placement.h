@@ -15,6 +15,8 @@ namespace unimem {
 
 bool has_composite_kernel(const c10::OperatorHandle& op);
 
+bool is_view(const c10::OperatorHandle& op);
+
 bool has_kernel(const Engine& engine, const c10::OperatorHandle& op);
 
 // Whether this call draws random numbers. Attention and RNNs do only with dropout.

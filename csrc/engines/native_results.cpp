@@ -2,6 +2,7 @@
 
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include "base/flags.h"
 #include "engines/engine.h"
 
 namespace unimem {
@@ -19,6 +20,11 @@ NativeResults::~NativeResults() {
     } catch (const c10::Error&) {
       // The GPU has failed, which the next wait reports.
     }
+}
+
+bool means_the_stock_gpu() {
+  const Engine* engine = engine_at_work ? engine_at_work : NativeResults::current_engine();
+  return engine && engine->device().type() == flags::stands_for;
 }
 
 c10::DataPtr allocate_natively(Engine& engine, size_t nbytes) {

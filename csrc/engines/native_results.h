@@ -45,6 +45,12 @@ class NativeResults {
   const Scoped<NativeResults*> as_innermost_{innermost_, this};
 };
 
+// The engine whose own tensors this thread's Python code has, though it may be in no NativeResults.
+inline thread_local const Engine* engine_at_work = nullptr;
+// Whether the name that the program is redirected from means the stock GPU here, as it does in a
+// kernel that has been lent that GPU's tensors.
+bool means_the_stock_gpu();
+
 // Null unless this thread is capturing a CUDA graph. The kernels of a NativeResults then go there.
 inline thread_local const c10::Stream* capturing_stream = nullptr;
 // The captures in progress on all threads, with the calls in which Inductor may make one.

@@ -74,6 +74,7 @@ const char* reason_to_copy(const at::Tensor& self, const Request& request, Trans
   if (request.pin_memory) return "pin_memory=True";
   if (transfer == Transfer::Copy) return kCopiesAsked;
   if (!can_retag(self)) return kNoBytes;
+  if (running_capture && request.non_blocking) return "a graph is being captured";
   return keeps_format(self, request.memory_format) ? nullptr : "change of memory format";
 }
 

@@ -215,6 +215,14 @@ void prepare_write(c10::StorageImpl& storage) {
   if ((record = record_of(lock, storage))) stop_watching(lock, *record);
 }
 
+void prepare_unseen_write(c10::StorageImpl& storage) {
+  Ownership lock;
+  const Record* record = record_of(lock, storage);
+  if (!record || record->engine->mapper().rules().handles_are_addresses) return;
+  lock.unlock();
+  prepare_write(storage);
+}
+
 void note_address(c10::StorageImpl& storage, bool may_write) {
   if (!may_have_record(storage)) return;
   if (may_write) prepare_write(storage);

@@ -33,6 +33,8 @@ std::optional<ptrdiff_t> distance_to_host(c10::StorageImpl& storage);
 
 // Afterwards a write to the storage reaches nothing else, and its address lasts.
 void prepare_write(c10::StorageImpl& storage);
+// For code that is about to get the storage, and whose writes no hook would show.
+void prepare_unseen_write(c10::StorageImpl& storage);
 // For Python code that is about to get the address.
 void note_address(c10::StorageImpl& storage, bool may_write);
 void note_stream(const c10::DataPtr& bytes, c10::Stream stream);

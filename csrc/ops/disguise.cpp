@@ -102,9 +102,15 @@ void catch_inner_op(const c10::OperatorHandle& op, Stack* stack) {
 
 }  // namespace
 
-void run_in_disguise(c10::Device native, const c10::OperatorHandle& op, Stack* stack) {
+void run_in_disguise(c10::Device native, const c10::OperatorHandle& op, Stack* stack,
+                     c10::DispatchKey kernel) {
   const size_t base = stack->size() - op.schema().arguments().size();
-  const Roles cast{native, (*stack)[base].toTensor().device()};
+  Roles cast{native, c10::kCPU};
+  for (size_t i = base; i < stack->size() && cast.ours.is_cpu(); ++i) {
+    visit_tensors((*stack)[i], [&](const at::Tensor& operand) {
+      if (on_unimem(operand)) cast.ours = operand.device();
+    });
+  }
   const Scoped in_these_roles(roles, &cast);
   const c10::DeviceGuard current(cast.native);  // cuDNN's dropout state is the current device's.
   change_values(*stack, base, disguised);
@@ -113,7 +119,7 @@ void run_in_disguise(c10::Device native, const c10::OperatorHandle& op, Stack* s
     const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
     const c10::impl::ForceDispatchKeyGuard catching(keys.included_.add(kCatching),
                                                     keys.excluded_.remove(kCatching));
-    op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
+    op.callBoxedForDispatchKey(kernel, *stack);
   }
   change_values(*stack, base, undisguised);
 }

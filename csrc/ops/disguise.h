@@ -10,9 +10,10 @@
 
 namespace unimem {
 
-// Runs an op's composite kernel in that way, with the tag of `native`. Its unimem operands are
+// Runs one of an op's kernels in that way, with the tag of `native`. Its unimem operands are
 // plain and dense.
-void run_in_disguise(c10::Device native, const c10::OperatorHandle& op, torch::jit::Stack* stack);
+void run_in_disguise(c10::Device native, const c10::OperatorHandle& op, torch::jit::Stack* stack,
+                     c10::DispatchKey kernel = c10::DispatchKey::CompositeImplicitAutograd);
 
 void register_disguises();
 

@@ -2,6 +2,7 @@
 
 #include <c10/util/flat_hash_map.h>
 
+#include "base/locks.h"
 #include "base/torch_internals.h"
 
 namespace unimem {
@@ -10,6 +11,9 @@ namespace {
 // Neither changes after the import.
 auto& our_kernels = *new ska::flat_hash_set<const void*>();
 auto& overloads = *new ska::flat_hash_map<std::string_view, std::vector<c10::OperatorHandle>>();
+
+// Guarded by Lock::Engine.
+auto& our_late_kernels = *new ska::flat_hash_set<const void*>();
 
 std::vector<c10::OperatorHandle> all_ops() {
   std::vector<c10::OperatorHandle> ops;
@@ -28,6 +32,20 @@ void note_our_kernels() {
   }
 }
 
+bool has_kernel_from_the_import(const c10::OperatorHandle& op) {
+  return our_kernels.count(internals::device_kernel_of(op)) > 0;
+}
+
+std::function<void()> note_our_late_kernel(const c10::OperatorHandle& op) {
+  const void* kernel = internals::device_kernel_of(op);
+  const std::lock_guard lock(mutex_for(Lock::Engine));
+  our_late_kernels.insert(kernel);
+  return [kernel] {
+    const std::lock_guard held(mutex_for(Lock::Engine));
+    our_late_kernels.erase(kernel);
+  };
+}
+
 std::set<std::string> overridden_ops() {
   std::set<std::string> names;
   for (const c10::OperatorHandle& op : all_ops()) {
@@ -38,7 +56,9 @@ std::set<std::string> overridden_ops() {
 
 bool is_overridden(const c10::OperatorHandle& op) {
   const void* kernel = internals::device_kernel_of(op);
-  return kernel && our_kernels.count(kernel) == 0;
+  if (!kernel || our_kernels.count(kernel) > 0) return false;
+  const std::lock_guard lock(mutex_for(Lock::Engine));
+  return our_late_kernels.count(kernel) == 0;
 }
 
 bool is_any_overridden(c10::ArrayRef<std::string_view> names) {

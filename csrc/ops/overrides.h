@@ -12,6 +12,10 @@ namespace unimem {
 // Call it once all of our own kernels are registered.
 void note_our_kernels();
 
+bool has_kernel_from_the_import(const c10::OperatorHandle& op);
+// For the op's latest kernel for the device, if that is ours but newer. Returns what forgets it.
+std::function<void()> note_our_late_kernel(const c10::OperatorHandle& op);
+
 // As "aten::add.Tensor".
 std::set<std::string> overridden_ops();
 

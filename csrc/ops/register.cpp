@@ -8,6 +8,7 @@
 #include "ops/disguise.h"
 #include "ops/gpu_routes.h"
 #include "ops/native_writes.h"
+#include "ops/other_libraries.h"
 #include "ops/overrides.h"
 #include "random/generator.h"
 #include "tensor/alias.h"
@@ -85,13 +86,9 @@ void register_special_bridges() {
   dense.impl("convolution_backward", boxed<&bridge_unless<&user_convolves_backward>>());
 }
 
-bool is_view(const c10::OperatorHandle& op) {
-  const auto& returns = op.schema().returns();
-  return !returns.empty() && returns[0].alias_info() && !returns[0].alias_info()->isWrite();
-}
-
 // A composite kernel outranks a backend's fallback. Where the CPU or a GPU has a kernel of its own
-// as well, only a registration by name reaches it.
+// as well, only a registration by name reaches it. ops/other_libraries.h does the same for dense
+// tensors in other namespaces.
 void register_bridge_over_composites() {
   const std::vector<c10::DeviceType> gpus = built_gpus();
   auto& dispatcher = c10::Dispatcher::singleton();
@@ -103,7 +100,7 @@ void register_bridge_over_composites() {
       return has(c10::computeDispatchKey(at::kFloat, at::kStrided, gpu));
     });
     for (const auto& [host, device] : kLayouts) {
-      if (has(device)) continue;
+      if (has(device) || (host == DispatchKey::CPU && name.getNamespace() != "aten")) continue;
       const bool only_on_a_gpu =
           on_a_gpu && host == DispatchKey::CPU && !has(host) && !is_view(*op);
       if (only_on_a_gpu && has(DispatchKey::CompositeImplicitAutograd)) {
@@ -136,6 +133,7 @@ void register_ops() {
   register_pinning();  // Afterwards, since the device keeps the composite.
   for (const auto& [host, device] : kLayouts) kernels_for("_", device).fallback(boxed<&bridge>());
   note_our_kernels();
+  route_ops();
 }
 
 }  // namespace unimem

@@ -10,9 +10,7 @@
 #include "ordering/queue.h"
 
 namespace unimem {
-namespace {
 
-// All that the choice looks at.
 at::Tensor shape_on(const Engine& engine, const at::Tensor& traced) {
   const c10::InferenceMode with_autograd(false);
   const c10::Storage no_bytes({}, 0, c10::DataPtr(nullptr, engine.device()));
@@ -22,8 +20,6 @@ at::Tensor shape_on(const Engine& engine, const at::Tensor& traced) {
                                                     traced.sym_storage_offset());
   return twin.set_requires_grad(traced.requires_grad());
 }
-
-}  // namespace
 
 std::optional<at::SDPBackend> gpus_choice_when_traced(
     const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,

@@ -7,6 +7,11 @@
 
 namespace unimem {
 
+class Engine;
+
+// A tensor of the engine's device with no bytes: all that a choice of attention's kernel looks at.
+at::Tensor shape_on(const Engine& engine, const at::Tensor& traced);
+
 // Empty unless the compiler is tracing for a GPU engine.
 std::optional<at::SDPBackend> gpus_choice_when_traced(const at::Tensor& query,
                                                       const at::Tensor& key,

@@ -1,5 +1,7 @@
 #include "ordering/marker.h"
 
+#include <c10/core/impl/VirtualGuardImpl.h>
+
 #include "engines/engine.h"
 #include "ordering/queue.h"
 
@@ -19,15 +21,29 @@ Marker::Marker(bool timed)
 
 bool Marker::is_reached() {
   if (!event_) return queue::idle();
-  if (!reached_)
+  if (!reached_ || has_given_handle_)
     reached_ = queue::has_reached(*engine_, position_, [&] { return event_->query(); });
   return reached_;
 }
 
 void Marker::wait() {
   if (!event_) return queue::synchronize();
-  if (!reached_) queue::wait_until(*engine_, position_, [&] { event_->synchronize(); });
+  if (!reached_ || has_given_handle_)
+    queue::wait_until(*engine_, position_, [&] { event_->synchronize(); });
   reached_ = true;
+}
+
+void* Marker::give_handle() {
+  has_given_handle_ = event_.has_value();
+  return event_ ? event_->eventId() : nullptr;
+}
+
+void Marker::block() {
+  if (!has_given_handle_) return;
+  const c10::Device gpu = engine_->device();
+  const queue::Launch queueing(*engine_);
+  engine_->on_its_stream(
+      [&] { event_->block(c10::impl::VirtualGuardImpl(gpu.type()).getStream(gpu)); });
 }
 
 double Marker::milliseconds_until(Marker& end) {

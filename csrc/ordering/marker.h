@@ -22,13 +22,19 @@ class Marker {
   // Waits for both.
   double milliseconds_until(Marker& end);
 
+  // The driver's handle of its event, or null if it has none. Whoever has that may record it again,
+  // on any stream.
+  void* give_handle();
+  // Has the engine's later work wait for such a record.
+  void block();
+
   const Clock::time_point made = Clock::now();
 
  private:
   Engine* const engine_;
   const uint64_t position_;
   std::optional<c10::Event> event_;
-  std::atomic<bool> reached_{false};
+  std::atomic<bool> reached_{false}, has_given_handle_{false};
 };
 
 }  // namespace unimem

@@ -95,6 +95,7 @@ void in_child() {
   active = nullptr;
   pending_chooser = nullptr;
   launching = 0;
+  pending::UnseenWork::forget_in_child();
   forget_side_work();
   checked = finished = queued.load();
 }
@@ -115,6 +116,10 @@ Engine* active_engine(int index) {
 
 Engine* chosen_engine() {
   return active;
+}
+
+bool is_choice_pending() {
+  return pending_chooser.load();
 }
 
 void set_active_engine(Engine* engine) {

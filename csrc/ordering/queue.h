@@ -24,6 +24,7 @@ namespace queue {
 Engine* active_engine(int index = -1);
 // The same, but null if the choice is still to be made.
 Engine* chosen_engine();
+bool is_choice_pending();
 // Finishes the old engine's work first.
 void set_active_engine(Engine* engine);
 // Puts off the choice, which can be slow, until an op needs it. `chooser` sets the active engine.

@@ -2,6 +2,7 @@
 
 #include <c10/util/Exception.h>
 
+#include "base/flags.h"
 #include "pool/numa.h"
 
 namespace unimem {
@@ -25,6 +26,11 @@ thread_local c10::DeviceIndex current = 0;
 
 std::string valid_devices() {
   const int last = device_count() - 1;
+  if (flags::stands_for != kUnimem) {
+    return c10::str("a redirected process has ",
+                    last == 0 ? "one GPU" : c10::str(last + 1, " devices"),
+                    ". Start a process for each GPU with torchrun, or run without torch-unimem");
+  }
   return last == 0 ? "the only valid device is unimem:0"
                    : c10::str("the valid devices are unimem:0 to unimem:", last);
 }

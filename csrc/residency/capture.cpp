@@ -8,6 +8,7 @@
 #include "ordering/queue.h"
 #include "ordering/side_work.h"
 #include "residency/residency.h"
+#include "storage/exposure.h"
 
 namespace unimem {
 namespace {
@@ -20,6 +21,12 @@ void leave_capture() {
   capturing_stream = nullptr;
   running_capture = 0;
   --possible_captures;
+}
+
+bool stays_on_the_host(c10::StorageImpl& storage) {
+  const Ownership lock;
+  return !is_on_gpu(storage) && has_given_address(lock, storage) &&
+         !watch_sharers(lock, storage).host_reads;
 }
 
 void require_its_block(bool has_it) {
@@ -74,9 +81,14 @@ Capture* Capture::current() {
 
 void Capture::hold_operands(Engine& given, Uses& uses, std::span<Location> locations) {
   if (&given != engine) refuse_in_capture("An op on another engine than the capturing GPU's");
+  has_our_kernels_ = true;
   for (size_t i = 0; i < locations.size(); ++i) {
     c10::StorageImpl& storage = *uses.list[i].storage;
     if (!storage.data() || storage.nbytes() == 0) continue;
+    if (stays_on_the_host(storage)) {
+      in_place_.try_emplace(&storage, another_reference(storage));
+      continue;
+    }
     if (!is_on_gpu(storage)) residency::move_for_good(given, storage, /*into=*/{});
     const Ownership lock;
     GpuBlock* block = block_of(storage);
@@ -98,7 +110,7 @@ c10::DataPtr Capture::allocate(size_t nbytes, c10::Device device, c10::Device ta
 }
 
 void Capture::replay(c10::function_ref<void()> launch) {
-  if (held_.empty()) return launch();
+  if (!has_our_kernels_) return launch();
   join_side_work();
   for (const auto& [hold, owner] : held_) {
     const auto storage = owner.lock();

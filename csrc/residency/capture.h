@@ -13,6 +13,7 @@
 #include <c10/core/Stream.h>
 
 #include <span>
+#include <unordered_map>
 #include <unordered_set>
 
 #include "engines/native_results.h"
@@ -53,7 +54,11 @@ class Capture {
   void hold(const Ownership&, GpuBlock& block);
 
   uint64_t number_;
+  bool has_our_kernels_ =
+      false;  // Otherwise it is the stock device's graph, on the caller's stream.
   std::vector<Held> held_;
+  // See Note [A given address lasts].
+  std::unordered_map<const c10::StorageImpl*, c10::Storage> in_place_;
   std::unordered_set<const GpuBlock*> known_;
 };
 

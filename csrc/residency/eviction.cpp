@@ -15,6 +15,7 @@ namespace unimem::eviction {
 namespace {
 
 bool is_idle(const GpuBlock& block) {
+  if (block.given_address) return false;
   if (block.wrapped && block.is_counted) return false;  // Its bytes would stay in a graph's pool.
   return c10::raw::intrusive_ptr::use_count(const_cast<GpuBlock*>(&block)) == 1;
 }
@@ -146,8 +147,12 @@ void give_room_to_driver(Engine& engine) {
 bool migrate_to_host(c10::StorageImpl& storage, audit::Crossing why, Use* use) {
   const bool makes_room = why == audit::Crossing::Eviction;
   const c10::Storage whole = another_reference(storage);
-  BlockRef block;
-  const auto is_needed = [&](const Ownership&) { return is_on_gpu(storage); };
+  BlockRef block, given;
+  const auto is_needed = [&](const Ownership& lock) {
+    if (!is_on_gpu(storage)) return false;
+    if (has_given_address(lock, storage)) given = BlockRef::reclaim_copy(block_of(storage));
+    return !(given && makes_room);
+  };
   const auto make = [&](bool keeps_values) {
     TORCH_CHECK(
         !own_uses(Ownership(), storage).has(kBlock | kCollective),
@@ -162,6 +167,9 @@ bool migrate_to_host(c10::StorageImpl& storage, audit::Crossing why, Use* use) {
     return bytes;
   };
   const auto when_done = [&](const Ownership& lock) {
+    if (given)
+      gpu_blocks.away.emplace_back(whole.getWeakStorageImpl(), given),
+          gpu_blocks.is_any_away = true;
     if (!block) return;
     block->owner.reset();
     if (block->is_linked()) block->unlink();

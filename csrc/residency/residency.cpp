@@ -1,6 +1,7 @@
 #include "residency/residency.h"
 
 #include <c10/core/CachingDeviceAllocator.h>
+#include <c10/util/ScopeExit.h>
 
 #include "base/pending.h"
 #include "engines/native_results.h"
@@ -113,6 +114,7 @@ bool reads_in_place(Engine& engine, c10::StorageImpl& storage, Holder& holder, L
                     bool lasts) {
   const size_t nbytes = storage.nbytes();
   Ownership lock;
+  if (holder.given_address) return true;
   const size_t uploaded = lasts ? nbytes : location.last - location.first;
   const bool is_worth_pinning =
       uploaded >= kSmallestPinned && 2 * nbytes >= holder.buffer->range.size();
@@ -176,12 +178,12 @@ c10::DataPtr allocate_result(c10::Device device, size_t nbytes) {
   return bytes ? std::move(bytes) : allocate_on(device, nbytes);
 }
 
-c10::Storage wrap(Engine& engine, const c10::Storage& native, c10::Device device) {
+c10::Storage wrap(Engine& engine, const c10::Storage& native, c10::Device device, bool is_ours) {
   const auto drop = [](void* storage) { delete static_cast<c10::Storage*>(storage); };
   c10::DataPtr held(const_cast<void*>(native.data()), new c10::Storage(native), drop,
                     native.device());
-  auto block =
-      c10::make_intrusive<GpuBlock>(engine, std::move(held), native.nbytes(), !is_on_gpu(native));
+  auto block = c10::make_intrusive<GpuBlock>(engine, std::move(held), native.nbytes(),
+                                             is_ours && !is_on_gpu(native));
   block->may_be_replica = false;
   block->wrapped = static_cast<const c10::Storage*>(block->native.get_context());
   block->is_in_graphs_pool =
@@ -208,6 +210,28 @@ void move_for_good(Engine& engine, c10::StorageImpl& storage, const BlockRef& in
   Use use{&storage, Intent::Write};
   Location location;
   move_to_gpu(engine, use, location, into);
+}
+
+void return_to_given_addresses() {
+  if (!gpu_blocks.is_any_away.load(std::memory_order_relaxed) || queue::is_forked_from_gpu())
+      [[likely]]
+    return;
+  Ownership lock;
+  auto away = std::exchange(gpu_blocks.away, {});
+  lock.unlock();
+  const auto put_back = c10::make_scope_exit([&] {
+    const Ownership held;
+    gpu_blocks.away.insert(gpu_blocks.away.end(), away.begin(), away.end());
+    gpu_blocks.is_any_away = !gpu_blocks.away.empty();
+  });
+  std::erase_if(away, [](const auto& entry) {
+    const auto& [owner, block] = entry;
+    const auto storage = owner.lock();
+    if (!storage || storage->nbytes() != block->nbytes || queue::is_lost(block->engine))
+      return true;
+    if (block_of(*storage) != block.get()) move_for_good(block->engine, *storage, block);
+    return is_on_gpu(*storage);
+  });
 }
 
 void find_blocks(Engine& engine, const Uses& uses, std::span<Location> locations) {

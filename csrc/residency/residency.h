@@ -28,7 +28,9 @@ c10::DataPtr allocate(Engine& engine, size_t nbytes, c10::Device device, c10::De
 c10::DataPtr allocate_result(c10::Device device, size_t nbytes);
 
 // A storage on `device` over one that a kernel allocated, and that has other holders.
-c10::Storage wrap(Engine& engine, const c10::Storage& native, c10::Device device);
+// Unless it `is_ours`, its bytes count in no statistics.
+c10::Storage wrap(Engine& engine, const c10::Storage& native, c10::Device device,
+                  bool is_ours = true);
 
 // The two halves of the GPU's door. Before writes are prepared, each storage that is written takes
 // bytes on the GPU, if it may leave the host.
@@ -38,6 +40,9 @@ void find_blocks(Engine& engine, const Uses& uses, std::span<Location> locations
 
 // The same for one storage, whatever the placement. It takes the block `into`, if that is given.
 void move_for_good(Engine& engine, c10::StorageImpl& storage, const BlockRef& into);
+
+// See Note [A given address lasts]. One that the host still shares stays there.
+void return_to_given_addresses();
 
 // Has the GPU give back replicas, and what its allocator has cached.
 void empty_cache();

@@ -5,12 +5,10 @@
 
 #include <set>
 
-#include "base/flags.h"
 #include "bridge/arguments.h"
-#include "engines/engine.h"
 #include "engines/registry.h"
+#include "ops/other_libraries.h"
 #include "ops/register.h"
-#include "ordering/queue.h"
 #include "pool/devices.h"
 #include "runtime/runtime.h"
 
@@ -93,19 +91,13 @@ bool is_cast_on(c10::DeviceType type, const c10::OperatorHandle& op) {
   return op.hasKernelForDispatchKey(at::autocast::get_autocast_dispatch_key_from_device_type(type));
 }
 
-c10::DeviceType meant_device() {
-  if (flags::stands_for != kUnimem) return flags::stands_for;
-  const Engine* engine = queue::active_engine();
-  return engine ? engine->device().type() : c10::kCPU;
-}
-
 class Cast final : public c10::OperatorKernel {
  public:
   explicit Cast(const std::string& op) : on_cpu_(cpu_policy(op)), on_gpu_(gpu_policy(op)) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                   torch::jit::Stack* stack) {
-    const c10::DeviceType type = meant_device();
+    const c10::DeviceType type = device_meant_by_autocast();
     if (!is_cast_on(type, op)) {
       // Under the Python dispatcher, `keys` still has those that have run.
       constexpr auto next =

@@ -3,6 +3,7 @@
 #include <c10/core/Device.h>
 
 #include "base/torch_internals.h"
+#include "engines/native_results.h"
 #include "engines/registry.h"
 #include "pool/devices.h"
 #include "runtime/runtime.h"
@@ -14,7 +15,8 @@ bool (*caller_means_the_gpu)() = nullptr;
 
 c10::Device* parse_device(c10::Device* place, const std::string& text) {
   const c10::Device device(text);
-  const bool ours = find_gpu_kind(device.type()) && !caller_means_the_gpu();
+  const bool ours =
+      find_gpu_kind(device.type()) && !means_the_stock_gpu() && !caller_means_the_gpu();
   return new (place) c10::Device(ours ? kUnimem : device.type(), device.index());
 }
 

@@ -89,7 +89,9 @@ class Guard final : public internals::GuardWithOneQueue {
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
     delete static_cast<Marker*>(event);
   }
-  void block(void*, const Stream&) const override {}
+  void block(void* event, const Stream&) const override {
+    if (event) static_cast<Marker*>(event)->block();
+  }
   bool queryEvent(void* event) const override {
     return !event || static_cast<Marker*>(event)->is_reached();
   }

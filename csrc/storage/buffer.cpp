@@ -53,6 +53,8 @@ void release_holder(void* context) {
   drop_replica(lock, *holder);
   set_evicted(lock, *holder, false);
   const bool last = --buffer.holder_count == 0;
+  if (holder->given_address)
+    buffer.queued.until = buffer.queued.written_until = pending::queued + 1;
   if (holder->is_native()) {
     --buffer.native_holders;
     observe_natives(lock, buffer);

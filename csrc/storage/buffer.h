@@ -20,6 +20,7 @@
 
 #include "base/byte_range.h"
 #include "base/locks.h"
+#include "base/pending.h"
 #include "base/torch_internals.h"
 #include "pool/mapping_slots.h"
 
@@ -102,6 +103,7 @@ struct Holder : c10::IntrusiveListHook {
   bool is_counted = true;          // In its device's statistics.
   bool says_it_is_pinned = false;  // As the copy of a non-blocking move to the host would be.
   bool is_address_known = false;   // The program has a native one's.
+  std::optional<pending::UnseenWork> given_address;  // See Note [A given address lasts].
   // The threads that its write hook has run on. See Note [torch clears the hook afterwards].
   std::thread::id writer;
   bool has_many_writers = false;

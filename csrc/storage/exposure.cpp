@@ -14,7 +14,7 @@ Exposure watch_sharers(const Ownership& lock, c10::StorageImpl& storage) {
   if (!holder || !holder->shares) return found;
   for (Holder& other : holder->buffer->holders) {
     if (&other == holder || other.only_reads || !other.range.overlaps(holder->range)) continue;
-    found.others_write |= !other.storage;
+    found.others_write |= !other.storage || other.given_address;
     if (!other.storage || !other.on_host()) continue;
     c10::StorageImpl& sharer = *internals::target_of(*other.storage);
     found.host_reads = true;

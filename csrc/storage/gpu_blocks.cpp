@@ -13,12 +13,14 @@ void unlist_if_unused(GpuBlock& block) {
 
 GpuBlock::GpuBlock(Engine& engine, c10::DataPtr native, size_t nbytes, bool is_counted)
     : engine(engine), native(std::move(native)), nbytes(nbytes), is_counted(is_counted) {
+  ++gpu_blocks.count;
   if (!is_counted) return;
   const size_t now = gpu_blocks.bytes += nbytes;
   if (now > gpu_blocks.peak_bytes) gpu_blocks.peak_bytes = now;
 }
 
 GpuBlock::~GpuBlock() {
+  --gpu_blocks.count;
   if (is_counted) gpu_blocks.bytes -= nbytes;
 }
 
@@ -32,6 +34,12 @@ void release_block(void* context) {
   if (block->is_counted) pool::count_moved(block->device, block->nbytes, 0);
   block->owner.reset();
   unlist_if_unused(*block);
+}
+
+bool has_given_address(const Ownership& lock, c10::StorageImpl& storage) {
+  if (const GpuBlock* block = block_of(storage)) return block->given_address.has_value();
+  const Holder* holder = holder_of(lock, storage);
+  return holder && holder->given_address;
 }
 
 c10::DataPtr pointer_to(BlockRef block, c10::Device device, c10::Device tag) {

@@ -36,7 +36,7 @@ struct GpuBlock : c10::intrusive_ptr_target, c10::IntrusiveListHook {
   Engine& engine;
   const c10::DataPtr native;
   const size_t nbytes;
-  const bool is_counted;  // Otherwise it only holds a storage over another block.
+  const bool is_counted;  // Otherwise its bytes are another block's, or another library's.
   const uint64_t born_in_capture = running_capture;
   bool is_in_graphs_pool = false;         // Its bytes last as long as that graph.
   const c10::Storage* wrapped = nullptr;  // The native storage that it holds, if it does.
@@ -53,6 +53,7 @@ struct GpuBlock : c10::intrusive_ptr_target, c10::IntrusiveListHook {
       graphs_hold;      // It ends with the owner.
   uint64_t number = 0;  // A later replica has a higher one.
   UseTimes uses;
+  std::optional<pending::UnseenWork> given_address;  // See Note [A given address lasts].
 };
 using BlockRef = c10::intrusive_ptr<GpuBlock>;
 
@@ -60,8 +61,11 @@ using BlockRef = c10::intrusive_ptr<GpuBlock>;
 struct GpuBlocks {
   c10::IntrusiveList<GpuBlock> by_use;  // Those with an owner or a holder, the least recent first.
   std::map<uint64_t, GpuBlock*> replicas;
-  std::atomic<size_t> bytes{0}, peak_bytes{0};
+  std::atomic<size_t> count{0}, bytes{0}, peak_bytes{0};
   std::atomic<size_t> replica_bytes{0};
+  // Storages that are on the host, and the blocks whose address they have given.
+  std::vector<std::pair<WeakStorage, BlockRef>> away;
+  std::atomic<bool> is_any_away{false};
   size_t evicted_bytes = 0;  // Of live storages that had to leave, and have not come back.
 };
 inline GpuBlocks& gpu_blocks = *new GpuBlocks();
@@ -80,6 +84,9 @@ inline bool is_on_gpu(const c10::Storage& storage) {
 inline GpuBlock* block_of(c10::StorageImpl& storage) {
   return internals::pointer_of(storage).cast_context<GpuBlock>(&release_block);
 }
+
+// See Note [A given address lasts].
+bool has_given_address(const Ownership&, c10::StorageImpl& storage);
 
 // A data pointer with the tag `tag` that makes the block some bytes of the unimem `device`.
 c10::DataPtr pointer_to(BlockRef block, c10::Device device, c10::Device tag);

@@ -42,6 +42,7 @@ const char* reason_not_to_hold_lazily(const Ownership& lock, c10::StorageImpl& s
   if (uses.has_writer) return "other work is writing the source";
   if (!source.data_ptr().get_context()) return kHeldOutside;  // It is borrowed.
   if (!holder) return is_torchs_lazy_clone(lock, source) ? "the source is a lazy clone" : nullptr;
+  if (holder->given_address) return "a kernel may write the source through its address";
   const Buffer& buffer = *holder->buffer;
   if (buffer.origin == Origin::Foreign || (buffer.file && !buffer.file->is_ours)) {
     return kHeldOutside;

@@ -298,7 +298,7 @@ bool can_relocate(const Ownership& lock, c10::StorageImpl& storage) {
   if (is_on_gpu(storage)) return true;
   Holder* holder = holder_of(lock, storage);
   if (!holder) return storage.resizable() && is_torchs_own(storage);
-  return (!holder->shares || is_alone(lock, *holder)) &&
+  return !holder->given_address && (!holder->shares || is_alone(lock, *holder)) &&
          holder->buffer->origin != Origin::Foreign && (!holder->on_host() || holder->only_reads);
 }
 

@@ -125,7 +125,8 @@ Unfinished own_uses(const Ownership& lock, c10::StorageImpl& storage) {
   Unfinished found;
   add_uses_of(&storage, found);
   if (const Holder* holder = holder_of(lock, storage)) {
-    found.queued = holder->buffer->queued;
+    found.queued =
+        holder->given_address ? QueuedUses{UINT64_MAX, UINT64_MAX} : holder->buffer->queued;
   } else if (storage.device_type() != c10::kCPU && !is_on_gpu(storage)) {
     found.queued = {pending::queued, pending::queued};
   }

@@ -114,7 +114,7 @@ void CallLoan::settle_growth(LentStorage& lent) {
   } else {
     grown.unsafe_set_device(owner.device());
   }
-  const bool may_have_moved = engine_ || kernel_ == Kernel::Other;
+  const bool may_have_moved = engine_ || kernel_ != Kernel::Torchs;
   replace_bytes(owner, std::move(grown), nbytes, may_have_moved ? owner.data() : lent.data);
   if (!engine_) return alias.set_data_ptr_noswap({const_cast<void*>(owner.data()), c10::kCPU});
   note_owner(owner);

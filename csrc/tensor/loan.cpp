@@ -32,6 +32,11 @@ Loan::Loan(Engine* engine, Kernel kernel, SpareAliases* spares)
       kernel_(kernel),
       spares_(spares) {}
 
+void Loan::check_dtype(const Engine* engine, const at::Tensor& tensor) {
+  TORCH_CHECK_TYPE(!engine || engine->supports(tensor.scalar_type()), "The engine lacks ",
+                   tensor.scalar_type(), ". Convert the tensor, or pass engine=\"cpu\".");
+}
+
 void Loan::declare(const at::Tensor& owner, Role role) {
   Intent intent = role == Role::Reads || role == Role::Reshapes ? Intent::Read : Intent::Write;
   size_t storage = 0;
@@ -70,7 +75,7 @@ size_t Loan::declare_storage(const c10::Storage& owner, Intent intent, size_t it
   }
   if (!engine_) {
     // Other code than torch's may view doubles as complex numbers, whose loads need 16 bytes.
-    const size_t alignment = itemsize == 8 && kernel_ == Kernel::Other ? 16 : itemsize;
+    const size_t alignment = itemsize == 8 && kernel_ != Kernel::Torchs ? 16 : itemsize;
     if (reinterpret_cast<uintptr_t>(impl->data()) & (alignment - 1)) [[unlikely]] {
       if (alignment == 16 || kKernelsNeedAlignedElements) realign(*impl, alignment);
     }

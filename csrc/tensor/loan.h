@@ -20,8 +20,9 @@ namespace unimem {
 class Loan {
  public:
   enum class Kernel {
-    Torchs,  // It keeps to its operands' elements, and an alias need not own its bytes.
-    Other,   // It may move an operand, or write one without saying so.
+    Torchs,    // It keeps to its operands' elements, and an alias need not own its bytes.
+    Declared,  // It may reach all of an operand's storage, and writes only what it is said to.
+    Other,     // It may also write an operand without saying so.
   };
   // What the kernel does with an operand.
   enum class Role : uint8_t {
@@ -35,6 +36,8 @@ class Loan {
   Loan& operator=(const Loan&) = delete;
 
   Engine* engine() const { return engine_; }
+
+  static void check_dtype(const Engine* engine, const at::Tensor& tensor);
 
   void declare(const at::Tensor& owner, Role role);
   void declare(const c10::Storage& owner) { declare_storage(owner, Intent::Read, /*itemsize=*/1); }

@@ -17,6 +17,19 @@ class LoanTable {
 
   Entry& add(Entry entry) { return entries_.emplace_back(std::move(entry)); }
 
+  void keep_first(size_t count) {
+    entries_.erase(entries_.begin() + count, entries_.end());
+    for (Index* index : {by_owner_.get(), by_alias_.get()}) {
+      for (; index && index->keys.size() > count; index->keys.pop_back()) {
+        const auto found = index->positions.find(index->keys.back());
+        if (found != index->positions.end() && found->second >= count)
+          index->positions.erase(found);
+      }
+    }
+  }
+  // For entries that are given other aliases.
+  void forget_aliases() { by_alias_.reset(); }
+
   Entry& operator[](size_t position) { return entries_[position]; }
   size_t size() const { return entries_.size(); }
   auto begin() { return entries_.begin(); }
@@ -27,7 +40,7 @@ class LoanTable {
 
   struct Index {
     ska::flat_hash_map<const void*, size_t> positions{/*bucket_count=*/256};
-    size_t covered = 0;
+    std::vector<const void*> keys;  // Those of the first entries, which are in `positions`.
   };
 
   template <auto Key>
@@ -43,9 +56,8 @@ class LoanTable {
   template <auto Key>
   Entry* look_up(std::unique_ptr<Index>& index, const void* key) {
     if (!index) index = std::make_unique<Index>();
-    for (size_t& next = index->covered; next < entries_.size(); ++next) {
-      index->positions.emplace((entries_[next].*Key)(), next);
-    }
+    for (size_t next = index->keys.size(); next < entries_.size(); ++next)
+      index->positions.emplace(index->keys.emplace_back((entries_[next].*Key)()), next);
     const auto found = index->positions.find(key);
     return found == index->positions.end() ? nullptr : &entries_[found->second];
   }

@@ -22,7 +22,7 @@ void OpenLoan::declare(const at::Tensor& owner, Role role) {
 void OpenLoan::open() {
   if (engine_) {
     open_for_engine();
-    may_be_graphed_ = work_ == Work::Queued && are_settled(*engine_, uses_, locations_);
+    is_graphed_ = wants_a_graph_ && are_settled(*engine_, uses_, locations_);
   } else {
     // An alias may become a lazy holder, and has to stay where it is when its owner has been freed.
     for (size_t i = 0; i < storages_.size(); ++i) {
@@ -32,12 +32,12 @@ void OpenLoan::open() {
     for_host(uses_);
     point_aliases_at_the_host();
   }
-  make_aliases_holders();
+  make_aliases_holders(borrowed_storages_, storages_.size());
   if (work_ == Work::Block) uses_.hand_to(Ownership(), kBlock);
 }
 
-void OpenLoan::make_aliases_holders() {
-  for (size_t i = 0; i < storages_.size(); ++i) {
+void OpenLoan::make_aliases_holders(size_t first, size_t last) {
+  for (size_t i = first; i < last; ++i) {
     const LentStorage& lent = storages_[i];
     if (lent.made.data_ptr().get_context()) continue;  // It is staged.
     const bool reads = uses_.list[i].intent == Intent::Read;
@@ -73,10 +73,10 @@ void OpenLoan::keep_only(const std::vector<at::Tensor>& owners) {
   for (const at::Tensor& owner : owners) {
     wanted.insert({owner.unsafeGetTensorImpl(), storage_of(owner).unsafeGetStorageImpl()});
   }
-  for (LentTensor& lent : tensors_) {
+  for (LentTensor& lent : std::span(tensors_.begin() + borrowed_tensors_, tensors_.end())) {
     if (!wanted.contains(lent.owner)) lent.made.reset();
   }
-  for (size_t i = 0; i < storages_.size(); ++i) {
+  for (size_t i = borrowed_storages_; i < storages_.size(); ++i) {
     LentStorage& lent = storages_[i];
     if (!may_forget(i)) wanted.insert(lent.owner);
     if (wanted.contains(lent.owner)) continue;
@@ -90,25 +90,20 @@ void OpenLoan::keep_only(const std::vector<at::Tensor>& owners) {
   });
 }
 
-std::vector<at::Tensor> OpenLoan::lend(const std::vector<at::Tensor>& tensors,
-                                       const std::unordered_set<size_t>& written,
-                                       const std::unordered_set<size_t>& returned) {
-  for (size_t i = 0; const at::Tensor& tensor : tensors) {
-    TORCH_CHECK_TYPE(on_unimem(tensor), "lend() takes unimem tensors, and got one on ",
-                     tensor.device(), ". Move it with .to(\"unimem\"), which copies nothing.");
-    TORCH_CHECK_TYPE(is_dense(tensor) && has_plain_bytes(tensor),
-                     "lend() takes plain dense tensors. Lend the tensors inside this one.");
-    TORCH_CHECK_TYPE(!engine_ || engine_->supports(tensor.scalar_type()), "The engine lacks ",
-                     tensor.scalar_type(), ". Convert the tensor, or pass engine=\"cpu\".");
-    declare(tensor, written.contains(i++) ? Role::Writes : Role::Reads);
-  }
+void OpenLoan::check_lendable(const at::Tensor& tensor) const {
+  TORCH_CHECK_TYPE(on_unimem(tensor), "lend() takes unimem tensors, and got one on ",
+                   tensor.device(), ". Move it with .to(\"unimem\"), which copies nothing.");
+  TORCH_CHECK_TYPE(is_dense(tensor) && has_plain_bytes(tensor),
+                   "lend() takes plain dense tensors. Lend the tensors inside this one.");
+  check_dtype(engine_, tensor);
+}
+
+std::vector<at::Tensor> OpenLoan::lend(const std::vector<at::Tensor>& tensors) {
+  for (const at::Tensor& tensor : tensors) check_lendable(tensor), declare(tensor, Role::Writes);
   open();
-  std::vector<at::Tensor> aliases, kept;
-  for (const at::Tensor& tensor : tensors) {
-    if (returned.contains(aliases.size())) kept.push_back(tensor);
-    aliases.push_back(alias_of(tensor));
-  }
-  keep_only(kept);
+  std::vector<at::Tensor> aliases;
+  for (const at::Tensor& tensor : tensors) aliases.push_back(alias_of(tensor));
+  keep_only({});
   return aliases;
 }
 

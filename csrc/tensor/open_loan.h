@@ -9,7 +9,7 @@
 namespace unimem {
 
 // It keeps the operands alive. take_back() may come before finish().
-class OpenLoan final : public Loan {
+class OpenLoan : public Loan {
  public:
   enum class Work {
     Queued,  // It is launched on the engine's stream, by this thread.
@@ -22,16 +22,11 @@ class OpenLoan final : public Loan {
   // Passes the door. See Note [Two doors].
   void open();
 
-  // Declares and opens, and returns the aliases. `written` has the positions of the tensors that
-  // may be written, and `returned` of those that a result may view. The loan need not keep the
-  // others alive.
-  std::vector<at::Tensor> lend(const std::vector<at::Tensor>& tensors,
-                               const std::unordered_set<size_t>& written,
-                               const std::unordered_set<size_t>& returned);
+  // Declares them as written, opens, and returns their aliases.
+  std::vector<at::Tensor> lend(const std::vector<at::Tensor>& tensors);
 
-  // Says that Inductor is to replay the work as a CUDA graph, whose results stay its own. False if
-  // it must not, since an operand would have another address at the next call.
-  bool try_graphing() { return is_graphed_ = may_be_graphed_; }
+  // Whether Inductor is to replay the work as a CUDA graph, whose results stay its own. It must not
+  // if an operand would have another address at the next call.
   bool is_graphed() const { return is_graphed_; }
 
   // Native results as tensors on `device`. Those that are, or view, each other or an operand still
@@ -44,14 +39,19 @@ class OpenLoan final : public Loan {
 
   void finish();
 
- private:
-  void make_aliases_holders();
-  bool may_forget(size_t position);
+ protected:
+  void check_lendable(const at::Tensor& tensor) const;
+  void make_aliases_holders(size_t first, size_t last);
   void keep_only(const std::vector<at::Tensor>& owners);
 
-  const Work work_;
-  bool may_be_graphed_ = false;
   std::vector<at::Tensor> owners_;
+  bool wants_a_graph_ = false;
+  size_t borrowed_tensors_ = 0, borrowed_storages_ = 0;  // The first aliases own no bytes.
+
+ private:
+  bool may_forget(size_t position);
+
+  const Work work_;
 };
 
 }  // namespace unimem

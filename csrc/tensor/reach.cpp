@@ -27,7 +27,7 @@ bool is_in_place(const Location& location) {
 }
 
 bool locate_all(Engine& engine, const Uses& uses, std::span<Location> locations) {
-  if (engine.has_own_memory() || gpu_blocks.bytes > 0)
+  if (engine.has_own_memory() || gpu_blocks.count > 0)
     residency::find_blocks(engine, uses, locations);
   bool all = true;
   for (size_t i = 0; i < locations.size(); ++i) {
@@ -103,6 +103,7 @@ bool is_guarded(const Ownership& lock, const Use& use) {
 }  // namespace
 
 void for_engine(Engine& engine, Uses& uses, std::span<Location> locations) {
+  residency::return_to_given_addresses();
   Capture* const capture = Capture::current();
   if (capture || residency::is_on(&engine) || vacancies.any()) {
     start_uses(uses);
@@ -133,7 +134,8 @@ bool are_settled(Engine& engine, const Uses& uses, std::span<const Location> loc
   for (size_t i = 0; i < locations.size(); ++i) {
     const BlockRef& block = locations[i].block;
     const bool lasts = block ? block->replica_of || block->owner
-                             : !residency::is_on(&engine) || uses.list[i].storage->nbytes() == 0;
+                             : !residency::is_on(&engine) || uses.list[i].storage->nbytes() == 0 ||
+                                   has_given_address(lock, *uses.list[i].storage);
     if (!locations[i].bytes || !lasts || locations[i].was_evicted) return false;
   }
   return !running_capture;

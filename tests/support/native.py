@@ -1,9 +1,13 @@
 """Compiles the tests' C++ into shared libraries, which are kept until a source changes."""
 
+import functools
 import hashlib
+import importlib.util
 import os
 import re
 import subprocess
+import sys
+import sysconfig
 from pathlib import Path
 
 import filelock
@@ -62,3 +66,15 @@ def other_machine(folder, files):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
     return preloading("other_machine") | {"OTHER_MACHINE": str(folder)}
+
+
+@functools.cache
+def extension(name):
+    """Return one of the doubles, built and imported as a compiled extension of torch."""
+    flags = [*torch_flags(), "-ltorch_python", f"-isystem{sysconfig.get_path('include')}"]
+    flags += ["-fvisibility=hidden", "-DAT_PER_OPERATOR_HEADERS"]
+    flags += ["-undefined", "dynamic_lookup"] * (sys.platform == "darwin")
+    path = library(f"{name}-{sys.implementation.cache_tag}", [DOUBLES / f"{name}.cpp"], flags)
+    spec = importlib.util.spec_from_file_location(name, path)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module

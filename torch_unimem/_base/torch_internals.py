@@ -21,6 +21,7 @@ PLACES = {
     "accelerator_index": "torch.accelerator:_get_device_index",
     "accelerator_memory_index": "torch.accelerator.memory:_get_device_index",
     "backend_name": "torch._C:_get_privateuse1_backend_name",
+    "cuda_index": "torch.cuda:_get_device_index",
     "current_cuda_index": "torch._C:_cuda_getDevice",
     "has_bf16_kernels": "torch:ops.mkldnn._is_mkldnn_bf16_supported",
     "is_built_with_xpu": "torch.xpu:_is_compiled",
@@ -68,9 +69,12 @@ PLACES = {
     "aoti_model": "torch.export.pt2_archive._package:AOTICompiledModel",
     "cudagraphify": "torch._inductor.compile_fx:cudagraphify",
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
+    "fake_dispatch": "torch._subclasses.fake_tensor:FakeTensorMode.dispatch",
+    "fake_init": "torch._subclasses.fake_tensor:FakeTensor.__init__",
     "CompiledFxGraph": "torch._inductor.output_code:CompiledFxGraph",
     "OutputCode": "torch._inductor.output_code:OutputCode",
     "compile_outer": "torch._inductor.compile_fx:compile_fx",
+    "default_inner": "torch._inductor.compile_fx:compile_fx_inner",
     "compile_inner": "torch._inductor.compile_fx:_compile_fx_inner",
     "functional_decomposes": "torch._subclasses.functional_tensor:autograd_would_have_decomposed",
     "inductor_config": "torch._inductor.config:",
@@ -98,6 +102,12 @@ GROUP_MAKER = "torch.distributed.distributed_c10d."
 COMPILER_DRIVERS = ("torch._dynamo.device_interface.", "torch._inductor.")
 KERNEL_REGISTRARS = ("torch.library.", "torch._library.")
 COMPILER_EVALUATORS = "torch._dynamo.variables."
+KERNEL_LAUNCHERS = (
+    "torch.cuda.",
+    "torch._inductor.runtime.",
+    "torch.distributed._symmetric_memory.",
+)
+ADDRESS_FORWARDERS = {"data_ptr", "_data_ptr", "__torch_function__", "handle_torch_function"}
 SAVERS = ("torch.serialization", "torch.package.package_exporter")
 STORAGE_LOADER = "load_tensor"
 NO_SPARSE_SAMPLES = "_sample_inputs_unspecified"
@@ -233,13 +243,22 @@ def has_unspecified_output(op: Any) -> bool:
     return getattr(op, "has_nondeterministic_output", False)
 
 
-def written_by_triton_kernel(kernel: Any, arguments: dict[str, Any]) -> set[str]:
-    """Return the arguments that the kernel's code may store to. In doubt that is all of them."""
-    analysis = importlib.import_module("torch._higher_order_ops.triton_kernel_wrap")
-    if not hasattr(analysis, "identify_accessed_tensors"):  # As in torch 2.11.
-        return set(analysis.identify_mutated_tensors(kernel, arguments, {}))
-    accesses = analysis.identify_accessed_tensors(kernel, arguments, {})
-    return {write.name for write in accesses.read_writes.writes}
+def without_autograd_cache() -> Any:
+    """Return a context in which AOTAutograd neither reads nor writes its cache."""
+    config = importlib.import_module("torch._functorch.config")
+    return config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False)
+
+
+def is_overload(op: Any) -> bool:
+    """Return whether it is one overload of an op, and no higher-order one."""
+    return isinstance(op, torch._ops.OpOverload)
+
+
+def replace_attention_questions(wrap: Callable[[Any], Any]) -> None:
+    """Wrap the functions that say whether a fused kernel would take some operands."""
+    for kernel in ("flash", "mem_efficient", "cudnn"):
+        name = f"_can_use_{kernel}_attention"
+        setattr(torch._C, name, wrap(getattr(torch._C, name)))
 
 
 def mutated_inputs(compiled: Any, graph: torch.fx.Graph) -> set[int]:
@@ -258,7 +277,7 @@ def _graph_metadata() -> Any:
 def mutated_after_the_graph(inputs: Sequence[Any], options: dict[str, Any]) -> set[int]:
     """Return the inputs that AOTAutograd writes once the graph in compilation has run."""
     metadata = _graph_metadata()
-    if options["is_backward"] or not metadata or len(metadata.input_info) != len(inputs):
+    if options.get("is_backward") or not metadata or len(metadata.input_info) != len(inputs):
         return set()
     return {position for position, info in enumerate(metadata.input_info) if info.mutates_data}
 
@@ -266,12 +285,12 @@ def mutated_after_the_graph(inputs: Sequence[Any], options: dict[str, Any]) -> s
 def donated_inputs(options: dict[str, Any]) -> set[int]:
     """Return the inputs whose bytes the graph in compilation may use again."""
     metadata = _graph_metadata()
-    return set(metadata.bw_donated_idxs or ()) if options["is_backward"] and metadata else set()
+    return set(metadata.bw_donated_idxs or ()) if options.get("is_backward") and metadata else set()
 
 
 def keep_cuda_graphs(options: dict[str, Any], allowed: bool) -> bool:
     """Turn them off for the graph in compilation unless `allowed`. Return whether they are on."""
-    if wanted := options["cudagraphs"]:
+    if wanted := options.get("cudagraphs"):
         wanted.value = allowed
     return bool(wanted)
 
@@ -285,7 +304,7 @@ def op_called_by(node: torch.fx.Node) -> Any:
     """Return the overload that a node calls, also through a wrapper for its effects, or None."""
     is_wrapper = isinstance(node.target, torch._ops.HigherOrderOperator)
     named = node.args[:2] if is_wrapper else [node.target]
-    return next((op for op in named if isinstance(op, torch._ops.OpOverload)), None)
+    return next((op for op in named if is_overload(op)), None)
 
 
 def serve_unimem_as_the_cpu(group: Any) -> None:

@@ -37,13 +37,15 @@ applied: set[str] = set()
 always = False  # Set by redirect().
 
 
-def is_adapted(package: str) -> bool:
-    """Return whether a top-level package has its adapter."""
-    return _OTHER_NAMES.get(package, package) in applied
+def is_guided(package: str) -> bool:
+    """Return whether a top-level package has its adapter, and is to be shown no GPU."""
+    return _OTHER_NAMES.get(package, package) in applied and not choice.is_meant()
 
 
 def should_choose_unimem() -> bool:
     """Return whether a library that is not told which device to use should take unimem."""
+    if choice.is_meant():
+        return False  # It finds "cuda" by itself, with all of its fast paths.
     asked = os.environ.get("ACCELERATE_TORCH_DEVICE", "").startswith("unimem")
     if chosen := always or asked or (not choice.native_moves and choice.resolve() != "cpu"):
         _C.note_use()  # Libraries name a device by its index alone.

@@ -7,6 +7,7 @@ from typing import Any
 from torch_unimem import _C
 from torch_unimem.adapters import choosing_first, rebind, should_choose_unimem
 from torch_unimem.device.selection import device_count, resolve, set_device
+from torch_unimem.engines import choice
 
 
 def _choose(module: Any) -> None:
@@ -19,7 +20,7 @@ def _count_the_memory_once(module: Any) -> None:
 
     @functools.wraps(stock)
     def get_max_memory(max_memory: Any = None) -> Any:
-        is_ours = max_memory is None and should_choose_unimem()
+        is_ours = max_memory is None and (choice.is_meant() or should_choose_unimem())
         found = stock(max_memory)
         if not is_ours:
             return found

@@ -11,6 +11,7 @@ from torch_unimem import adapters
 from torch_unimem.adapters import rebind, should_choose_unimem, unless_moves_are_native
 from torch_unimem.device import rng, streams
 from torch_unimem.device.selection import resolve
+from torch_unimem.engines.lending import engines_device
 
 
 def _pipelines(module: Any) -> None:
@@ -117,8 +118,8 @@ def _offloaded_cache(_: Any) -> None:
         torch.cuda.default_stream = default_stream
 
 
-def _no_hub_kernels(module: Any) -> None:
-    """They are built for the stock GPUs, and the `kernels` package refuses any other device."""
+def _hub_kernels(module: Any) -> None:
+    """They are built for the stock GPUs, and the `kernels` package refuses any other name."""
     if not (stock := getattr(module, "_kernels_kernelize", None)):
         return  # That package is not installed.
 
@@ -126,6 +127,8 @@ def _no_hub_kernels(module: Any) -> None:
     def kernelize(model: Any, *, device: str, **options: Any) -> Any:
         if device != "unimem":
             return stock(model, device=device, **options)
+        if engines_device().type == "cuda":
+            return stock(model, device="cuda", **options)
         with module.use_kernel_mapping({}, inherit_mapping=False):
             return stock(model, device="cpu", **options)
 
@@ -139,7 +142,7 @@ def _warm_up(module: Any) -> None:
 
 CHANGES = {
     "transformers.cache_utils": _offloaded_cache,
-    "transformers.integrations.hub_kernels": _no_hub_kernels,
+    "transformers.integrations.hub_kernels": _hub_kernels,
     "transformers.modeling_utils": _warm_up,
     "transformers.pipelines.base": _pipelines,
     "transformers.quantizers.base": _quantizers,

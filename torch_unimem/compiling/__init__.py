@@ -17,7 +17,9 @@ from torch_unimem._base.torch_internals import inductor_config, inductor_state, 
 from torch_unimem.compiling.call import LentGraph
 from torch_unimem.compiling.cpu_ops import needs_all_on_the_cpu
 from torch_unimem.compiling.retarget import nodes_in, retarget, tensors_in
+from torch_unimem.compiling.tracing import device_to_trace_away, trace_for_the_engine
 from torch_unimem.engines import choice
+from torch_unimem.engines.lending import engines_device, tracing_for
 
 NO_AOT = (
     "AOTInductor compiles for unimem only through aoti_compile_and_package(), and with no kernel "
@@ -43,12 +45,12 @@ def overrides_within_reach(graph: torch.fx.GraphModule) -> set[str]:
     )
 
 
-def compile_function(
-    compile_it: Callable[[], Any], graph: torch.fx.GraphModule, inputs: Sequence[Any]
-) -> Any:
-    """Return what runs a graph that has not yet been decomposed. `compile_it` calls Inductor."""
-    if all(tensor.device.type != "unimem" for tensor in tensors_in(graph, inputs)):
-        return compile_it()
+def compile_function(stock: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    """Return what runs a graph that has not yet been decomposed. `stock` is Inductor's entry."""
+    graph, inputs, *_ = arguments.values()
+    # It calls itself, to apply its options.
+    if tracing_for.get() or all(t.device.type != "unimem" for t in tensors_in(graph, inputs)):
+        return stock(**arguments)
     if inductor_state.aot_compilation:
         raise RuntimeError(NO_AOT)
     if reached := overrides_within_reach(graph):
@@ -58,8 +60,20 @@ def compile_function(
             stacklevel=1,
         )
         return graph.forward
-    compiled, engine = compile_it(), choice.open_engine(choice.resolve())
-    if not engine:
+    if device := device_to_trace_away(graph, inputs):
+        inner, native = (
+            arguments.get("inner_compile", torch_internals.default_inner),
+            engines_device(),
+        )
+
+        def compile_inner(traced: torch.fx.GraphModule, given: Any, **options: Any) -> Any:
+            return compile_graph(inner, traced, given, options, {native.type: device})
+
+        lending = arguments | {"inner_compile": compile_inner}
+        compiled = trace_for_the_engine(functools.partial(stock, **lending), graph)
+    else:
+        compiled = stock(**arguments)
+    if not (engine := choice.open_engine(choice.resolve())):
         return compiled
 
     @functools.wraps(compiled)
@@ -97,9 +111,23 @@ def compile_graph(
     graph: torch.fx.GraphModule,
     inputs: Sequence[Any],
     options: dict[str, Any],
+    stand_ins: dict[str, torch.device] | None = None,
 ) -> Any:
-    """Compile with Inductor's `stock` function. A graph without unimem tensors is left to it."""
-    ours = [tensor for tensor in tensors_in(graph, inputs) if tensor.device.type == "unimem"]
+    """Compile with Inductor's `stock` function. A graph without unimem tensors is left to it.
+
+    `stand_ins` has the kind of device that the graph was traced for, and the one that it means.
+    """
+
+    def device_of(value: Any) -> torch.device | None:
+        if not isinstance(value, torch.Tensor):
+            return None
+        return (
+            value.device
+            if value.device.type == "unimem"
+            else (stand_ins or {}).get(value.device.type)
+        )
+
+    ours = [tensor for tensor in tensors_in(graph, inputs) if device_of(tensor)]
     if not ours:
         return stock(graph, inputs, **options)
     if inductor_state.aot_compilation:
@@ -119,14 +147,15 @@ def compile_graph(
     returned = _viewed_by_outputs(graph.graph, inputs, outputs)
     on_cuda = engine is not None and engine.device.type == "cuda"
     cuda_graphs = torch_internals.keep_cuda_graphs(options, allowed=on_cuda)
-    native_inputs = retarget(graph, inputs, engine.device if engine else torch.device("cpu"))
+    places, native = list(map(device_of, outputs)), engine.device if engine else torch.device("cpu")
+    device = device_of(ours[0])
+    assert device
+    native_inputs = retarget(graph, inputs, {"unimem", *(stand_ins or ())}, native)
     # On Intel's GPUs, Inductor's own launcher refuses host memory. Triton's takes it.
     with inductor_config.patch({"use_static_cuda_launcher": False} if name == "xpu" else {}):
         compiled = stock(graph, native_inputs, **options)
-    mutated = torch_internals.mutated_inputs(compiled, graph.graph)
-    mutated |= torch_internals.mutated_after_the_graph(inputs, options)
-    donated = torch_internals.donated_inputs(options)
-    device = ours[0].device
-    return LentGraph(
-        compiled, cuda_graphs, name, device, inputs, outputs, mutated, donated, returned
-    )
+    written = torch_internals.mutated_inputs(compiled, graph.graph)
+    written |= torch_internals.mutated_after_the_graph(inputs, options)
+    # A backward graph may put its results into the buffers that autograd has given up.
+    written |= torch_internals.donated_inputs(options)
+    return LentGraph(compiled, cuda_graphs, name, device, len(inputs), places, written, returned)

@@ -58,12 +58,12 @@ def _copied(node: Node, device: torch.device) -> Node:
     return copy
 
 
-def run_on_the_cpu(node: Node, for_the_cpu: Callable[[Node], None]) -> None:
+def run_on_the_cpu(node: Node, ours: set[str], for_the_cpu: Callable[[Node], None]) -> None:
     """Put copies to and from the CPU around a node. `for_the_cpu` retargets one node."""
 
     def is_ours(value: Node) -> bool:
         found = value.meta.get("val")
-        return isinstance(found, torch.Tensor) and found.device.type == "unimem"
+        return isinstance(found, torch.Tensor) and found.device.type in ours
 
     def on_the_cpu(source: Node) -> Any:
         return _copied(source, torch.device("cpu")) if is_ours(source) else source

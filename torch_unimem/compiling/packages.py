@@ -1,6 +1,7 @@
 """AOTInductor: a unimem model's package is that of the engine's own device, and is lent to."""
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,12 +9,11 @@ import torch
 from torch.export.passes import move_to_device_pass
 
 from torch_unimem import _C
-from torch_unimem._base.torch_internals import tree_leaves, tree_map_only
+from torch_unimem._base.torch_internals import tree_leaves
 from torch_unimem.compiling import overrides_within_reach
 from torch_unimem.compiling.cpu_ops import needs_the_cpu
 from torch_unimem.compiling.retarget import nodes_in, tensors_in
 from torch_unimem.engines import choice
-from torch_unimem.engines.lending import prepare_cpu_writes
 
 
 def _ours_in(values: Any) -> list[torch.Tensor]:
@@ -48,16 +48,7 @@ def for_the_engine(program: Any) -> Any:
 
 def call(stock: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
     """Call a loaded package. It does not say which inputs it writes, so all count as written."""
-    if not (ours := _ours_in((args, kwargs))):
+    if not _ours_in((args, kwargs)):
         return stock(model, *args, **kwargs)
     engine = choice.open_engine(model.get_metadata()["AOTI_DEVICE_KEY"])
-    prepare_cpu_writes(tree_leaves((args, kwargs)))
-    loan, everything = _C.Loan(engine, True), set(range(len(ours)))
-    try:
-        aliases = dict(zip(map(id, ours), loan.lend(ours, everything, everything), strict=True))
-        args, kwargs = tree_map_only(torch.Tensor, lambda t: aliases.get(id(t), t), (args, kwargs))
-        device = ours[0].device
-        results = _C.launch(loan, "package", device, lambda: stock(model, *args, **kwargs))
-        return tree_map_only(torch.Tensor, lambda t: loan.take_back([t], device)[0], results)
-    finally:
-        loan.finish()
+    return _C.call_lending_to(engine, "package", functools.partial(stock, model), args, kwargs)

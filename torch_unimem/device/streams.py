@@ -12,6 +12,7 @@ from torch_unimem.device.selection import (
     resolve,
     set_device,
 )
+from torch_unimem.engines.lending import engines_device
 
 
 class Stream(torch.Stream):
@@ -41,31 +42,73 @@ class Stream(torch.Stream):
 
     @property
     def cuda_stream(self) -> int:
-        """The handle of CUDA's default stream, on which the `cuda` engine queues all work."""
-        return 0
+        """The handle of the CUDA stream on which the `cuda` engine queues all work."""
+        return int(_gpus_stream().cuda_stream) if _C.is_capturing() else 0
+
+    def wait_event(self, event: Any) -> None:
+        """Have later work wait for the event."""
+        event.wait() if isinstance(event, _GpuEvent) else super().wait_event(event)
+
+    def record_event(self, event: Any = None) -> Any:
+        """Record the event, or a new one, and return it."""
+        if not isinstance(event, _GpuEvent):
+            return super().record_event(event)
+        event.record()
+        return event
+
+
+def _gpus_stream(given: Any = None) -> Any:
+    """Return the CUDA stream that stands for one of ours, or one of CUDA's as it is."""
+    if given is not None and given.device.type != "unimem":
+        return given
+    of_the_gpu = torch.cuda.current_stream if _C.is_capturing() else torch.cuda.default_stream
+    return of_the_gpu(engines_device())
+
+
+class _GpuEvent(torch.cuda.Event):
+    """CUDA's own event, for another process or a graph to use."""
+
+    def record(self, stream: Any = None) -> None:
+        super().record(_gpus_stream(stream))
+
+    def wait(self, stream: Any = None) -> None:
+        super().wait(_gpus_stream(stream))
 
 
 class _EventType(type):
     def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, torch.Event) and instance.device.type == "unimem"
+        is_plain = isinstance(instance, torch.Event) and instance.device.type == "unimem"
+        return is_plain or isinstance(instance, _GpuEvent)
 
 
 class Event(metaclass=_EventType):
     """A point in the device's work, which can be waited for and, with `enable_timing`, timed.
 
-    Instances are plain `torch.Event`s, because `torch.Event.elapsed_time` refuses a subclass.
+    Instances are plain `torch.Event`s, because `torch.Event.elapsed_time` refuses a subclass. Only
+    on the `cuda` engine can another process open an `interprocess` one.
     """
 
     def __new__(  # type: ignore[misc]
-        cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
-    ) -> torch.Event:
+        cls,
+        enable_timing: bool = False,
+        blocking: bool = False,
+        interprocess: bool = False,
+        external: bool = False,
+    ) -> Any:
         """Make an event that has not been recorded."""
-        if interprocess:
-            raise ValueError(
-                "unimem events cannot be shared between processes. Call synchronize(), then "
+        if (interprocess or external) and engines_device().type == "cuda":
+            return _GpuEvent(enable_timing, blocking, interprocess, external)
+        return torch.Event("unimem", enable_timing=enable_timing, blocking=blocking)
+
+    @staticmethod
+    def from_ipc_handle(device: DeviceLike, handle: bytes) -> Any:
+        """Open another process's event."""
+        if (gpu := engines_device()).type != "cuda":
+            raise RuntimeError(
+                "Only the cuda engine shares events between processes. Call synchronize(), then "
                 "signal with a multiprocessing.Event."
             )
-        return torch.Event("unimem", enable_timing=enable_timing, blocking=blocking)
+        return _GpuEvent.from_ipc_handle(gpu, handle)
 
 
 def _with_id(stream: torch.Stream, stream_id: int) -> Stream:
@@ -87,6 +130,11 @@ def default_stream(device: DeviceLike = None) -> Stream:
 
 def set_stream(stream: torch.Stream | None) -> None:
     """Make `stream`, and its device, current. None changes nothing."""
+    if stream is not None and stream.device.type != "unimem":
+        raise ValueError(
+            f"unimem's work cannot run on a stream of {stream.device}, such as an ExternalStream. "
+            "Give the other library current_stream().cuda_stream instead."
+        )
     if stream is not None:
         accelerator().set_stream(stream)
 

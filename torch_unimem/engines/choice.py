@@ -93,6 +93,12 @@ def likely() -> str:
     return next((name for name, gpu in GPUS.items() if not gpu.missing()), "cpu")
 
 
+def is_meant() -> bool:
+    """Return whether a program that is redirected from CUDA computes, or is to, on that GPU."""
+    known = _C.is_engine_meant()
+    return likely() == "cuda" if known is None else known
+
+
 def _warn_of_unused_gpus() -> None:
     for name in GPUS:
         obstacle = why_not_automatic(name)

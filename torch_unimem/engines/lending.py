@@ -1,9 +1,8 @@
 """Native aliases for kernels that the user launches."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import Any
 
 import torch
 
@@ -11,8 +10,8 @@ from torch_unimem import _C
 from torch_unimem.engines import choice
 
 RUN_TRITON = ("cuda", "xpu")
-# In a lent graph's call, whether Inductor may use a CUDA graph. Elsewhere None.
-may_use_cuda_graph: ContextVar[bool | None] = ContextVar("may_use_cuda_graph", default=None)
+# While it is set, a fake tensor that is made for unimem is on this device instead.
+tracing_for: ContextVar[torch.device | None] = ContextVar("tracing_for", default=None)
 
 
 def runs_triton() -> bool:
@@ -27,23 +26,9 @@ def made_current(engine: _C.Engine | None) -> contextlib.AbstractContextManager[
     return contextlib.nullcontext()
 
 
-def is_moved_cpu_tensor(value: object) -> bool:
-    """Return whether it is a CPU tensor that may be one side of a move."""
-    return (
-        isinstance(value, torch.Tensor)
-        and value.is_cpu
-        and value.layout == torch.strided
-        and _C.is_moved(value.untyped_storage())
-    )
-
-
-def prepare_cpu_writes(written: Iterable[Any]) -> None:
-    """Make the copies that moves of the CPU tensors among these have put off.
-
-    Call it before the loan opens, because a GPU's alias cannot follow a tensor to its copy.
-    """
-    for tensor in filter(is_moved_cpu_tensor, written):
-        _C.Export(tensor.untyped_storage())
+def engines_device() -> torch.device:
+    """Return the device of the active engine's own tensors."""
+    return engine.device if (engine := _C.active_engine()) else torch.device("cpu")
 
 
 @contextlib.contextmanager
@@ -60,9 +45,9 @@ def lend(*tensors: torch.Tensor, engine: str | None = None) -> Iterator[tuple[to
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"lend() takes tensors, not {type(tensor).__name__}: lend(a, b).")
     opened = choice.open_engine(choice.resolve(engine))
-    loan = _C.Loan(opened, False)
+    loan = _C.Loan(opened)
     try:
         with made_current(opened):
-            yield tuple(loan.lend(tensors, set(range(len(tensors))), set()))
+            yield tuple(loan.lend(tensors))
     finally:
         loan.finish()

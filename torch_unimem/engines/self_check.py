@@ -130,12 +130,7 @@ def _allocates_through_us(engine: _C.Engine) -> bool:
         scratch = torch.ones(ROWS, ROWS, device=engine.device)
         return bool(allocated() >= before + scratch.nbytes)
 
-    loan = _C.Loan(engine, True)
-    try:
-        loan.lend([], set(), set())
-        return bool(_C.launch(loan, "self-check", torch.device("unimem", 0), kernel))
-    finally:
-        loan.finish()
+    return bool(_C.launch(engine, "self-check", torch.device("unimem", 0), kernel))
 
 
 def _steps(engine: _C.Engine) -> Iterator[tuple[str, Check, Callable[[], torch.Tensor]]]:

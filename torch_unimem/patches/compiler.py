@@ -1,19 +1,18 @@
 """torch.compile, torch.export and the profiler."""
 
 import functools
-import sys
+import inspect
 from typing import Any
 
 import torch
 
 from torch_unimem import _C
 from torch_unimem._base.torch_internals import replace
-from torch_unimem.engines.lending import may_use_cuda_graph
 
 
 def is_in_compiled_code() -> bool:
     """Return whether this thread is in compiled code, which has only the GPU's own tensors."""
-    return may_use_cuda_graph.get() is not None
+    return _C.may_use_cuda_graph() is not None
 
 
 def _give_the_profiler_device_times() -> None:
@@ -43,15 +42,15 @@ def _compile_for_the_engine(stock: Any) -> Any:
     return compile_inner
 
 
-def _leave_uncompiled_where_needed(stock: Any) -> Any:
-    """Inductor's code would pass by a user's kernels, and cannot outlive its GPU."""
+def _trace_for_the_engine(stock: Any) -> Any:
+    """So does the tracing that comes before that."""
 
     @functools.wraps(stock)
     def compile_outer(graph: torch.fx.GraphModule, inputs: Any, *args: Any, **options: Any) -> Any:
         from torch_unimem import compiling
 
-        compile_it = functools.partial(stock, graph, inputs, *args, **options)
-        return compiling.compile_function(compile_it, graph, inputs)
+        call = inspect.signature(stock).bind(graph, inputs, *args, **options)
+        return compiling.compile_function(stock, call.arguments)
 
     return compile_outer
 
@@ -60,7 +59,7 @@ def _graph_only_what_stays_in_place(stock: Any) -> Any:
     @functools.wraps(stock)
     def cudagraphify(model: Any, *args: Any, **options: Any) -> Any:
         graphed = stock(model, *args, **options)
-        return lambda inputs: (model if may_use_cuda_graph.get() is False else graphed)(inputs)
+        return lambda inputs: (model if _C.may_use_cuda_graph() is False else graphed)(inputs)
 
     return cudagraphify
 
@@ -88,21 +87,6 @@ def _lend_to_packages(model: Any) -> Any:
     return model
 
 
-def _hear_of_new_kernels() -> None:
-    """The dispatcher tells nobody. What was compiled before would not call the new kernel."""
-    stock = torch.library.Library.impl
-
-    @functools.wraps(stock)
-    def impl(self: Any, op_name: Any, fn: Any, dispatch_key: Any = "", **options: Any) -> Any:
-        result = stock(self, op_name, fn, dispatch_key, **options)
-        is_ours = str(dispatch_key or self.dispatch_key).endswith(("PrivateUse1", "unimem"))
-        if is_ours and getattr(sys.modules.get("torch_unimem.compiling"), "has_compiled", False):
-            torch.compiler.reset()
-        return result
-
-    torch.library.Library.impl = impl  # type: ignore[method-assign]
-
-
 def _let_export_decompose_routed_ops(stock: Any) -> Any:
     """Tracers keep a composite whole if the device has a kernel for it. Ours only picks a route."""
 
@@ -120,8 +104,7 @@ def apply() -> None:
     replace("functional_decomposes", _let_export_decompose_routed_ops)
     replace("proxy_decomposes", _let_export_decompose_routed_ops)
     replace("compile_inner", _compile_for_the_engine)
-    replace("compile_outer", _leave_uncompiled_where_needed)
+    replace("compile_outer", _trace_for_the_engine)
     replace("cudagraphify", _graph_only_what_stays_in_place)
     replace("aoti_compile", _package_for_the_engine)
     replace("aoti_model", _lend_to_packages)
-    _hear_of_new_kernels()

@@ -10,7 +10,7 @@ from torch_unimem import _C
 from torch_unimem._base.torch_internals import is_built_with_xpu
 from torch_unimem.patches.compiler import is_in_compiled_code
 
-_CAPTURE = "_unimem_capture"  # The attribute in which a graph keeps its capture and its stream.
+_CAPTURE = "_unimem_capture"  # In it a graph keeps its capture, and what ends its stream's turn.
 _IS_OPEN = "_unimem_is_open"
 _ENDS = {"capture_end", "capture_end_pre"}  # Older releases lack the second.
 
@@ -45,10 +45,10 @@ def _note_captures(kind: Any, gpu: str) -> None:
 def _ending_the_capture(stock: Any) -> Any:
     @functools.wraps(stock)
     def end(self: Any) -> None:
-        capture, stream = getattr(self, _CAPTURE, (None, None))
-        if capture:
-            capture.end()
-        with torch.cuda.stream(stream):
+        capture, on_its_stream = getattr(self, _CAPTURE, (None, contextlib.nullcontext()))
+        with on_its_stream:
+            if capture:
+                capture.end()
             stock(self)
 
     return end
@@ -71,12 +71,14 @@ def _capture_graphs() -> None:
         if stream == torch.cuda.default_stream() or stream.device != gpu:
             stream = torch.cuda.Stream(gpu)  # The program's own stream was one of unimem's.
         capture = _C.Capture(engine, stream.stream_id, gpu)
-        with contextlib.ExitStack() as on_failure, torch.cuda.stream(stream):
+        with contextlib.ExitStack() as on_failure:
             on_failure.callback(capture.end)
+            on_its_stream = on_failure.enter_context(contextlib.ExitStack())
+            on_its_stream.enter_context(torch.cuda.stream(stream))  # For raw kernels too.
             # A stricter mode would forbid the uploads, which are not on this stream.
             stock_begin(self, *args[:1], **options | {"capture_error_mode": "relaxed"})
             on_failure.pop_all()
-        setattr(self, _CAPTURE, (capture, stream))
+        setattr(self, _CAPTURE, (capture, on_its_stream))
 
     @functools.wraps(stock_replay)
     def replay(self: Any) -> None:

@@ -120,9 +120,26 @@ def _move_masked_tensors_in_place(_: Any) -> None:
     table[op] = to_copy
 
 
+def _ask_about_attention_as_the_gpu(stock: Any) -> Any:
+    """Each fused kernel first looks at its operands' device."""
+
+    def can_use(given: Any, debug: bool) -> Any:
+        engine = _C.active_engine() if given.query.is_unimem else None
+        if engine and engine.device.type == "cuda" and not given.query.is_nested:
+            operands = given.query, given.key, given.value, given.attn_mask
+            shapes = (x if x is None else _C.shape_on(engine, x) for x in operands)
+            given = type(given)(*shapes, given.dropout, given.is_causal, given.enable_gqa)
+        return stock(given, debug)
+
+    torch_internals.never_compile(can_use)
+    return can_use
+
+
 def apply() -> None:
     """Apply these."""
     _give_optimizers_the_engines_default()
+    if torch.backends.cuda.is_built():
+        torch_internals.replace_attention_questions(_ask_about_attention_as_the_gpu)
     if "cross_entropy_defaults" in torch_internals.PLACES:
         torch_internals.replace(
             "cross_entropy_defaults", _give_linear_cross_entropy_the_cpus_defaults

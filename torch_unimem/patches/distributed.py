@@ -95,7 +95,7 @@ def _end_batches_in_the_queue(stock: Any) -> Any:
             return work
 
         named = device if is_ours else torch.device("unimem", _C.resolve_index(-1))
-        return _C.launch(_C.Loan(engine, True), "batch of collectives", named, start_and_join)
+        return _C.launch(engine, "batch of collectives", named, start_and_join)
 
     return end
 

@@ -92,6 +92,8 @@ def _save_and_load_in_place() -> None:
 
     @functools.wraps(stock_address)
     def data_ptr(self: torch.UntypedStorage) -> Any:
+        if (address := _C.gpus_address_if_wanted(self)) is not None:
+            return address
         if not _C.is_moved(self):
             is_native = _saving.get() is not None and _C.is_on_hosts_bytes(self)
             is_saved = is_native and _readings_if_a_saver_calls() is not None

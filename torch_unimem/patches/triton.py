@@ -2,107 +2,135 @@
 
 import copy
 import functools
-import weakref
-from collections.abc import Callable, Iterator
-from typing import Any
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from wrapt import register_post_import_hook
 
 from torch_unimem import _C
 from torch_unimem._base import torch_internals
+from torch_unimem._base.triton_stores import stored_to
 from torch_unimem.engines import choice
-from torch_unimem.engines.lending import RUN_TRITON, is_moved_cpu_tensor, prepare_cpu_writes
+from torch_unimem.engines.lending import RUN_TRITON, engines_device, made_current
 
-# For each kernel, by what specializes it: the arguments that it may write.
-_written: weakref.WeakKeyDictionary[Any, dict[Any, set[str]]] = weakref.WeakKeyDictionary()
+_LAUNCHES = "_unimem_launches"  # The attribute in which a kernel keeps its _Launches.
+_PLAIN = torch.Tensor, torch.nn.Parameter
+
+
+class _Plan(NamedTuple):
+    """How to launch a kernel with one kind of arguments."""
+
+    written: set[int | str] | None  # By their positions and names. None stands for all.
+    has_descriptors: bool
+
+
+class _Launches(dict[tuple[Any, ...], _Plan | None]):
+    """A kernel's plans, by what specializes it. It has none where it needs no loan."""
+
+    def __init__(self, kernel: Any) -> None:
+        constants = [p for p in getattr(kernel, "params", ()) if p.is_constexpr]
+        self.constants = {key for p in constants for key in (p.num, p.name)}
 
 
 def _parts_of(value: Any) -> list[Any]:
     """Return an argument, or what it has inside if it is a tuple or a descriptor."""
     if isinstance(value, tuple):
         return [leaf for part in value for leaf in _parts_of(part)]
-    return _parts_of(value.base) if hasattr(value, "base") else [value]
+    return _parts_of(value.base) if _is_a_descriptor(value) else [value]
 
 
-def _tensors_in(value: Any) -> list[torch.Tensor]:
-    """Return an argument's unimem tensors."""
-    return [
-        x for x in _parts_of(value) if isinstance(x, torch.Tensor) and x.device.type == "unimem"
-    ]
+def _is_a_descriptor(value: Any) -> bool:
+    return isinstance(getattr(value, "base", None), torch.Tensor)
 
 
-def _with_aliases(aliases: Iterator[torch.Tensor], value: Any) -> Any:
-    """Return an argument with the next aliases in place of those tensors."""
+def _kind_of(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return next(aliases) if value.device.type == "unimem" else value
+        return value.dtype, value.device
     if isinstance(value, tuple):
-        return torch_internals.tree_map(functools.partial(_with_aliases, aliases), value)
-    if _tensors_in(value):
-        value = copy.copy(value)
-        value.base = _with_aliases(aliases, value.base)
-    return value
+        return tuple(map(_kind_of, value))
+    return (type(value), _kind_of(value.base)) if _is_a_descriptor(value) else type(value)
 
 
-def _may_write(kernel: Any, given: dict[str, Any]) -> set[str]:
+def _written(stock: Any, kernel: Any, args: Any, kwargs: Any) -> set[int | str] | None:
     """Bytes that are only read stay shared with the host, and keep their replica."""
-    named = {p.name: given.get(p.name, p.default) for p in kernel.params}
-    key: list[object] = []
-    for parameter, value in zip(kernel.params, named.values(), strict=True):
-        if isinstance(value, torch.Tensor):
-            key.append(value.dtype)
-        elif isinstance(value, tuple) or hasattr(value, "base"):
-            return set(named)
-        else:
-            key.append(value if parameter.is_constexpr else getattr(value, "dtype", type(value)))
-    known = _written.setdefault(kernel, {})
-    if (written := known.get(tuple(key))) is None:
+    shape_of = sys.modules["triton.runtime.jit"].MockTensor
+    args, kwargs = torch_internals.tree_map_only(
+        torch.Tensor, lambda tensor: shape_of(tensor.dtype), (args, kwargs)
+    )
+    # The launch needs this compilation too, and finds it in Triton's cache.
+    if (compiled := stock(kernel, *args, grid=None, warmup=True, **kwargs)) is None:
+        return None
+    compiled = compiled.result() if hasattr(compiled, "result") else compiled
+    pointers = [name for name, kind in compiled.src.signature.items() if str(kind).startswith("*")]
+    if (stored := stored_to(compiled.asm.get("ttir", ""), len(pointers))) is None:
+        return None
+    names = [pointers[number] for number in stored]
+    return {*names, *map(kernel.arg_names.index, names)}
 
-        def sample(value: Any) -> Any:
-            if isinstance(value, torch.Tensor):
-                return torch.empty(2, dtype=value.dtype, device="cpu")
-            return 2 if type(value) is int and value == 1 else value  # Triton would fold a 1.
 
-        constants = {p.name for p in kernel.params if p.is_constexpr}
-        samples = {name: v if name in constants else sample(v) for name, v in named.items()}
-        written = known[tuple(key)] = torch_internals.written_by_triton_kernel(kernel, samples)
-    return written
+def _plan(stock: Any, is_interpreted: bool, kernel: Any, args: Any, kwargs: Any) -> _Plan | None:
+    given = (*args, *kwargs.values())
+    devices = {part.device.type for part in _parts_of(given) if isinstance(part, torch.Tensor)}
+    if "unimem" in devices and not is_interpreted and engines_device().type not in RUN_TRITON:
+        raise RuntimeError(
+            f"The Triton kernel {kernel.__name__!r} needs unimem's cuda or xpu engine, and the "
+            f"{choice.resolve()} engine is active. `torch-unimem info` says why. To check the "
+            "kernel's values without a GPU, set TRITON_INTERPRET=1."
+        )
+    # Triton takes a CPU tensor by its address, which is no write to us.
+    if not devices & {"unimem", "cpu"}:
+        return None
+    has_descriptors = any(map(_is_a_descriptor, torch_internals.tree_leaves(given)))
+    if is_interpreted or has_descriptors or any(isinstance(value, tuple) for value in given):
+        return _Plan(None, has_descriptors)
+    with made_current(_C.chosen_engine()):
+        return _Plan(_written(stock, kernel, args, kwargs), False)
+
+
+def _launch_with_descriptors(launch: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """A loan sees only the tensors in lists, tuples and dicts."""
+
+    def with_bases(bases: Any, lent: Any) -> Any:
+        def rebased(value: Any) -> Any:
+            if _is_a_descriptor(value):
+                value = copy.copy(value)
+                value.base = bases.pop(0)
+            return value
+
+        given, named = torch_internals.tree_map(rebased, lent)
+        return launch(*given, **named)
+
+    bases = [x.base for x in torch_internals.tree_leaves((args, kwargs)) if _is_a_descriptor(x)]
+    return _C.call_lending("Triton kernel", with_bases, (bases, (args, kwargs)), {}, None)
 
 
 def _lending(stock: Callable[..., Any], is_interpreted: bool) -> Callable[..., Any]:
     @functools.wraps(stock)
-    def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+    def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         if not _C.is_in_use():
-            return stock(kernel, *args, **kwargs)
-        given = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
-        # Triton takes a CPU tensor by its address, which is no write to us.
-        if any(map(is_moved_cpu_tensor, _parts_of(tuple(given.values())))):
-            stored_to = given.keys() if is_interpreted else _may_write(kernel, given) & given.keys()
-            prepare_cpu_writes(_parts_of(tuple(given[name] for name in stored_to)))
-        found = {name: held for name, value in given.items() if (held := _tensors_in(value))}
-        if not found:
-            return stock(kernel, *args, **kwargs)
-        engine = _C.active_engine()
-        if not (is_interpreted or (engine and engine.device.type in RUN_TRITON)):
-            raise RuntimeError(
-                f"The Triton kernel {kernel.__name__!r} needs unimem's cuda or xpu engine, and the "
-                f"{choice.resolve()} engine is active. `torch-unimem info` says why. To check the "
-                "kernel's values without a GPU, set TRITON_INTERPRET=1."
-            )
-        written = found if is_interpreted else _may_write(kernel, given)
-        tensors = [tensor for held in found.values() for tensor in held]
-        names = [name for name, held in found.items() for _ in held]
-        loan = _C.Loan(engine, True)
+            return stock(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+        if (launches := vars(kernel).get(_LAUNCHES)) is None:
+            launches = vars(kernel)[_LAUNCHES] = _Launches(kernel)
+        key: list[Any] = [_C.chosen_engine(), *kwargs]
+        for place, value in (*enumerate(args), *kwargs.items()):
+            if (kind := type(value)) in _PLAIN:
+                key += value.dtype, value.device
+            elif place in launches.constants:
+                key.append(value)
+            else:
+                key.append(value == 1 if kind is int else _kind_of(value))  # Triton folds a 1.
         try:
-            positions = {position for position, name in enumerate(names) if name in written}
-            aliases = iter(loan.lend(tensors, positions, set()))
-            lent = {name: _with_aliases(aliases, given[name]) for name in found}
-            args = (*map(lent.get, kernel.arg_names, args), *args[len(kernel.arg_names) :])
-            kwargs |= {name: value for name, value in lent.items() if name in kwargs}
-            call = functools.partial(stock, kernel, *args, **kwargs)
-            return _C.launch(loan, "Triton kernel", tensors[0].device, call)
-        finally:
-            loan.finish()
+            plan = launches[tuple(key)]
+        except KeyError:
+            plan = launches[tuple(key)] = _plan(stock, is_interpreted, kernel, args, kwargs)
+        launch = functools.partial(stock, kernel, grid=grid, warmup=warmup)
+        if not plan:
+            return launch(*args, **kwargs)
+        if plan.has_descriptors:
+            return _launch_with_descriptors(launch, args, kwargs)
+        return _C.call_lending("Triton kernel", launch, args, kwargs, plan.written)
 
     torch_internals.never_compile(run)
     return run

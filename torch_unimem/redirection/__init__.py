@@ -4,6 +4,8 @@ import contextlib
 import os
 from pathlib import Path
 
+import torch
+
 from torch_unimem import adapters
 from torch_unimem._audit.auditing import AuditReport, audit
 from torch_unimem.device import settings
@@ -72,6 +74,7 @@ def redirect(discrete: bool = False, kind: str | None = None) -> None:
     kind = kind or (os.environ[KIND] if adapters.always else "cuda")
     if not adapters.always:
         from torch_unimem.redirection import (
+            addresses,
             features,
             modules,
             names,
@@ -82,6 +85,8 @@ def redirect(discrete: bool = False, kind: str | None = None) -> None:
 
         for part in (names, modules, saving):
             part.apply(kind)
+        if kind == "cuda" and torch.backends.cuda.is_built():
+            addresses.apply()
         features.apply()
         refusals.apply()
         tensor_types.apply()

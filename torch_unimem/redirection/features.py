@@ -16,7 +16,7 @@ def _on_unimem_by_default(stock: Callable[..., Any], takes: int) -> Callable[...
     """Given only its `takes` other arguments, `stock` would mean CUDA."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        return stock(*("unimem",) * (len(args) + len(kwargs) == takes), *args, **kwargs)
+        return stock(*(as_unimem("cuda"),) * (len(args) + len(kwargs) == takes), *args, **kwargs)
 
     vars(call)[torch_internals.CONSTANT_TO_THE_COMPILER] = takes == 0
     torch_internals.never_compile(call)

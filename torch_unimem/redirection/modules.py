@@ -20,7 +20,7 @@ from torch_unimem._base.call_site import is_installed
 from torch_unimem.device.properties import DeviceProperties
 from torch_unimem.device.selection import DeviceLike, resolve
 from torch_unimem.engines import choice
-from torch_unimem.redirection.names import TRUTHFUL
+from torch_unimem.redirection.names import sees_the_machine
 from torch_unimem.redirection.refusals import refusal
 from torch_unimem.redirection.tensor_types import TYPES
 
@@ -126,6 +126,9 @@ _NVTX: dict[str, Any] = dict.fromkeys(("mark", "range_push", "range_pop", "range
 _NVTX |= {"range": _no_range, "range_start": lambda _: 0}
 _AVAILABLE = {"is_available": unimem.is_available, "is_built": unimem.is_available}
 _ABSENT = {"is_available": lambda: False, "device_count": lambda: 0, "cuda": None}
+# All that is redirected of another kind of GPU. Libraries take an answer to mean that it is there.
+_ANSWER_NOTHING = {"Event", "Stream", "device", "empty_cache", "manual_seed", "manual_seed_all"}
+_ANSWER_NOTHING |= {"seed", "seed_all", "set_device", "set_stream", "stream", "synchronize", *TYPES}
 _CUDA_VERSION = "12.8"  # A program that has found CUDA may parse torch.version.cuda.
 
 
@@ -133,16 +136,16 @@ _QUERIES = ("is_", "get_device_", "device_count")
 
 
 def _choose(name: str, caller: FrameType, ours: Any, stock: Any, to_libraries: bool) -> Any:
-    """Libraries with an adapter find no GPU, and choose unimem. Others may find "cuda"."""
+    """Libraries that their adapters guide find no GPU, and choose unimem. Others find "cuda"."""
     module = caller.f_globals.get("__name__", "")
     if (
         module.startswith(torch_internals.COMPILER_EVALUATORS)
         and caller.f_code.co_name != "<module>"
     ):
         return ours if name.startswith(_QUERIES) else stock  # It evaluates the program's call.
-    if (package := module.partition(".")[0]) in TRUTHFUL:
+    if sees_the_machine(package := module.partition(".")[0]) or _C.is_in_lent_call():
         return stock
-    guided = adapters.is_adapted(package) or (not to_libraries and is_installed(caller))
+    guided = adapters.is_guided(package) or (not to_libraries and is_installed(caller))
     return _ABSENT.get(name, ours) if guided else ours
 
 
@@ -174,20 +177,24 @@ def _show(module: ModuleType, names: dict[str, Any], to_libraries: bool) -> None
         module.__class__ = Redirected
 
 
+def _names_for(gpu: str, kind: str) -> dict[str, Any]:
+    return {n: value for n, value in _DEVICE.items() if gpu == kind or n in _ANSWER_NOTHING}
+
+
 def apply(kind: str) -> None:
     """Redirect the modules. Only `kind`, and any GPU that the machine has, is available."""
     others = {*torch.cuda.__all__, torch_internals.CUDA_KERNEL_COMPILER} - _DEVICE.keys()
     left = {name: _left_to_the_gpu(name, getattr(torch.cuda, name, None)) for name in others}
     for gpu in ("cuda", "mps", "xpu"):
-        names = {n: value for n, value in _DEVICE.items() if gpu == kind or n not in _ABSENT}
-        names |= {name: value for name, value in left.items() if value and gpu == "cuda"}
+        names = _names_for(gpu, kind)
+        names |= {name: value for name, value in left.items() if value and gpu == kind == "cuda"}
         _show(getattr(torch, gpu), names, to_libraries=gpu == kind)
     if kind == "cuda" and not torch.backends.cuda.is_built():
         _show(torch.version, {"cuda": _CUDA_VERSION}, to_libraries=True)
     if kind != "xpu":
         _show(getattr(torch.backends, kind), _AVAILABLE, to_libraries=kind == "mps")
-    for module in (torch.cuda.random, torch.cuda.memory):
-        _show(module, _DEVICE, to_libraries=True)
+    for module in (torch.cuda.random, torch.cuda.memory, torch.cuda.streams, torch.cuda.graphs):
+        _show(module, _names_for("cuda", kind), to_libraries=True)
     if not torch.cuda.is_available():
         _show(torch.cuda.nvtx, _NVTX, to_libraries=True)
     if torch.distributed.is_available():

@@ -14,12 +14,13 @@ from wrapt import register_post_import_hook
 from torch_unimem import _C, adapters
 from torch_unimem._base import torch_internals
 from torch_unimem._base.call_site import is_installed
+from torch_unimem.engines import choice
 from torch_unimem.engines.gpus import GPUS
-from torch_unimem.engines.lending import runs_triton
+from torch_unimem.engines.lending import engines_device, runs_triton
 from torch_unimem.patches.distributed import backend_of_the_gpu
 
-# These packages see the machine as it is. bitsandbytes loads its CUDA library if it finds a GPU.
-TRUTHFUL = ("torch", "torch_unimem", "triton", "bitsandbytes", "importlib", "inspect")
+_TRUTHFUL = {"torch", "torch_unimem", "triton", "importlib", "inspect"}
+_STOCK_TYPE = vars(torch.device)["type"]
 # This code drives the real GPU, for our engines among others.
 _DRIVERS = (
     *(f"torch.{gpu}." for gpu in GPUS),
@@ -32,6 +33,11 @@ _DRIVERS = (
 )
 
 
+def sees_the_machine(package: str) -> bool:
+    """Return whether a package is not redirected. bitsandbytes loads CUDA if it finds a GPU."""
+    return package in _TRUTHFUL or (package == "bitsandbytes" and not choice.is_meant())
+
+
 def _means_the_gpu() -> bool:
     frame = sys._getframe().f_back
     return frame is not None and f"{frame.f_globals.get('__name__')}.".startswith(_DRIVERS)
@@ -40,7 +46,7 @@ def _means_the_gpu() -> bool:
 def as_unimem(value: Any) -> Any:
     """Return "unimem" for the name of any GPU, and any other value as it is."""
     is_a_name = isinstance(value, str) and (value.partition(":")[0] in GPUS or value == "unimem")
-    return "unimem" if is_a_name else value
+    return "unimem" if is_a_name and not _C.is_in_lent_call() else value
 
 
 class _TwoNames(str):
@@ -81,11 +87,11 @@ class _TwoNames(str):
 def _name_for(caller: FrameType, name: str) -> str:
     """Code that chooses kernels by the name gets the plain one.
 
-    That is torch, a library with an adapter, and one whose Triton kernels could not run.
+    That is torch, a library that its adapter guides, and one whose Triton kernels could not run.
     """
     frame = torch_internals.traced_frame(caller)
     package = frame.f_globals.get("__name__", "").partition(".")[0]
-    if package in TRUTHFUL or adapters.is_adapted(package):
+    if sees_the_machine(package) or adapters.is_guided(package):
         return name
     would_fail = "triton" in frame.f_globals and is_installed(frame) and not runs_triton()
     return name if would_fail else _TwoNames(name)
@@ -98,21 +104,21 @@ def _yaml(module: Any) -> None:
 
 def _give_devices_both_names(kind: str) -> None:
     """A program asks by `device.type` or `str(device)` whether it has got its GPU."""
-    stock_type, stock_text = vars(torch.device)["type"], vars(torch.device)["__str__"]
+    stock_text = vars(torch.device)["__str__"]
     _TwoNames.kind = kind
 
     class Type:
         """It is no `property`, whose code the compiler would trace in place of calling it."""
 
         def __get__(self, device: torch.device | None, owner: type | None = None) -> Any:
-            if (name := stock_type.__get__(device, owner)) != "unimem":
+            if (name := _STOCK_TYPE.__get__(device, owner)) != "unimem":
                 return name
             return _name_for(sys._getframe(1), name)
 
-        __set__ = stock_type.__set__
+        __set__ = _STOCK_TYPE.__set__
 
     def text_of(self: torch.device) -> str:
-        if stock_type.__get__(self) != "unimem":
+        if _STOCK_TYPE.__get__(self) != "unimem":
             return str(stock_text(self))
         return _name_for(sys._getframe(1), stock_text(self))
 
@@ -138,6 +144,8 @@ def _rename_first(stock: Callable[..., Any], keyword: str, default: Any = None) 
 def _move(
     self: torch.Tensor, device: Any = None, non_blocking: bool = False, **options: Any
 ) -> torch.Tensor:
+    if _C.is_in_lent_call():
+        return self.to(engines_device(), non_blocking=non_blocking, **options)
     index = device if device is None or isinstance(device, int) else torch.device(device).index
     return self.to(
         "unimem" if index is None else f"unimem:{index}", non_blocking=non_blocking, **options
@@ -145,22 +153,25 @@ def _move(
 
 
 def _is_on(gpu: str) -> property:
-    """Libraries ask this before they call a raw kernel, so only the program is told yes."""
+    """Libraries ask this before they call a raw kernel. Unless that can run, they are told no."""
     stock = getattr(torch_internals.TensorBase, f"is_{gpu}")
 
     def is_on(self: torch.Tensor) -> bool:
-        ours = self.device.type == "unimem" and not is_installed(sys._getframe(1))
-        return ours or stock.__get__(self)
+        if _STOCK_TYPE.__get__(self.device) != "unimem":
+            return bool(stock.__get__(self))
+        return choice.is_meant() or not is_installed(sys._getframe(1))
 
     def is_on_when_traced(device: torch.device, frame: Any) -> bool:
-        return device.type == gpu or (device.type == "unimem" and not is_installed(frame))
+        return device.type == gpu or (
+            device.type == "unimem" and (choice.is_meant() or not is_installed(frame))
+        )
 
     torch_internals.trace_tensor_attribute(f"is_{gpu}", is_on_when_traced)
     return property(is_on)
 
 
 def _cast_for_custom_fwd(stock: Any) -> Any:
-    return lambda value, device_type, dtype: stock(value, as_unimem(device_type), dtype)
+    return lambda value, kind, dtype: stock(stock(value, kind, dtype), as_unimem(kind), dtype)
 
 
 def _distributed(module: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 
 from torch_unimem._base import torch_internals
-from torch_unimem.redirection.names import TRUTHFUL
+from torch_unimem.redirection.names import sees_the_machine
 
 
 def refusal(what: str) -> Callable[..., NoReturn]:
@@ -39,7 +39,7 @@ def _extensions(stock: Any) -> Any:
 def _raw_stream(name: str) -> Any:
     """Libraries bind it at their import. torch asks for it to learn whether it has CUDA."""
     package = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
-    if name != torch_internals.RAW_STREAM_GETTER or package in TRUTHFUL:
+    if name != torch_internals.RAW_STREAM_GETTER or sees_the_machine(package):
         raise AttributeError(
             f"module {torch_internals.extension.__name__!r} has no attribute {name!r}"
         )

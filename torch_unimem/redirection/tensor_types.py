@@ -72,6 +72,7 @@ def _named(kind: Any) -> Any:
     return _BY_NAME.get(kind, kind) if isinstance(kind, str) else kind
 
 
+@functools.wraps(torch_internals.TensorBase.__new__)  # The compiler checks its signature.
 def _construct(cls: type, *args: Any, **kwargs: Any) -> Any:
     """`torch.Tensor(2, 3)` takes the default type, but not the default device."""
     made = torch_internals.TensorBase.__new__(cls, *args, **kwargs)

@@ -46,9 +46,42 @@ def kernel(name):
     return register
 
 
-def _give_the_interpreter_expm1(libdevice):
-    """Triton's interpreter, which runs kernels in computing mode, has none of libdevice."""
-    libdevice.expm1 = lambda x: sys.modules["triton.language"].exp(x) - 1
+def _give_the_interpreter_libdevice(libdevice):
+    """Triton's interpreter, which runs kernels in computing mode, has none of its functions."""
+    import numpy as np
+    from scipy import special
+
+    def elementwise(function):
+        def call(first, *others):
+            from triton.runtime.interpreter import TensorHandle
+
+            tl, dtype = sys.modules["triton.language"], first.dtype
+            values = function(
+                *(x.handle.data if hasattr(x, "handle") else x for x in (first, *others))
+            )
+            kind = tl.int1 if values.dtype == bool else dtype
+            values = values if values.dtype == bool else values.astype(first.handle.data.dtype)
+            shaped = tl.block_type(kind, list(values.shape)) if first.type.is_block() else kind
+            return tl.tensor(TensorHandle(values, kind), shaped)
+
+        return call
+
+    names = "ceil cos exp exp2 expm1 floor isinf isnan log log1p log2 signbit sin sqrt tanh"
+    functions = {name: getattr(np, name) for name in names.split()}
+    functions |= {"erf": special.erf, "pow": np.power, "rsqrt": lambda x: 1 / np.sqrt(x)}
+    for name, function in functions.items():
+        setattr(libdevice, name, elementwise(function))
+
+
+def _mend_the_interpreters_atomics(interpreter):
+    """They take each array for a contiguous one, which a broadcast mask is not."""
+    stock = interpreter.InterpreterBuilder.create_atomic_rmw
+
+    def atomic(self, op, *given):
+        dense = (interpreter.TensorHandle(x.data.copy(order="C"), x.dtype) for x in given[:3])
+        return stock(self, op, *dense, *given[3:])
+
+    interpreter.InterpreterBuilder.create_atomic_rmw = atomic
 
 
 def _log_kernels(file):
@@ -69,7 +102,8 @@ def start():
         kernels.simulated_gpu_replace_kernels()
         from simulated_gpu import cudnn_kernels  # noqa: F401
     if MODE == "computing":
-        wrapt.when_imported("triton.language.extra.libdevice")(_give_the_interpreter_expm1)
+        wrapt.when_imported("triton.language.extra.libdevice")(_give_the_interpreter_libdevice)
+        wrapt.when_imported("triton.runtime.interpreter")(_mend_the_interpreters_atomics)
         for library in ("torchvision", "bitsandbytes"):
             wrapt.when_imported(library)(
                 lambda m: kernels.simulated_gpu_replace_kernels_of(m.__name__.encode())

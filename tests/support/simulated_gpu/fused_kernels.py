@@ -29,14 +29,41 @@ def rms_norm_backward(grad, x, shape, scale, weight, wanted):
     return ((inner - unit * along) * scale).to(x.dtype), of_weight
 
 
-@kernel("_scaled_dot_product_efficient_attention")
+def attention_kernel(name):
+    """Its results get the layouts of the real kernel's, on which compiled code relies."""
+
+    def register(function):
+        def laid_out(*args, **options):
+            models = getattr(torch.ops.aten, name)(*map(without_bytes, args), **options)
+            return tuple(map(in_layout_of, models, function(*args, **options)))
+
+        return kernel(name)(laid_out)
+
+    return register
+
+
+def without_bytes(x):
+    is_tensor = torch.is_tensor(x)
+    return (
+        torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") if is_tensor else x
+    )
+
+
+def in_layout_of(model, result):
+    if not torch.is_tensor(result) or result.dim() < 3:
+        return result
+    made = result.new_empty_strided(model.shape, model.stride())
+    return made.copy_(result) if result.dim() == 4 else made
+
+
+@attention_kernel("_scaled_dot_product_efficient_attention")
 def efficient(query, key, value, bias, with_logsumexp, dropout=0.0, causal=False, *, scale=None):
     seed = next_seed(dropout)
     attention = Attention(query, key, value, bias, dropout, causal, scale, seed)
     return *attention.forward(query.dtype), seed, seed.clone()
 
 
-@kernel("_scaled_dot_product_efficient_attention_backward")
+@attention_kernel("_scaled_dot_product_efficient_attention_backward")
 def efficient_backward(
     grad,
     query,
@@ -59,14 +86,14 @@ def efficient_backward(
     return *grads, of_bias if wanted[3] else None
 
 
-@kernel("_scaled_dot_product_flash_attention")
+@attention_kernel("_scaled_dot_product_flash_attention")
 def flash(query, key, value, dropout=0.0, causal=False, with_mask=False, *, scale=None):
     seed = next_seed(dropout)
     results = Attention(query, key, value, None, dropout, causal, scale, seed).forward(query.dtype)
     return *results, None, None, query.size(2), key.size(2), seed, seed.clone(), query.new_empty(0)
 
 
-@kernel("_scaled_dot_product_flash_attention_backward")
+@attention_kernel("_scaled_dot_product_flash_attention_backward")
 def flash_backward(grad, query, key, value, *rest, scale=None):
     dropout, causal, seed, _ = rest[-4:]
     return tuple(
