@@ -36,11 +36,14 @@ GRAPHS, NCCL = TESTS / "gpu" / "test_graphs.py", TESTS / "gpu" / "test_nccl.py"
 FENCES = TESTS / "gpu" / "test_fences.py"
 AGAINST_STOCK = TESTS / "gpu" / "test_against_stock.py"
 NATIVE, NATIVE_COUNTS = TESTS / "native_moves", TESTS / "gpu" / "test_native_counts.py"
+COMPILED, AS_CUDA = TESTS / "gpu" / "test_compiled.py", TESTS / "as_cuda"
+EXTENSIONS = TESTS / "ecosystem" / "test_extensions.py"
 PRETRAINED = TESTS / "gpu" / "test_pretrained.py"
 ON_HOPPER = [
     TESTS / "gpu" / f"test_{name}.py" for name in ("simulator", "budget", "cudnn", "registrations")
 ]
 QUICK_NATIVE = "not (every_writing_op or test_run or info_says or benchmark)"
+QUICK_COMPILED = "channels or padded or recurs or keeps"
 CROWDED_MEBIBYTES = 26  # cuBLAS's workspace takes a segment of 20.
 # The steps' own limits suit a visit of this length. They grow with a longer one.
 VISIT_SECONDS, MOST_STRETCH = 600, 10
@@ -129,9 +132,17 @@ class Machine:
 
     def contract(self, turn: Turn) -> Report:
         """Run all other tests that need kernels to compute."""
-        apart = COUNTS, ORDERING, PRETRAINED, TRAFFIC, NATIVE_COUNTS
+        apart = COUNTS, ORDERING, PRETRAINED, TRAFFIC, NATIVE_COUNTS, COMPILED
         others = [f"--ignore={path}" for path in apart]
         return self.tests(turn, TESTS / "gpu", *CONTRACT, *others, *IN_PARALLEL)
+
+    def libraries(self, turn: Turn, *more: Any) -> Report:
+        """Run the tests of other libraries' kernels, in a program that is redirected from CUDA."""
+        return self.tests(turn, AS_CUDA, *more, *IN_PARALLEL)
+
+    def compiled(self, turn: Turn, *options: str) -> Report:
+        """Compare the graphs that Inductor gets with the stock device's, and check its kernels."""
+        return self.tests(turn, COMPILED, *IN_PARALLEL, *options)
 
     def native(self, turn: Turn, *options: str) -> Report:
         """Run the tests of native moves' values."""
@@ -216,9 +227,11 @@ def visit(engine: str, builds: bool = False, rehearsed_on: str = "") -> dict[str
         "counts": Step(counting.counts, 420, in_background=CORES > 8),
         "ordering": Step(gpu.ordering, 120, beside_others=True),
         "contract": Step(gpu.contract, 270, beside_others=True),
+        "libraries": Step(lambda turn: gpu.libraries(turn, EXTENSIONS), 90, beside_others=True),
         "native": Step(gpu.native, 150, beside_others=True),
         "pretrained": Step(gpu.pretrained, 90, beside_others=True),
         "conformance": Step(lambda turn: gpu.conformance(turn, sample), 300, beside_others=True),
+        "compiled": Step(gpu.compiled, 240),
         "native-counts": Step(counting.native_counts, 240),
         "offload": Step(lambda turn: gpu.offload(turn, *small), 240),
         "bench": Step(bench, 600),
@@ -230,6 +243,8 @@ def visit(engine: str, builds: bool = False, rehearsed_on: str = "") -> dict[str
             "driver-questions",
             "engine-questions",
             "counts",
+            "libraries",
+            "compiled",
             "native-counts",
             "pretrained",
         ):
@@ -259,6 +274,8 @@ def simulated(quick: bool) -> dict[str, Work]:
         "conformance": lambda turn: registered.conformance(turn, 300 if quick else 1500),
         "traffic": Machine("counting", "discrete").traffic,
         "residency": discrete.residency,
+        "libraries": lambda turn: discrete.libraries(turn, *[EXTENSIONS] * (not quick)),
+        "compiled": lambda turn: discrete.compiled(turn, *["-k", QUICK_COMPILED] * quick),
         "hopper": lambda turn: hopper.tests(turn, *ON_HOPPER, *IN_PARALLEL),
         "conformance-discrete": lambda turn: discrete.conformance(turn, 300 if quick else 1500),
     }
@@ -266,6 +283,9 @@ def simulated(quick: bool) -> dict[str, Work]:
         "pretrained": registered.pretrained,
         "pretrained-discrete": discrete.pretrained,
         "pretrained-coherent": coherent.pretrained,
+        "libraries-coherent": lambda turn: coherent.libraries(turn, EXTENSIONS),
+        "libraries-registered": lambda turn: registered.libraries(turn, EXTENSIONS),
+        "compiled-coherent": coherent.compiled,
         "native-registered": registered.native,
         "native-discrete": discrete.native,
         "native-counts": Machine("counting", "coherent").native_counts,

@@ -28,6 +28,9 @@ bool means_the_stock_gpu() {
 }
 
 c10::DataPtr allocate_natively(Engine& engine, size_t nbytes) {
+  if (NativeResults::current_engine() == &engine &&
+      NativeResults::current()->allocate_on_its_stream)
+    return NativeResults::current()->allocate_on_its_stream(engine.allocator(), nbytes);
   const NativeResults not_a_kernels = NativeResults::for_ourselves();
   c10::DataPtr bytes;
   engine.on_its_stream([&] { bytes = engine.allocator()->allocate(nbytes); });

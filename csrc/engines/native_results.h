@@ -33,6 +33,9 @@ class NativeResults {
   const size_t most_to_evict_for;
   NativeResults* const outer = innermost_;
 
+  // The stock allocator's function, while the caller knows that the engine's stream is current.
+  c10::DataPtr (*allocate_on_its_stream)(c10::Allocator*, size_t) = nullptr;
+
   // What a kernel has told record_stream. At the end, the engine's stream waits for those streams.
   std::vector<c10::Stream> side_streams;
   std::vector<const void*> used_on_side_streams;

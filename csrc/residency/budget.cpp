@@ -106,11 +106,11 @@ void lower_limit(Engine& engine, size_t nbytes) {
 }
 
 c10::DataPtr try_allocate(Engine& engine, size_t nbytes) try {
-  const WithoutLoggedWarnings quiet;
-  c10::DataPtr bytes = allocate_natively(engine, nbytes);
   const size_t largest_segment = nbytes + (nbytes <= kMiB ? 2 : 20) * kMiB;
   if ((surely_spare -= static_cast<int64_t>(largest_segment)) >= 0) [[likely]]
-    return bytes;
+    return allocate_natively(engine, nbytes);
+  const WithoutLoggedWarnings quiet;
+  c10::DataPtr bytes = allocate_natively(engine, nbytes);
   if (reserved_bytes(engine) != reserved_back_then) look(engine);
   surely_spare = std::min(spare_back_then.load(), kMostUnseen);
   return spare_back_then >= 0 ? std::move(bytes) : c10::DataPtr();

@@ -64,12 +64,13 @@ void free_kernels_block(void* block) {
 }
 
 // Empty if it has to be torch's own.
-c10::DataPtr allocate_result(const NativeResults& scope, size_t nbytes) {
+c10::DataPtr allocate_result(NativeResults& scope, size_t nbytes) {
   Engine& engine = *scope.engine;
   if (Capture* capture = Capture::current())
     return capture->allocate(nbytes, scope.device, engine.device());
   // Our blocks are used again in the order of the engine's stream.
   if (!engine.is_its_stream_current()) return {};
+  const Scoped directly(scope.allocate_on_its_stream, stock_allocate);
   if (residency::is_on(&engine) && scope.most_to_evict_for != SIZE_MAX) {
     BlockRef block = nbytes > scope.most_to_evict_for ? eviction::block_if_it_fits(engine, nbytes)
                                                       : eviction::allocate_block(engine, nbytes);
