@@ -1,8 +1,10 @@
 """A compiled extension's functions are lent their tensors, on any engine."""
 
+import sys
+
 import pytest
 import torch
-from helpers import U, assert_same, data
+from helpers import ROOT, U, assert_same, data, run_script
 from native import extension
 
 from torch_unimem import audit
@@ -54,6 +56,19 @@ def test_gradients_pass_through_it(module):
     (module.product(inner, other) + module.product(other, other)).sum().backward()
     assert_same(leaf.grad, data(9, seed=1) * 3)
     torch.testing.assert_close(other.grad.cpu(), data(9) * 3 + data(9, seed=1) * 2)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the late engine needs memfd")
+def test_as_on_a_mac_its_unseen_write_after_a_native_move_leaves_the_source_alone():
+    body = """
+        import late_engine, native, writing_ops
+        source = writing_ops.at_the_start_of_a_page(torch.ones(8))
+        result = torch_unimem._C.move_natively(source, late_engine.late_engine(0))
+        native.extension("lent_extension").zero_unseen(result)
+        print(json.dumps([source.sum().item(), result.sum().item()]))
+    """
+    variables = {"PYTHONPATH": str(ROOT / "tests/support"), "TORCH_UNIMEM_ENGINE": "cpu"}
+    assert run_script(body, variables) == [8, 0]
 
 
 def test_its_errors_are_its_own_and_nothing_is_lost(module):

@@ -71,14 +71,19 @@ def references():
     return {}
 
 
+@pytest.fixture
+def launcher(tmp_path_factory):
+    return lambda where, *mode: Launcher(where, tmp_path_factory.mktemp("program"), *mode)
+
+
 @pytest.fixture(params=["cpu engine", "simulated GPU", "native moves"])
-def both(request, references, tmp_path_factory):
+def both(request, references, launcher):
     """Return a function that gives what a driver finds on the device, and its reference."""
 
     def run(driver, *arguments, native_mode="computing"):
         def on(where, *mode):
-            launcher = Launcher(where, tmp_path_factory.mktemp("program"), *mode)
-            return driver(launcher, *arguments), launcher
+            made = launcher(where, *mode)
+            return driver(made, *arguments), made
 
         if request.param == "native moves":
             (found, ours), (expected, stock) = (

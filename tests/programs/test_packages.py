@@ -120,6 +120,22 @@ def test_bitsandbytes_loads_a_model_in_4_bits(both, request):
     assert text == expected or "native" in request.node.name
 
 
+def test_bitsandbytes_launches_the_stock_devices_kernels(launcher):
+    ours, stock = (
+        script(launcher(where, "counting"), "quantized_layers.py")
+        for where in ("simulated GPU", "stock GPU")
+    )
+    assert ours == stock
+    assert "4bit" in str(ours[0])
+
+
+@pytest.mark.parametrize(("stage", "offloads"), [(2, True), (3, False), (3, True)])
+def test_deepspeeds_zero_trains(stage, offloads, both):
+    (on_gpu, losses), (_, expected) = both(script, "train_with_zero.py", stage, offloads)
+    assert on_gpu
+    assert losses == pytest.approx(expected, rel=1e-3)
+
+
 def test_a_lightning_run_resumes(both):
     (on_gpu, whole, resumed), (_, expected, _) = both(script, "resume_lightning.py")
     assert on_gpu

@@ -9,8 +9,11 @@ from collections import defaultdict
 _VALUE = r"%[\w$.-]+"
 _OP = re.compile(rf'\s*(?:({_VALUE})(?::\d+)?(?:, {_VALUE})* = )?"?([a-z_]+\.[\w.]+)(.*)')
 # These store through their first operand.
-_STORES = ("tt.store", "tt.atomic_", "tt.descriptor_store", "tt.descriptor_reduce")
-_STORES += ("tt.descriptor_scatter",)
+_STORES = (
+    "tt.store",
+    "tt.atomic_",
+    *(f"tt.descriptor_{x}" for x in ("store", "reduce", "scatter")),
+)
 # These make a pointer from their first operand.
 _DERIVES = {"tt.addptr", "tt.advance", "tt.bitcast", "tt.broadcast", "tt.expand_dims", "tt.splat"}
 _DERIVES |= {"tt.make_tensor_descriptor", "tt.make_tensor_ptr", "tt.reshape", "tt.trans"}
@@ -24,9 +27,8 @@ def stored_to(ir: str, pointers: int) -> set[int] | None:
     sources: defaultdict[str, list[str | None]] = defaultdict(list)  # Regions use names again.
     targets: list[str | None] = []
     for line in ir.splitlines():
-        for name in re.findall(rf"({_VALUE}) = %", line) + re.findall(rf"({_VALUE}): ", line) * (
-            line.lstrip().startswith("^")
-        ):
+        starts_a_block = line.lstrip().startswith("^")
+        for name in re.findall(f"({_VALUE})" + (": " if starts_a_block else " = %"), line):
             sources[name].append(None)  # A loop or a block carries it.
         if not (found := _OP.match(line)):
             continue

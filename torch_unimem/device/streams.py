@@ -88,7 +88,7 @@ class Event(metaclass=_EventType):
     on the `cuda` engine can another process open an `interprocess` one.
     """
 
-    def __new__(  # type: ignore[misc]
+    def __new__(
         cls,
         enable_timing: bool = False,
         blocking: bool = False,

@@ -44,7 +44,8 @@ class _WithTheExtensionsGradient(torch.autograd.Function):
 
 def _call_lending(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Any tensor counts as written, since the function says nothing of that."""
-    name, natives = function.__name__, []
+    name = function.__name__
+    natives: list[list[Any]] = []
     given = tree_leaves((args, kwargs)) if torch.is_grad_enabled() else []
     if not any(isinstance(x, torch.Tensor) and x.requires_grad for x in given):
         return _C.call_lending(name, function, args, kwargs, None)

@@ -123,7 +123,8 @@ def _give_devices_both_names(kind: str) -> None:
         return _name_for(sys._getframe(1), stock_text(self))
 
     torch_internals.trace_as_constant(_TwoNames)
-    for function in (Type.__get__, text_of, _name_for, torch_internals.traced_frame):
+    helpers = sees_the_machine, adapters.is_guided, choice.is_meant, torch_internals.traced_frame
+    for function in (Type.__get__, text_of, _name_for, *helpers):
         torch_internals.never_compile(function)
     _C.set_type_attribute(torch.device, "type", Type())
     _C.set_type_attribute(torch.device, "__str__", text_of)
