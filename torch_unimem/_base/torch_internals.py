@@ -70,6 +70,7 @@ PLACES = {
     "cudagraphify": "torch._inductor.compile_fx:cudagraphify",
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
     "fake_dispatch": "torch._subclasses.fake_tensor:FakeTensorMode.dispatch",
+    "fake_of_real": "torch._subclasses.fake_tensor:FakeTensorConverter.from_real_tensor",
     "fake_init": "torch._subclasses.fake_tensor:FakeTensor.__init__",
     "CompiledFxGraph": "torch._inductor.output_code:CompiledFxGraph",
     "OutputCode": "torch._inductor.output_code:OutputCode",

@@ -15,15 +15,23 @@ def _retag(fake: Any, device: torch.device) -> None:
     _C.set_keys_of_fake(fake, device)
 
 
-def _born_on_the_traced_device(stock: Any) -> Any:
-    @functools.wraps(stock)
-    def init(self: Any, *args: Any, **kwargs: Any) -> None:
-        stock(self, *args, **kwargs)
-        if (native := tracing_for.get()) and self.fake_device.type == "unimem":
-            _retag(self, native)
+def _on_the_traced_device(stock: Any) -> Any:
+    """For a fake tensor's constructor, and for the converter, which sets a view's device again."""
 
-    torch_internals.never_compile(init)
-    return init
+    @functools.wraps(stock)
+    def make(self: Any, *args: Any, **kwargs: Any) -> Any:
+        made = stock(self, *args, **kwargs)
+        fake, native = self if made is None else made, tracing_for.get()
+        if (
+            native
+            and isinstance(fake, torch_internals.FakeTensor)
+            and fake.fake_device.type == "unimem"
+        ):
+            _retag(fake, native)
+        return made
+
+    torch_internals.never_compile(make)
+    return make
 
 
 def _makes_new_tensors(op: Any, options: Any) -> bool:
@@ -70,5 +78,6 @@ def _as_on_the_engine(stock: Any) -> Any:
 
 def apply() -> None:
     """Apply these."""
-    torch_internals.replace("fake_init", _born_on_the_traced_device)
+    torch_internals.replace("fake_init", _on_the_traced_device)
+    torch_internals.replace("fake_of_real", _on_the_traced_device)
     torch_internals.replace("fake_dispatch", _as_on_the_engine)
