@@ -92,7 +92,7 @@ void run(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack, 
 // stock device's kernel takes them as they are. False if the cpu engine has to run it.
 bool try_across_the_link(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack,
                          const at::Tensor& ours, audit::Crossing why, bool waits) {
-  if (waits) refuse_in_capture("A blocking copy between the host and the device");
+  if (waits) refuse_in_capture("A copy between the host and the device");
   Engine* engine = queue::chosen_engine();
   if (!engine || keys.highestPriorityTypeId() != c10::DispatchKey::PrivateUse1 ||
       !engine->supports(ours.scalar_type())) {

@@ -48,11 +48,18 @@ void keep(Freed freed, bool as_earliest) {
   freed_records.insert(as_earliest ? freed_records.begin() : freed_records.end(), std::move(freed));
 }
 
+bool is_a_replaced_slice(const Record& record) {
+  const Holder& holder = record.holder();
+  return record.is_replaced && record.mapping->is_our_registration() &&
+         !holder.range.contains(holder.buffer->range);
+}
+
 // It waits while more than `most_left` bytes are left.
-void free_in_order(size_t most_left) {
+void free_in_order(size_t most_left, InKernel in_kernel = InKernel::No) {
   while (open_captures == 0) {
     Ownership lock;
     if (freed_records.empty()) return;
+    if (in_kernel == InKernel::Yes && is_a_replaced_slice(*freed_records.front().record)) return;
     Freed freed = std::move(freed_records.front());
     freed_records.pop_front();
     const bool waits = waiting_bytes > most_left;
@@ -66,16 +73,17 @@ void free_in_order(size_t most_left) {
 
 void free_later(std::unique_ptr<Record> record) noexcept {
   Freed freed{std::move(record)};
+  if (is_a_replaced_slice(*freed.record)) return keep(std::move(freed), /*as_earliest=*/false);
   if (open_captures > 0 || !has_passed(freed, /*waits=*/false))
     keep(std::move(freed), /*as_earliest=*/false);
   free_what_has_passed();
 }
 
-void free_what_has_passed() {
-  free_in_order(SIZE_MAX);
+void free_what_has_passed(InKernel in_kernel) {
+  free_in_order(SIZE_MAX, in_kernel);
   if (Ownership lock; waiting_bytes > kMostWaitingBytes) {
     lock.unlock();
-    without_gil([] { free_in_order(kMostWaitingBytes); });
+    without_gil([=] { free_in_order(kMostWaitingBytes, in_kernel); });
   }
 }
 

@@ -10,7 +10,10 @@
 namespace unimem::native {
 
 // These do nothing while a graph is being captured, which a question to the driver would end.
-void free_what_has_passed();
+// A kernel may have taken the old address of a slice that has just got its copy, and not yet have
+// been launched. So inside one, such a slice stays mapped.
+enum class InKernel : bool { No, Yes };
+void free_what_has_passed(InKernel in_kernel = InKernel::No);
 void wait_and_free();
 
 }  // namespace unimem::native

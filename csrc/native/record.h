@@ -29,6 +29,7 @@ struct Record : c10::IntrusiveListHook {
   c10::SmallVector<c10::Stream, 2> streams;  // The move's, and then any that may use the bytes.
   uint64_t captures_before = 0;
   int process = 0;
+  bool is_replaced = false;        // Its storage has got other bytes.
   bool is_mapped_in_file = false;  // The driver has pinned a file's pages.
   void* hook = nullptr;            // Before torch 2.13, the context that stands in for this one.
 };

@@ -43,6 +43,10 @@ void release_record(void* context) {
       found != records_by_hook.end() && found->second == record.get())
     records_by_hook.erase(found);
   lock.unlock();
+  // The last op that had the old bytes has ended on this thread.
+  if (const c10::Device gpu = record->engine->device();
+      record->is_replaced && record->process == getpid())
+    record->streams.push_back(c10::impl::VirtualGuardImpl(gpu.type()).getStream(gpu));
   free_later(std::move(record));
 }
 
@@ -65,7 +69,7 @@ Record* record_of(const Ownership& lock, c10::StorageImpl& storage) {
 
 // The same, once no other thread is giving the storage other bytes.
 Record* settled_record_of(Ownership& lock, c10::StorageImpl& storage) {
-  while (wait_if_kept_out(lock, storage)) continue;
+  wait_for_exchanges(lock, storage);
   return record_of(lock, storage);
 }
 
@@ -77,20 +81,20 @@ thread_local bool is_copying = false;  // The copy's own read may ask for a muta
 Engine* move_to_stock_memory(c10::StorageImpl& storage, Wanted is_wanted, std::string_view reason) {
   Record* record = nullptr;
   Engine* engine = nullptr;
+  bool may_have_writes = false;  // On any stream.
   c10::SmallVector<c10::Stream, 2> streams;
   const auto is_needed = [&](const Ownership& lock) {
     if (!(record = record_of(lock, storage)) || !is_wanted(lock, *record)) return false;
     TORCH_CHECK(
         record->process == getpid(),
         "A forked child cannot use its parent's GPU tensors. Use the \"spawn\" start method.");
-    engine = record->engine, streams = record->streams;
+    engine = record->engine, streams = record->streams, may_have_writes = !record->is_linked();
     return true;
   };
-  std::optional<c10::Stream> current;
   const auto make = [&](bool) {
+    if (may_have_writes) without_gil([&] { engine->synchronize_device(); });
     const Scoped copying(is_copying, true);
     const c10::StreamGuard as_a_copying_move(streams.front());
-    current = as_a_copying_move.original_stream();
     const c10::Storage copy = stock_copy(another_reference(storage));
     audit::note_wait();
     without_gil([&] { engine->synchronize_device(); });
@@ -98,15 +102,11 @@ Engine* move_to_stock_memory(c10::StorageImpl& storage, Wanted is_wanted, std::s
   };
   const auto when_done = [&](const Ownership& lock) {
     streams = record->streams;
-    record->streams.push_back(*current);  // Another thread may have launched a read meanwhile.
+    record->is_replaced = true;
     stop_watching(lock, *record);
   };
-  if (!exchange_bytes(storage, {.is_needed = is_needed,
-                                .make = make,
-                                .when_done = when_done,
-                                .keeps_old_bytes_for_scopes = false})) {
+  if (!exchange_bytes(storage, {is_needed, Exchange::Patience::LeavesOldBytes, make, when_done}))
     return nullptr;
-  }
   for (const c10::Stream& named : c10::ArrayRef<c10::Stream>(streams).slice(1))
     c10::impl::VirtualGuardImpl(named.device_type())
         .recordDataPtrOnStream(storage.data_ptr(), named);
@@ -197,9 +197,9 @@ std::optional<ptrdiff_t> distance_to_host(c10::StorageImpl& storage) {
 void prepare_write(c10::StorageImpl& storage) {
   if (!may_have_record(storage) || is_copying) return;
   Ownership lock;
-  Record* record = record_of(lock, storage);
+  Record* record = settled_record_of(lock, storage);
   if (!record || !record->is_linked()) return;
-  if (shares_bytes(lock, *record)) lock.unlock(), free_what_has_passed(), lock.lock();
+  if (shares_bytes(lock, *record)) lock.unlock(), free_what_has_passed(InKernel::Yes), lock.lock();
   const auto must_leave = [](const Ownership& held, const Record& written) {
     return shares_bytes(held, written) || written.is_mapped_in_file;
   };
@@ -230,11 +230,12 @@ void note_address(c10::StorageImpl& storage, bool may_write) {
     record->holder().is_address_known = true;
 }
 
-void note_stream(const c10::DataPtr& bytes, c10::Stream stream) {
-  if (!ask_natives_to_leave) return;
+bool note_stream(const c10::DataPtr& bytes, c10::Stream stream) {
+  if (!ask_natives_to_leave) return false;
   const Ownership lock;
   Record* record = record_of(lock, bytes);
   if (record && std::ranges::count(record->streams, stream) == 0) record->streams.push_back(stream);
+  return record;
 }
 
 void prepare_sending(c10::StorageImpl& storage) {
@@ -290,6 +291,7 @@ bool is_any_watched() {
   if (watched_count == 0 || !may_natives_be_alone.load(std::memory_order_relaxed))
     return watched_count > 0;
   const Ownership lock;
+  if (any_is_exclusive(lock)) return true;  // One of them may be getting its copy.
   may_natives_be_alone = false;
   for (auto next = watched_records.begin(); next != watched_records.end();) {
     Record& record = *next;

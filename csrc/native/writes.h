@@ -29,7 +29,7 @@ bool is_on_hosts_bytes(c10::StorageImpl& storage);
 // What to add to such a storage's data pointer to get the host's address.
 std::optional<ptrdiff_t> distance_to_host(c10::StorageImpl& storage);
 
-// All of the following do nothing for any other storage.
+// All of the following do nothing for any other storage, and note_stream() is then false.
 
 // Afterwards a write to the storage reaches nothing else, and its address lasts.
 void prepare_write(c10::StorageImpl& storage);
@@ -37,7 +37,7 @@ void prepare_write(c10::StorageImpl& storage);
 void prepare_unseen_write(c10::StorageImpl& storage);
 // For Python code that is about to get the address.
 void note_address(c10::StorageImpl& storage, bool may_write);
-void note_stream(const c10::DataPtr& bytes, c10::Stream stream);
+bool note_stream(const c10::DataPtr& bytes, c10::Stream stream);
 // Gives the storage bytes from the stock allocator, the only ones that another process can open.
 void prepare_sending(c10::StorageImpl& storage);
 // A copy in the stock allocator's memory, made on the current stream.

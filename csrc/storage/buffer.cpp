@@ -57,12 +57,12 @@ void release_holder(void* context) {
     buffer.queued.until = buffer.queued.written_until = pending::queued + 1;
   if (holder->is_native()) {
     --buffer.native_holders;
-    observe_natives(lock, buffer);
   } else if (!holder->on_host()) {
     set_counted(lock, holder.get(), false);
   } else if (--buffer.holders_on_host < 2) {
     observe_twins(lock, buffer, false);
   }
+  if (buffer.is_observed) observe_natives(lock, buffer);
   if (buffer.native_holders > 0) {
     may_natives_be_alone = true;
     discard_unheld_pages(lock, buffer, holder->range);

@@ -121,9 +121,17 @@ std::unique_ptr<at::ObserverContext> start_op(const at::RecordFunction& op) {
   return observed;
 }
 
-void update_observer(Buffer& buffer) {
-  const bool is_wanted = buffer.has_twins || (has_other_threads && buffer.native_holders > 0 &&
-                                              buffer.holders_on_host > 0);
+bool shares_with_a_native(const Ownership& lock, Buffer& buffer) {
+  constexpr size_t kMostCompared = 64;  // More than that are the rows of one batch or model.
+  if (buffer.native_holders == 0 || buffer.holders_on_host > 0) return buffer.native_holders > 0;
+  return buffer.holder_count <= kMostCompared &&
+         std::any_of(buffer.holders.begin(), buffer.holders.end(),
+                     [&](Holder& holder) { return holder.is_native() && !is_alone(lock, holder); });
+}
+
+void update_observer(const Ownership& lock, Buffer& buffer) {
+  const bool is_wanted =
+      buffer.has_twins || (has_other_threads && shares_with_a_native(lock, buffer));
   if (std::exchange(buffer.is_observed, is_wanted) == is_wanted) return;
   if (!is_wanted) {
     observed_buffers.erase(&buffer);
@@ -136,22 +144,22 @@ void update_observer(Buffer& buffer) {
 
 }  // namespace
 
-void observe_twins(const Ownership&, Buffer& buffer, bool has_twins) {
+void observe_twins(const Ownership& lock, Buffer& buffer, bool has_twins) {
   if (!std::exchange(buffer.has_twins, has_twins) && has_twins) {
     ops_before_the_copies =
         std::max<int64_t>(ops_before_the_copies, 0) + ops_worth(buffer.range.size());
   }
-  update_observer(buffer);
+  update_observer(lock, buffer);
 }
 
-void observe_natives(const Ownership&, Buffer& buffer) {
-  update_observer(buffer);
+void observe_natives(const Ownership& lock, Buffer& buffer) {
+  update_observer(lock, buffer);
 }
 
 void note_other_threads() {
   const Ownership lock;
   if (has_other_threads.exchange(true)) return;
-  for (Buffer& buffer : all_buffers_unsafe()) update_observer(buffer);
+  for (Buffer& buffer : all_buffers_unsafe()) update_observer(lock, buffer);
 }
 
 }  // namespace unimem

@@ -1,8 +1,10 @@
 #include "storage/relocation.h"
 
 #include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
+#include <chrono>
 #include <cstring>
 #include <ranges>
 
@@ -80,6 +82,11 @@ Holder* swap_back(const Ownership& lock, Uses::OldBytes& old) {
   return holder;
 }
 
+using Clock = std::chrono::steady_clock;
+// An op that still has a native result's old bytes may be waiting for the writer, which then
+// leaves.
+constexpr std::chrono::seconds kPatienceWithReaders{1};
+
 enum class Leaver { Nobody, Writer, Natives };
 
 // For a CPU storage that is to be written. See Note [The writer gets the copy].
@@ -88,10 +95,14 @@ Leaver leaver_beside_natives(const Ownership& lock, const Holder& writer,
   if (writer.buffer->native_holders == 0 || !ask_natives_to_leave) return Leaver::Nobody;
   const bool may_move = !has_other_threads && internals::references_to(storage) == 1 &&
                         !is_address_known(lock, storage);
+  // The reads of backward's own threads are not observed, and a GPU's are safe if the source
+  // leaves.
+  const bool must_move = !has_other_threads && !is_address_known(lock, storage) &&
+                         torch::autograd::get_current_graph_task_id() >= 0;
   Leaver found = Leaver::Nobody;
   for (const Holder& other : writer.buffer->holders) {
     if (!other.is_native() || !other.range.overlaps(writer.range)) continue;
-    if (other.range.contains(writer.range) && (may_move || other.is_address_known))
+    if (must_move || (other.range.contains(writer.range) && (may_move || other.is_address_known)))
       return Leaver::Writer;
     found = Leaver::Natives;
   }
@@ -133,11 +144,13 @@ bool exchange_bytes(c10::StorageImpl& storage, const Exchange& how) {
   if (!how.is_needed(lock)) return false;
   const size_t nbytes = storage.nbytes();
   if (how.patience == Exchange::Patience::None && own_uses(lock, storage).fences) return false;
-  while (find_use(lock, storage, is_anothers_exclusive)) pause_parked(lock);
+  wait_for_exchanges(lock, storage);
   if (!how.is_needed(lock) || storage.nbytes() != nbytes) return false;
   claim.list.push_back({&storage, Intent::Write});
   claim.start(lock), claim.make_exclusive(lock, claim.list[0]);
-  while (find_use(lock, storage, is_running_elsewhere)) pause_parked(lock);
+  while (how.patience != Exchange::Patience::LeavesOldBytes &&
+         find_use(lock, storage, is_running_elsewhere))
+    pause_parked(lock);
   if (own_uses(lock, storage).has(kCollective)) {
     lock.unlock(), join_collectives_on(storage), lock.lock();
   }
@@ -171,7 +184,7 @@ bool exchange_bytes(c10::StorageImpl& storage, const Exchange& how) {
   if (holder) drop_replica(lock, *holder), holder->storage.reset();
   if (keeps_values) {
     // The caller's own use has not taken the address yet.
-    if (how.keeps_old_bytes_for_scopes && find_use(lock, storage, is_another))
+    if (find_use(lock, storage, is_another))
       leave_to_scopes(lock, storage, bytes, claim, left_behind);
   } else {
     if (holder) holder->storage = old.getWeakStorageImpl();
@@ -213,6 +226,10 @@ bool wait_if_kept_out(Ownership& lock, const c10::StorageImpl& storage) {
   return true;
 }
 
+void wait_for_exchanges(Ownership& lock, const c10::StorageImpl& storage) {
+  while (find_use(lock, storage, is_anothers_exclusive)) pause_parked(lock);
+}
+
 bool must_separate(const Ownership& lock, Holder* holder) {
   if (!holder || holder->shares) return false;
   const Buffer& buffer = *holder->buffer;
@@ -239,7 +256,7 @@ bool gets_the_copy(const Ownership& lock, const Holder& writer) {
 void separate(c10::StorageImpl& storage, Use* use) {
   refuse_if_left_in_parent(storage);
   MappedFile::refuse_if_lost(storage);
-  bool has_asked_natives = false;
+  std::optional<Clock::time_point> first_asked;
   for (Ownership lock; must_separate(lock, holder_of(lock, storage)); lock.lock()) {
     Holder& writer = *holder_of(lock, storage);
     Buffer* const buffer = writer.buffer;
@@ -247,10 +264,14 @@ void separate(c10::StorageImpl& storage, Use* use) {
     if (const Leaver leaver = moves ? Leaver::Nobody : leaver_beside_natives(lock, writer, storage);
         leaver != Leaver::Nobody) {
       const ByteRange range = writer.range;
-      moves = leaver == Leaver::Writer;
-      if (!std::exchange(has_asked_natives, true) || !moves) {
+      const bool has_asked = first_asked.has_value();
+      moves = leaver == Leaver::Writer ||
+              (has_asked && Clock::now() > *first_asked + kPatienceWithReaders);
+      if (!has_asked || !moves) {
         lock.unlock();
+        if (has_asked) let_other_threads_run();
         ask_natives_to_leave.load()(range, /*must_leave=*/!moves);
+        if (!has_asked) first_asked = Clock::now();
         continue;
       }
     }

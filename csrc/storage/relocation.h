@@ -31,7 +31,8 @@ void swap_bytes(c10::StorageImpl& storage, c10::DataPtr& bytes);
 
 // How a storage gets new bytes with its present values.
 struct Exchange {
-  enum class Patience { Waits, None };  // For other uses of the storage.
+  // For other uses of the storage. With the last, their scopes go on with the old bytes.
+  enum class Patience { Waits, None, LeavesOldBytes };
 
   c10::function_ref<bool(const Ownership&)> is_needed;
   Patience patience = Patience::Waits;
@@ -40,7 +41,6 @@ struct Exchange {
   c10::function_ref<c10::DataPtr(bool keeps_values)> make = nullptr;
   c10::function_ref<void(const Ownership&)> when_done = nullptr;
   Use* use = nullptr;  // The caller's, which has started. See Note [An overwrite skips the copy].
-  bool keeps_old_bytes_for_scopes = true;  // That go on using the storage.
 };
 // False if nothing was done.
 bool exchange_bytes(c10::StorageImpl& storage, const Exchange& how);
@@ -53,6 +53,9 @@ void abandon_exchanges_in_child(std::span<Uses* const> of_other_threads);
 // Whether another thread's exclusive use keeps this one from the storage. If so, it has waited a
 // little, with the lock released.
 bool wait_if_kept_out(Ownership& lock, const c10::StorageImpl& storage);
+
+// Returns once no other thread is giving the storage other bytes.
+void wait_for_exchanges(Ownership& lock, const c10::StorageImpl& storage);
 
 // Whether a write through the holder, which may be null, has to be kept from others.
 bool must_separate(const Ownership&, Holder* holder);

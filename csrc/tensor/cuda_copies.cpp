@@ -4,6 +4,8 @@
 #include <ATen/core/CachingHostAllocator.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <set>
+
 #include "base/torch_internals.h"
 #include "base/virtual_table.h"
 #include "engines/native_results.h"
@@ -102,16 +104,22 @@ void replace_stub() {
 using StreamFilter = std::function<bool(c10::Stream)>;
 void (*stock_begin_pool)(at::HostAllocator*, c10::MempoolId_t, StreamFilter);
 void (*stock_end_pool)(at::HostAllocator*, c10::MempoolId_t);
-std::atomic<int> captures_of_cpp{0};
+thread_local bool is_capture_noted = false;
+auto& pools_of_cpps_captures = *new std::multiset<c10::MempoolId_t>();  // Guarded by Lock::Engine.
 
 void begin_pool(at::HostAllocator* self, c10::MempoolId_t pool, StreamFilter filter) {
-  if (open_captures == captures_of_cpp) note_capture(c10::kCUDA, true), ++captures_of_cpp;
+  if (!std::exchange(is_capture_noted, false)) {
+    native::prepare_capture();
+    const std::lock_guard lock(mutex_for(Lock::Engine));
+    pools_of_cpps_captures.insert(pool);
+  }
   stock_begin_pool(self, pool, std::move(filter));
 }
 
 void end_pool(at::HostAllocator* self, c10::MempoolId_t pool) {
   stock_end_pool(self, pool);
-  if (captures_of_cpp > 0) --captures_of_cpp, note_capture(c10::kCUDA, false);
+  std::unique_lock lock(mutex_for(Lock::Engine));
+  if (pools_of_cpps_captures.extract(pool)) lock.unlock(), note_capture(c10::kCUDA, false);
 }
 
 }  // namespace
@@ -128,7 +136,7 @@ void take_part_in_cuda_copies(Engine& engine) {
 
 void note_capture(c10::DeviceType gpu, bool starts) {
   if (gpu == c10::kCUDA) replace_stub();
-  if (starts) return native::prepare_capture();
+  if ((is_capture_noted = starts)) return native::prepare_capture();
   --open_captures;
   native::free_what_has_passed();
 }

@@ -101,7 +101,7 @@ c10::DataPtr allocate_diverted(c10::Allocator* self, size_t nbytes) {
 void record_stream_diverted(c10::Allocator* self, const c10::DataPtr& bytes, c10::Stream stream) {
   if (!bytes || bytes.get_deleter() == self->raw_deleter())
     return stock_record_stream(self, bytes, stream);
-  native::note_stream(bytes, stream);
+  if (native::note_stream(bytes, stream)) return;
   NativeResults* scope = NativeResults::current();
   if (!scope || !scope->engine) return stock_record_stream(self, bytes, stream);
   if (std::ranges::count(scope->side_streams, stream) == 0) scope->side_streams.push_back(stream);

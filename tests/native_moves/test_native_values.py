@@ -201,6 +201,36 @@ def slow_read(x):
 
 
 @needs_cuda
+def test_an_op_on_a_result_may_wait_for_a_thread_that_writes_either_side():
+    source, library = large(), torch.library.Library("native_tests", "FRAGMENT")
+    result = moved(source)
+    library.define("waits(Tensor x) -> Tensor")
+    with ThreadPoolExecutor(1) as other:
+        other.submit(int).result()
+
+        def waits(x):
+            other.submit(lambda: (x.data_ptr(), source.zero_())).result(timeout=20)
+            return x.clone()
+
+        library.impl("waits", waits, "CUDA")
+        assert_same(torch.ops.native_tests.waits(result), large(), GPU)
+    assert not source.any()
+
+
+@needs_cuda
+def test_a_write_is_kept_if_the_source_dies_while_another_thread_makes_the_copy():
+    with ThreadPoolExecutor(1) as other:
+        for _ in range(20):
+            sources = [torch.zeros(SHAPE)]
+            result = moved(sources[0])
+            fall_behind(), torch.ones(2**22, device=GPU).cumsum(0)
+            asked = other.submit(result.data_ptr)
+            time.sleep(0.002)
+            sources.clear(), result.add_(1), asked.result()
+            assert_same(result, torch.ones(SHAPE), GPU)
+
+
+@needs_cuda
 @pytest.mark.parametrize("side", ["source", "result"])
 def test_a_read_that_another_thread_has_begun_keeps_its_bytes(side):
     if side == "result" and not uses_files_in_place():

@@ -11,7 +11,7 @@ from torch_unimem import adapters
 from torch_unimem.adapters import rebind, should_choose_unimem, unless_moves_are_native
 from torch_unimem.device import rng, streams
 from torch_unimem.device.selection import resolve
-from torch_unimem.engines.lending import engines_device
+from torch_unimem.engines import choice
 
 
 def _pipelines(module: Any) -> None:
@@ -127,7 +127,7 @@ def _hub_kernels(module: Any) -> None:
     def kernelize(model: Any, *, device: str, **options: Any) -> Any:
         if device != "unimem":
             return stock(model, device=device, **options)
-        if engines_device().type == "cuda":
+        if choice.is_meant():
             return stock(model, device="cuda", **options)
         with module.use_kernel_mapping({}, inherit_mapping=False):
             return stock(model, device="cpu", **options)

@@ -44,6 +44,13 @@ def _makes_new_tensors(op: Any, options: Any) -> bool:
     )
 
 
+def _device_that_runs(op: Any) -> torch.device:
+    """Where an op has no rule for fake tensors, torch runs its real kernel."""
+    native, has = engines_device(), functools.partial(torch_internals.has_kernel, op)
+    stays = has("cpu") and not (has(native.type) or torch_internals.has_composite_kernel(op))
+    return torch.device("cpu") if stays else native
+
+
 def _as_on_the_engine(stock: Any) -> Any:
     """Torch's rules for fake tensors choose by the device's name, so the operands borrow that."""
     fake_type, leaves = torch_internals.FakeTensor, torch_internals.tree_leaves
@@ -54,14 +61,17 @@ def _as_on_the_engine(stock: Any) -> Any:
         # Or torch's cache would keep, for a call on unimem, a result on that device.
         if (native := tracing_for.get()) and getattr(options.get("device"), "type", "") == "unimem":
             options = {**options, "device": native}
-        if native or not _C.is_in_use() or not _makes_new_tensors(op, options):
+        if not _C.is_in_use() or not _makes_new_tensors(op, options):
             return stock(mode, op, types, args, options)
+        kind = native.type if native else "unimem"
         tensors = [leaf for leaf in leaves((args, options)) if isinstance(leaf, torch.Tensor)]
-        ours = [t for t in tensors if isinstance(t, fake_type) and t.fake_device.type == "unimem"]
+        ours = [t for t in tensors if isinstance(t, fake_type) and t.fake_device.type == kind]
         devices = {fake.fake_device for fake in ours}
         if len(devices) != 1 or any(t.dim() and all(t is not f for f in ours) for t in tensors):
             return stock(mode, op, types, args, options)
-        native, given, result = engines_device(), {*map(id, tensors)}, None
+        if (native := _device_that_runs(op)).type == kind:
+            return stock(mode, op, types, args, options)
+        given, result = {*map(id, tensors)}, None
         try:
             for fake in ours:
                 _retag(fake, native)
