@@ -9,6 +9,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "base/flags.h"
+#include "bindings/gpu_addresses.h"
 #include "bindings/lent_calls.h"
 #include "native/writes.h"
 #include "tensor/parts.h"
@@ -41,6 +42,18 @@ bool needs_a_loan(std::span<PyObject* const> arguments) {
   return found;
 }
 
+// What it has kept or made on the engine's GPU is the device's, to a program that means that GPU.
+PyObject* with_results_adopted(PyObject* made) {
+  if (!made || flags::stands_for != c10::kCUDA) return made;
+  HANDLE_TH_ERRORS
+  const auto adopt = [](py::handle leaf) {
+    PyObject* ours = adopted(leaf.inc_ref().ptr());
+    return ours ? py::reinterpret_steal<py::object>(ours) : throw py::error_already_set();
+  };
+  return with_leaves(py::reinterpret_steal<py::object>(made), adopt).release().ptr();
+  END_HANDLE_TH_ERRORS
+}
+
 template <typename Function>
 Function function_of(const Stock& stock) {
   return reinterpret_cast<Function>(reinterpret_cast<void*>(stock.method.ml_meth));
@@ -55,7 +68,7 @@ PyObject* call_with_tuple(PyObject* self, PyObject* args, PyObject* kwargs) {
     return bound ? PyObject_Call(bound.ptr(), args, kwargs) : nullptr;
   }
   END_HANDLE_TH_ERRORS
-  return function_of<PyCFunctionWithKeywords>(stock)(self, args, kwargs);
+  return with_results_adopted(function_of<PyCFunctionWithKeywords>(stock)(self, args, kwargs));
 }
 
 PyObject* call_with_vector(PyObject* self, PyObject* const* args, Py_ssize_t count,
@@ -68,7 +81,8 @@ PyObject* call_with_vector(PyObject* self, PyObject* const* args, Py_ssize_t cou
     return bound ? PyObject_Vectorcall(bound.ptr(), args, count, names) : nullptr;
   }
   END_HANDLE_TH_ERRORS
-  return function_of<decltype(&call_with_vector)>(stock)(self, args, count, names);
+  return with_results_adopted(
+      function_of<decltype(&call_with_vector)>(stock)(self, args, count, names));
 }
 
 void lend_in_calls_of(const py::handle& function) {

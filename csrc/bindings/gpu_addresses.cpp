@@ -95,7 +95,8 @@ PyObject* adopted(PyObject* made) {
   Engine* engine = tensor && tensor->is_cuda() && !means_the_stock_gpu()
                        ? engine_meant_by_the_program()
                        : nullptr;
-  if (!engine || tensor->device() != engine->device()) return Py_XNewRef(made);
+  if (!engine || tensor->device() != engine->device() || tensor->requires_grad())
+    return Py_XNewRef(made);
   return py::cast(adopt_foreign(*engine, *tensor)).release().ptr();
   END_HANDLE_TH_ERRORS
 }
@@ -117,6 +118,7 @@ void bind_gpu_addresses(py::module_& module) {
                only_tells_apart = is_only_compared.release();
                adopt_arrays();
              }));
+  module.def("has_given_address", py::overload_cast<const c10::Storage&>(&has_given_address));
   module.def("gpus_address_if_wanted", checked(gpus_address_if_wanted));
   module.def("as_the_gpus", checked([](const py::object& tensor) {
                const py::object alias = as_the_gpus(tensor.ptr());

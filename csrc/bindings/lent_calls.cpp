@@ -2,9 +2,11 @@
 
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/Device.h>
+#include <torch/csrc/Generator.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "base/audit.h"
+#include "bridge/bridge.h"
 #include "engines/engine.h"
 #include "engines/native_results.h"
 #include "ordering/queue.h"
@@ -19,7 +21,6 @@ namespace {
 
 using Tensors = std::vector<at::Tensor>;
 using Positions = std::unordered_set<size_t>;
-using Change = c10::function_ref<py::object(py::handle)>;
 
 constexpr int kDeepest = 4;  // A container may hold itself.
 
@@ -38,32 +39,16 @@ const at::Tensor* tensor_in(py::handle object) {
   return is_tensor ? &THPVariable_Unpack(pointer) : nullptr;
 }
 
-// The same `value` if nothing in it changes.
-py::object with_leaves(py::handle value, Change change, int depth = 0) {
-  PyObject* object = value.ptr();
-  if (tensor_in(value) || THPDevice_Check(object)) return change(value);
-  const bool is_dict = PyDict_Check(object);
-  if (depth == kDeepest || !(is_dict || PyList_Check(object) || PyTuple_Check(object)))
-    return owned(value);
-  py::object changed;
-  if (is_dict) {
-    for (const auto& [key, part] : py::reinterpret_borrow<py::dict>(value)) {
-      const py::object made = with_leaves(part, change, depth + 1);
-      if (made.is(part)) continue;
-      (changed ? changed : changed = value.attr("copy")())[key] = made;
-    }
-    return changed ? changed : owned(value);
-  }
-  for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(object); ++i) {
-    const py::object part = owned(PySequence_Fast_GET_ITEM(object, i));
-    py::object made = with_leaves(part, change, depth + 1);
-    if (made.is(part)) continue;
-    if (!changed) changed = py::reinterpret_steal<py::object>(PySequence_List(object));
-    PyList_SetItem(changed.ptr(), i, made.release().ptr());
-  }
-  if (!changed || PyList_Check(object)) return changed ? changed : owned(value);
-  if (PyTuple_CheckExact(object)) return py::tuple(changed);
-  return py::getattr(value, "_make", py::type::of(value))(changed);
+const at::Generator* generator_in(py::handle object) {
+  const bool is_one =
+      PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(THPGeneratorClass));
+  return is_one ? &reinterpret_cast<THPGenerator*>(object.ptr())->cdata : nullptr;
+}
+
+c10::Device device_of(py::handle leaf) {
+  if (const at::Tensor* tensor = tensor_in(leaf)) return tensor->device();
+  if (const at::Generator* generator = generator_in(leaf)) return generator->device();
+  return reinterpret_cast<THPDevice*>(leaf.ptr())->device;
 }
 
 // A GPU's alias cannot follow a tensor to its copy, so this comes before the loan opens.
@@ -93,6 +78,12 @@ py::object launch(Engine* engine, bool is_graphed, c10::Device device,
   return result;
 }
 
+bool has_dense_gradient(const at::Tensor& tensor) {
+  if (!tensor.requires_grad() || !tensor.is_leaf()) return false;
+  const at::Tensor& gradient = tensor.grad();
+  return gradient.defined() && is_dense(gradient) && has_plain_bytes(gradient);
+}
+
 py::object call(py::handle function, py::handle args, py::handle kwargs) {
   PyObject* result = PyObject_Call(function.ptr(), args.ptr(), kwargs.ptr());
   if (!result) throw py::error_already_set();
@@ -107,6 +98,7 @@ py::object call_lending(const std::string& name, const py::object& function, con
   const audit::Span span(name);
   std::optional<c10::Device> device;
   c10::SmallVector<std::pair<at::Tensor, bool>, 8> operands;
+  Tensors with_gradients;
   const auto look_at = [&](py::handle key, py::handle argument) {
     for_each_leaf(argument, [&](py::handle leaf) {
       const at::Tensor* tensor = tensor_in(leaf);
@@ -114,9 +106,11 @@ py::object call_lending(const std::string& name, const py::object& function, con
           tensor && (written.is_none() || PySet_Contains(written.ptr(), key.ptr()) == 1);
       if (!is_to_be_lent(leaf)) return writes ? prepare_cpu_write(*tensor) : void();
       if (tensor) operands.emplace_back(*tensor, writes);
-      if (!device)
-        device =
-            resolve_device(tensor ? tensor->device().index() : leaf.cast<c10::Device>().index());
+      if (writes && has_dense_gradient(*tensor)) {  // An optimizer in C++ asks the weight for it.
+        operands.emplace_back(tensor->grad(), true);
+        with_gradients.push_back(*tensor);
+      }
+      if (!device) device = resolve_device(device_of(leaf).index());
     });
   };
   for (size_t i = 0; i < args.size(); ++i) look_at(py::int_(i), args[i]);
@@ -131,15 +125,23 @@ py::object call_lending(const std::string& name, const py::object& function, con
   }
   loan.open(/*leaves_bytes_alone=*/false);
   for (const auto& [operand, writes] : operands) loan.alias_of(operand);
+  for (const at::Tensor& weight : with_gradients)
+    loan.alias_of(weight).mutable_grad() = loan.alias_of(weight.grad());
+  const auto part_them = c10::make_scope_exit([&] {
+    for (const at::Tensor& weight : with_gradients) loan.alias_of(weight).mutable_grad().reset();
+  });
+  const c10::Device native = engine ? engine->device() : c10::kCPU;
   const auto lend = [&](py::handle leaf) {
     if (!is_to_be_lent(leaf)) return owned(leaf);
-    const at::Tensor* tensor = tensor_in(leaf);
-    return tensor ? py::cast(loan.alias_of(*tensor))
-                  : py::cast(engine ? engine->device() : c10::Device(c10::kCPU));
+    if (const at::Tensor* tensor = tensor_in(leaf)) return py::cast(loan.alias_of(*tensor));
+    if (const at::Generator* ours = generator_in(leaf))
+      return py::cast(engine ? native_generator(*engine, *ours) : host_generator(*ours));
+    return py::cast(native);
   };
   py::object result;
   try {
     result = launch(engine, /*is_graphed=*/false, *device, [&] {
+      const NativeAutocast autocast(native.type());
       return call(function, with_leaves(args, lend, -1), with_leaves(kwargs, lend, -1));
     });
   } catch (...) {
@@ -155,6 +157,8 @@ py::object call_lending(const std::string& name, const py::object& function, con
   };
   return with_leaves(result, [&](py::handle leaf) {
     const at::Tensor* tensor = tensor_in(leaf);
+    if (engine && THPDevice_Check(leaf.ptr()) && device_of(leaf) == native)
+      return py::cast(*device);
     if (!tensor || (!engine && was_given(leaf))) return owned(leaf);
     return py::cast(loan.take_back(*tensor, *device));
   });
@@ -298,6 +302,33 @@ class LentGraph {
 
 }  // namespace
 
+py::object with_leaves(py::handle value, Change change, int depth) {
+  PyObject* object = value.ptr();
+  if (tensor_in(value) || THPDevice_Check(object) || generator_in(value)) return change(value);
+  const bool is_dict = PyDict_Check(object);
+  if (depth == kDeepest || !(is_dict || PyList_Check(object) || PyTuple_Check(object)))
+    return owned(value);
+  py::object changed;
+  if (is_dict) {
+    for (const auto& [key, part] : py::reinterpret_borrow<py::dict>(value)) {
+      const py::object made = with_leaves(part, change, depth + 1);
+      if (made.is(part)) continue;
+      (changed ? changed : changed = value.attr("copy")())[key] = made;
+    }
+    return changed ? changed : owned(value);
+  }
+  for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(object); ++i) {
+    const py::object part = owned(PySequence_Fast_GET_ITEM(object, i));
+    py::object made = with_leaves(part, change, depth + 1);
+    if (made.is(part)) continue;
+    if (!changed) changed = py::reinterpret_steal<py::object>(PySequence_List(object));
+    PyList_SetItem(changed.ptr(), i, made.release().ptr());
+  }
+  if (!changed || PyList_Check(object)) return changed ? changed : owned(value);
+  if (PyTuple_CheckExact(object)) return py::tuple(changed);
+  return py::getattr(value, "_make", py::type::of(value))(changed);
+}
+
 void for_each_leaf(py::handle argument, c10::function_ref<void(py::handle)> visit) {
   with_leaves(argument, [&](py::handle leaf) { return visit(leaf), owned(leaf); });
 }
@@ -305,7 +336,7 @@ void for_each_leaf(py::handle argument, c10::function_ref<void(py::handle)> visi
 bool is_to_be_lent(py::handle leaf) {
   const at::Tensor* tensor = tensor_in(leaf);
   if (tensor) return on_unimem(*tensor) && has_plain_bytes(*tensor) && is_dense(*tensor);
-  return reinterpret_cast<THPDevice*>(leaf.ptr())->device.type() == kUnimem;
+  return device_of(leaf).type() == kUnimem;
 }
 
 void bind_lent_calls(py::module_& module) {

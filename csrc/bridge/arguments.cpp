@@ -8,6 +8,7 @@
 
 #include "base/audit.h"
 #include "base/flags.h"
+#include "pool/allocators.h"
 #include "residency/link.h"
 #include "storage/shared_memory.h"
 #include "tensor/alias.h"
@@ -42,11 +43,12 @@ std::optional<std::string> check_mixed_devices(const c10::FunctionSchema& schema
       const bool always_welcome = operand.device() == device || (scalar && !written) ||
                                   (operand.is_cpu() && belongs_on_host(argument)) ||
                                   argument.name() == "dropout_state";  // torch's own, on the GPU.
-      TORCH_CHECK(
-          always_welcome || (!flags::strict_devices && (operand.is_cpu() || on_unimem(operand))),
-          "Expected all tensors to be on the same device, but found at least two devices, ", device,
-          " and ", operand.device(), "! (when checking argument '", argument.name(), "' of ",
-          schema.name(), "). Move it with .to(\"", device, "\").");
+      // Inside a kernel of the cpu engine, it may be an alias of ours.
+      const bool is_strict = flags::strict_devices && !ResultScope::is_active();
+      TORCH_CHECK(always_welcome || (!is_strict && (operand.is_cpu() || on_unimem(operand))),
+                  "Expected all tensors to be on the same device, but found at least two devices, ",
+                  device, " and ", operand.device(), "! (when checking argument '", argument.name(),
+                  "' of ", schema.name(), "). Move it with .to(\"", device, "\").");
       writes_differentiable |= written && is_differentiable(operand);
       if (operand.device() == device) {
         device_needs_gradient |= operand.requires_grad();

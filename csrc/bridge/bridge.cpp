@@ -9,10 +9,12 @@
 #include "bridge/arguments.h"
 #include "bridge/call.h"
 #include "bridge/placement.h"
+#include "engines/native_results.h"
 #include "ordering/queue.h"
 #include "residency/residency.h"
 #include "storage/addresses.h"
 #include "storage/pinned.h"
+#include "tensor/given_addresses.h"
 #include "tensor/parts.h"
 
 namespace unimem {
@@ -140,6 +142,30 @@ bool try_captured_upload(const c10::OperatorHandle& op, c10::DispatchKeySet keys
   return try_across_the_link(op, keys, stack, target, audit::Crossing::CopyToGpu, /*waits=*/false);
 }
 
+// A library's kernel has the engine's own tensors, and may also use a global tensor of ours, or
+// leave a cached one to a program that cannot tell the two apart. True if there was such an
+// operand.
+bool adopt_engines_operands(const c10::FunctionSchema& schema, Stack& stack) {
+  const bool is_in_a_kernel = engine_at_work || NativeResults::current_engine();
+  Engine* engine = is_in_a_kernel ? queue::active_engine() : engine_meant_by_the_program();
+  bool found = false;
+  for (size_t i = 0, count = engine ? schema.arguments().size() : 0; i < count; ++i) {
+    const c10::Argument& parameter = schema.arguments()[i];
+    if (parameter.name() == "dropout_state") continue;
+    change_tensors(stack[stack.size() - count + i], [&](const at::Tensor& operand) {
+      // A new shape or a gradient would not reach the engine's tensor.
+      const bool would_lose = (parameter.is_out() && operand.numel() == 0) ||
+                              (operand.requires_grad() && c10::GradMode::is_enabled());
+      if (operand.device() != engine->device() || operand.is_cpu() || !is_dense(operand) ||
+          !has_plain_bytes(operand) || would_lose) {
+        return operand;
+      }
+      return found = true, adopt_foreign(*engine, operand);
+    });
+  }
+  return found;
+}
+
 }  // namespace
 
 void bridge(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
@@ -157,6 +183,7 @@ void bridge(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stac
     refuse_other_generators_and_storages(schema, arguments, devices.device);
   if (!devices.mixed) return run(op, keys, stack, devices.device);
 
+  if (adopt_engines_operands(schema, *stack)) return bridge(op, keys, stack);
   const auto needs_gradient = check_mixed_devices(schema, arguments, devices.device);
   run(op, keys, stack, devices.device);
   if (!needs_gradient) return;

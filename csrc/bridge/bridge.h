@@ -19,23 +19,23 @@ void bridge_copy(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch:
 void bridge_read_scalar(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                         torch::jit::Stack* stack);
 
-// Some CPU kernels call other ops, which autocast would cast. While this lives, the CPU's autocast
-// is on exactly if the device's is, so those inner calls behave as they would for CPU tensors.
-class HostAutocast {
+// Some kernels call other ops, which autocast would cast. While this lives, the autocast of the
+// kernel's kind of device is on exactly if ours is, so those inner calls behave as they would
+// there.
+class NativeAutocast {
  public:
-  HostAutocast() {
-    constexpr c10::DispatchKeySet both(
-        {c10::DispatchKey::AutocastCPU, c10::DispatchKey::AutocastPrivateUse1});
-    if (c10::impl::tls_local_dispatch_key_set().excluded_.has_all(both)) [[likely]]
+  explicit NativeAutocast(c10::DeviceType type = c10::kCPU) : type_(type) {
+    if (c10::impl::tls_local_dispatch_key_set().excluded_.has_all(c10::autocast_dispatch_keyset))
+        [[likely]]
       return;
-    outer_ = state_of(c10::kCPU);
+    outer_ = state_of(type);
     State inner = state_of(c10::kPrivateUse1);
     inner.cache = false;  // Its keys would be aliases, which are never seen again.
     apply(inner);
   }
-  HostAutocast(const HostAutocast&) = delete;
-  HostAutocast& operator=(const HostAutocast&) = delete;
-  ~HostAutocast() {
+  NativeAutocast(const NativeAutocast&) = delete;
+  NativeAutocast& operator=(const NativeAutocast&) = delete;
+  ~NativeAutocast() {
     if (outer_) [[unlikely]]
       apply(*outer_);
   }
@@ -52,12 +52,13 @@ class HostAutocast {
             at::autocast::is_autocast_cache_enabled()};
   }
 
-  static void apply(const State& state) {
-    at::autocast::set_autocast_enabled(c10::kCPU, state.enabled);
-    at::autocast::set_autocast_dtype(c10::kCPU, state.dtype);
+  void apply(const State& state) const {
+    at::autocast::set_autocast_enabled(type_, state.enabled);
+    at::autocast::set_autocast_dtype(type_, state.dtype);
     at::autocast::set_autocast_cache_enabled(state.cache);
   }
 
+  const c10::DeviceType type_;
   std::optional<State> outer_;
 };
 

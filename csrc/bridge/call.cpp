@@ -152,10 +152,12 @@ void run_kernel(Engine* engine, const Call& call, Stack& native) {
   if (engine) {
     const queue::Launch queueing(*engine);
     const NativeResults results(engine, call.device, most_to_evict_for(call, native));
+    std::optional<NativeAutocast> autocast;
+    if (call.plan.kernel != Loan::Kernel::Torchs) autocast.emplace(engine->device().type());
     engine->launch(call.op, keys_on(call.keys, engine->device().type()), &native);
   } else {
     const ResultScope results(call.device);
-    const HostAutocast autocast;
+    const NativeAutocast autocast;
     call.op.redispatchBoxed(keys_on(call.keys, c10::kCPU), &native);
   }
 }

@@ -34,7 +34,10 @@ TorchGpuEngine::TorchGpuEngine(c10::Device device)
 
 void TorchGpuEngine::launch(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                             torch::jit::Stack* stack) {
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  // Another library's kernel casts, or does not, as its caller has set it up.
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(op.operator_name().name.starts_with("aten::")
+                                                           ? c10::autocast_dispatch_keyset
+                                                           : c10::DispatchKeySet());
   on_its_stream([&] { op.redispatchBoxed(keys, stack); });
 }
 

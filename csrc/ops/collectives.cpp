@@ -20,6 +20,7 @@
 #include "pool/allocators.h"
 #include "storage/addresses.h"
 #include "tensor/alias.h"
+#include "tensor/given_addresses.h"
 #include "tensor/open_loan.h"
 
 namespace unimem {
@@ -32,6 +33,29 @@ c10::IValue on_device(c10::IValue value, c10::Device device) {
 
 struct SparseOperand {
   at::Tensor owner, alias;
+};
+
+// gloo would keep an operand on the host, which one whose address is given must not stay on. So it
+// gets a clone. See Note [A given address lasts].
+class Clones {
+ public:
+  at::Tensor in_place_of(const at::Tensor& operand) {
+    if (!on_unimem(operand) || !is_dense(operand) || !is_on_gpu(operand.storage()) ||
+        !has_given_address(operand.storage())) {
+      return operand;
+    }
+    return pairs_.emplace_back(operand.tensor_data(), operand.tensor_data().clone()).second;
+  }
+
+  void copy_back() {
+    const std::lock_guard lock(mutex_);
+    const c10::InferenceMode whatever_the_operand;
+    for (const auto& [operand, clone] : std::exchange(pairs_, {})) operand.copy_(clone);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<std::pair<at::Tensor, at::Tensor>> pairs_;
 };
 
 class WrappedWork : public c10d::Work {
@@ -56,11 +80,13 @@ class WrappedWork : public c10d::Work {
 class LentWork final : public WrappedWork {
  public:
   LentWork(c10::intrusive_ptr<c10d::Work> work, c10::Device device,
-           std::vector<SparseOperand> sparse, std::vector<WeakStorage> exported)
+           std::vector<SparseOperand> sparse, std::vector<WeakStorage> exported,
+           std::shared_ptr<Clones> clones)
       : WrappedWork(std::move(work)),
         device_(device),
         sparse_(std::move(sparse)),
-        exported_(std::move(exported)) {}
+        exported_(std::move(exported)),
+        clones_(std::move(clones)) {}
 
   bool wait(std::chrono::milliseconds timeout) override {
     const bool done = work_->wait(timeout);
@@ -78,8 +104,10 @@ class LentWork final : public WrappedWork {
   }
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
     const auto future = work_->getFuture();
-    const auto retag = [device = device_, exported = exported_](c10::ivalue::Future& done) {
+    const auto retag = [device = device_, exported = exported_,
+                        clones = clones_](c10::ivalue::Future& done) {
       std::ranges::for_each(exported, end_export);
+      clones->copy_back();
       return on_device(done.value(), device);
     };
     return future->then(retag, future->elementType());
@@ -92,6 +120,7 @@ class LentWork final : public WrappedWork {
   // A sparse result has new indices and values, which only the alias has been given.
   void bring_back() {
     std::ranges::for_each(exported_, end_export);
+    clones_->copy_back();
     std::unique_lock lock(mutex_);
     const std::vector<SparseOperand> sparse = std::exchange(sparse_, {});
     lock.unlock();
@@ -102,6 +131,7 @@ class LentWork final : public WrappedWork {
   const c10::Device device_;
   std::vector<SparseOperand> sparse_;
   const std::vector<WeakStorage> exported_;  // The aliases, which gloo's threads use until the end.
+  const std::shared_ptr<Clones> clones_;
 };
 
 // Its results may be used at once, since a kernel on them waits. See ordering/side_work.h.
@@ -184,6 +214,10 @@ void run_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   std::vector<SparseOperand> sparse;
   std::vector<at::Tensor> written;
   std::vector<WeakStorage> exported;
+  const auto clones = std::make_shared<Clones>();
+  for (size_t i = base; !engine && i < stack->size(); ++i)
+    change_tensors((*stack)[i],
+                   [&](const at::Tensor& given) { return clones->in_place_of(given); });
   // These schemas mark no writes, and the work outlasts the call, so every alias shares its bytes.
   for (size_t i = base; i < stack->size(); ++i) {
     visit_tensors((*stack)[i], [&](const at::Tensor& operand) {
@@ -230,11 +264,12 @@ void run_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   if (engine && work) {
     *returned = Work(c10::make_intrusive<WorkOnGpu>(work, as_side_work(loan, work), written));
   } else if (work) {
-    *returned = Work(c10::make_intrusive<LentWork>(work, device, sparse, exported));
+    *returned = Work(c10::make_intrusive<LentWork>(work, device, sparse, exported, clones));
   } else if (engine && (name == "c10d::send" || name == "c10d::recv_")) {
     as_side_work(loan, work);
   } else {
     loan->finish();
+    clones->copy_back();
   }
 }
 

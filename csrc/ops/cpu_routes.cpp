@@ -58,7 +58,7 @@ void run_on_cpu_views(const c10::OperatorHandle& op, torch::jit::Stack* stack, c
   }
   {
     const ResultScope results(device);
-    const HostAutocast autocast;
+    const NativeAutocast autocast;
     const DrawingScope drawing(device);
     op.callBoxed(stack);
   }

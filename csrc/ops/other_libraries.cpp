@@ -104,7 +104,8 @@ void add_routes(const c10::OperatorHandle& op, c10::ArrayRef<c10::DeviceType> de
     added_routes.emplace(op, internals::add_kernel_in_listener(op, key, std::move(kernel)));
     return true;
   };
-  const bool has_both = has_composite_kernel(op) && has_any(&backend_key_of) && !is_view(op);
+  const bool has_both =
+      has_composite_kernel(op) && has_any(&backend_key_of) && !(is_torchs && is_view(op));
   if (has_both && add(DispatchKey::PrivateUse1,
                       KernelFunction::makeFromBoxedFunction<&own_kernel_or_default>())) {
     added_routes.emplace(op, note_our_late_kernel(op));

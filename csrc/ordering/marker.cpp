@@ -6,13 +6,22 @@
 #include "ordering/queue.h"
 
 namespace unimem {
+namespace {
 
-Marker::Marker(bool timed)
+c10::Stream stream_of(const Engine& engine) {
+  return c10::impl::VirtualGuardImpl(engine.device().type()).getStream(engine.device());
+}
+
+}  // namespace
+
+Marker::Marker(bool timed, Marker* earlier)
     : engine_(timed ? queue::active_engine() : queue::chosen_engine()),
       position_(queue::position()) {
   if (!engine_) return;
   try {
-    event_ = engine_->record(timed);
+    has_given_handle_ = earlier && earlier->has_given_handle_ && earlier->engine_ == engine_;
+    event_ = has_given_handle_ ? std::move(earlier->event_) : engine_->record(timed);
+    if (has_given_handle_) engine_->on_its_stream([&] { event_->record(stream_of(*engine_)); });
   } catch (const c10::Error&) {
     queue::synchronize();  // It explains a lost engine.
     throw;
@@ -40,10 +49,8 @@ void* Marker::give_handle() {
 
 void Marker::block() {
   if (!has_given_handle_) return;
-  const c10::Device gpu = engine_->device();
   const queue::Launch queueing(*engine_);
-  engine_->on_its_stream(
-      [&] { event_->block(c10::impl::VirtualGuardImpl(gpu.type()).getStream(gpu)); });
+  engine_->on_its_stream([&] { event_->block(stream_of(*engine_)); });
 }
 
 double Marker::milliseconds_until(Marker& end) {

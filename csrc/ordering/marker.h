@@ -15,7 +15,8 @@ class Marker {
  public:
   using Clock = std::chrono::steady_clock;
 
-  explicit Marker(bool timed);
+  // An `earlier` one that has given its handle passes its event on, so that the handle lasts.
+  explicit Marker(bool timed, Marker* earlier = nullptr);
 
   bool is_reached();
   void wait();

@@ -160,6 +160,10 @@ void register_allocators() {
   at::setHostAllocator(kUnimem, static_cast<PinnedAllocator*>(pinned_allocator()));
 }
 
+bool ResultScope::is_active() {
+  return result_device != kNoScope;
+}
+
 ResultScope::ResultScope(c10::Device device)
     : device_(result_device, device.type() == kUnimem ? device.index() : kNoScope) {}
 

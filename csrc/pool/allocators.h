@@ -28,6 +28,7 @@ void register_allocators();
 class ResultScope {
  public:
   explicit ResultScope(c10::Device device);
+  static bool is_active();
 
  private:
   history::KernelScope recorded_;

@@ -84,7 +84,9 @@ class Guard final : public internals::GuardWithOneQueue {
   }
 
   void record(void** event, const Stream&, c10::DeviceIndex, c10::EventFlag flag) const override {
-    delete static_cast<Marker*>(std::exchange(*event, new Marker(internals::wants_timing(flag))));
+    auto* earlier = static_cast<Marker*>(*event);
+    *event = new Marker(internals::wants_timing(flag), earlier);
+    delete earlier;
   }
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
     delete static_cast<Marker*>(event);

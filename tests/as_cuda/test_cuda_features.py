@@ -28,7 +28,8 @@ def test_an_event_has_cudas_handle(option):
     with torch.cuda.stream(side):
         doubled = data(8).cuda() * 2
         side.record_event(event)
-    assert event.cuda_event != 0
+    handle, _ = event.cuda_event, side.record_event(event)
+    assert event.cuda_event == event._as_parameter_.value == handle != 0
     torch.cuda.current_stream().wait_event(event), event.wait(side), event.synchronize()
     assert event.query()
     assert isinstance(event, torch.cuda.Event)

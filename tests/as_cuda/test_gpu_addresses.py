@@ -2,9 +2,12 @@
 
 import os
 import site
+from multiprocessing.reduction import ForkingPickler
+from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.distributed as dist
 from gpu_helpers import (
     HARDWARE,
     asked_of_the_gpu,
@@ -103,6 +106,29 @@ def test_an_address_that_was_noted_before_a_capture_holds_and_raw_kernels_are_ca
     assert x.data_ptr() == noted
 
 
+def test_a_kernel_with_the_name_of_a_sets_method_gets_the_gpus_address():
+    source = data(SIZE)
+    x, library = source.cuda(), SimpleNamespace(add=lambda at: fill_at(at, source.nbytes, 0))
+    library.add(x.data_ptr())
+    assert_same(x, torch.zeros(SIZE))
+    assert torch.equal(source, data(SIZE))
+
+
+def test_an_address_lasts_through_share_memory_and_gloo_and_is_not_sent_away():
+    x = data(SIZE).cuda()
+    address = int(x.data_ptr())
+    x.share_memory_()
+    with pytest.raises(RuntimeError, match="Send its clone"):
+        ForkingPickler.dumps(x)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        dist.all_gather([x], data(SIZE, seed=1).cuda())
+    finally:
+        dist.destroy_process_group()
+    fill_at(address, 8, 0)
+    assert_same(x, torch.cat([torch.zeros(2), data(SIZE, seed=1)[2:]]))
+
+
 FINDERS = """
 def by_a_set(weights):
     return len({weight.data_ptr() for weight in weights})
@@ -120,6 +146,12 @@ def by_a_variable(weights):
         address = weight.data_ptr()
         if address not in seen:
             seen[address] = weight
+    return len(seen)
+
+def by_adding(weights):
+    seen = set()
+    for weight in weights:
+        seen.add(weight.data_ptr())
     return len(seen)
 
 def by_comparing(weights):

@@ -1,5 +1,7 @@
 """Other libraries' ops take the kernels that they take on the stock device."""
 
+import functools
+
 import pytest
 import torch
 from helpers import assert_same, data
@@ -87,6 +89,43 @@ def test_an_ops_kernel_for_cudas_autograd_gives_the_gradient():
         x = torch.ones(1, device="cuda", requires_grad=True)
         torch.ops.kernels_of.tripled(x).backward()
     assert x.grad.item() == 3
+
+
+def test_kernels_that_come_before_their_op_and_those_of_a_view_are_kept():
+    with _scoped_library("kernels_of", "DEF") as library:
+        library.impl("part", lambda x: x[:1], "CompositeExplicitAutograd")
+        library.impl("part", lambda x: x[1:], "CUDA")
+        library.define("part(Tensor(a) x) -> Tensor(a)")
+        assert torch.ops.kernels_of.part(torch.arange(2).cuda()).item() == 1
+
+
+def test_an_op_without_tensors_takes_the_kernel_of_its_device_argument():
+    @torch.library.custom_op("kernels_of::made", mutates_args=(), device_types="cpu")
+    def made(size: int, device: torch.device) -> torch.Tensor:
+        return torch.zeros(size, device=device)
+
+    made.register_kernel("cuda")(lambda size, device: torch.ones(size, device=device))
+    assert_same(made(2, torch.device("cuda")), torch.ones(2))
+    assert made(2, torch.device("cpu")).tolist() == [0, 0]
+
+
+def test_a_kernel_meets_global_tensors_and_autocast_and_its_cache_serves_the_program():
+    scale, table = data(2, 2).cuda(), functools.cache(lambda: torch.eye(2, device="cuda"))
+    with _scoped_library("kernels_of", "DEF") as library:
+        library.define("scaled(Tensor x) -> Tensor")
+        library.impl("scaled", lambda x: (x @ table()).to(x.dtype) * scale, "CUDA")
+        x = torch.full((2, 2), 1.001, device="cuda")
+        with torch.autocast("cuda", torch.bfloat16):
+            assert_same(torch.ops.kernels_of.scaled(x), data(2, 2))
+    assert_same(scale * table(), data(2, 2) * torch.eye(2))
+
+
+def test_compiled_code_follows_an_outer_autocast_and_may_hold_its_weights():
+    layer, x = torch.nn.Linear(8, 8).cuda(), torch.ones(8, 8, device="cuda")
+    with torch.no_grad():
+        torch.testing.assert_close(torch.compile(torch.fx.symbolic_trace(layer))(x), layer(x))
+        with torch.autocast("cuda", torch.bfloat16):
+            assert torch.compile(lambda x: x @ x)(x).dtype == torch.bfloat16
 
 
 def test_attentions_questions_get_the_stock_answers():

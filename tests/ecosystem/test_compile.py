@@ -8,6 +8,7 @@ from helpers import ROOT, U, assert_same, data, run, run_script
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.utils import run_and_get_code
+from torch.utils.checkpoint import checkpoint
 
 from torch_unimem import audit
 
@@ -63,6 +64,20 @@ def test_it_generates_the_cpus_code_and_results_are_born_in_the_pool():
     theirs, their_code = run_and_get_code(torch.compile(fused, fullgraph=True), data(400, 5))
     assert kernels(our_code) == kernels(their_code) != []
     assert_same(ours, theirs)
+
+
+def test_the_cpus_autocast_and_a_checkpoints_random_state_stay_apart_from_ours():
+    def under_the_cpus_autocast(x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return x @ x
+
+    def dropped(x):
+        return checkpoint(lambda y: y * torch.empty_like(y).bernoulli_(), x, use_reentrant=False)
+
+    x = torch.ones(8, 8, device=U, requires_grad=True)
+    assert torch.compile(under_the_cpus_autocast)(x.detach()).dtype == torch.float32
+    (result := torch.compile(dropped)(x)).sum().backward()
+    assert torch.equal(result, x.grad)
 
 
 def test_dynamic_shapes_compile_once():

@@ -30,13 +30,16 @@ PLACES = {
     "extension": "torch._C:",
     "TensorBase": "torch._C:TensorBase",
     "convert_module": "torch.nn:Module._apply",
+    "DispatchKey": "torch._C:DispatchKey",
     "dispatch_keys": "torch._C:_dispatch_keys",
     "is_traceable_wrapper": "torch.utils._python_dispatch:is_traceable_wrapper_subclass",
+    "keeps_the_graph": "torch._C:_autograd._get_current_graph_task_keep_graph",
     "masked_ops": "torch.masked.maskedtensor._ops_refs:_MASKEDTENSOR_DISPATCH_TABLE",
     "negative_view": "torch:_neg_view",
     "new_shared_storage": "torch:UntypedStorage._new_shared",
     "no_autocast": "torch._C:_DisableAutocast",
     "no_torch_function": "torch._C:DisableTorchFunction",
+    "preserved_version": "torch.autograd.grad_mode:_unsafe_preserve_version_counter",
     "read_storage": "torch:UntypedStorage._set_from_file",
     "save_legacy": "torch.serialization:_legacy_save",
     "save_package": "torch.package.package_exporter:PackageExporter._persistent_id",
@@ -102,6 +105,7 @@ OLDEST_MPS_TORCH = "2.16"
 GROUP_MAKER = "torch.distributed.distributed_c10d."
 COMPILER_DRIVERS = ("torch._dynamo.device_interface.", "torch._inductor.")
 KERNEL_REGISTRARS = ("torch.library.", "torch._library.")
+CUSTOM_OPS = "torch._library.custom_ops"
 COMPILER_EVALUATORS = "torch._dynamo.variables."
 KERNEL_LAUNCHERS = (
     "torch.cuda.",

@@ -26,6 +26,19 @@ def _names_the_device_indirectly(node: Node) -> bool:
     return by_index or is_of_streams or (node.op == "call_method" and node.target == "unimem")
 
 
+def _holds_our_tensors(graph: GraphModule) -> bool:
+    modules = list(graph.modules())
+    plain = (value for module in modules for value in vars(module).values())
+    held = [*graph.parameters(), *graph.buffers(), *plain]
+    return any(isinstance(x, torch.Tensor) and x.device.type == "unimem" for x in held)
+
+
+def _would_differ_on_the_cpu(node: Node) -> bool:
+    """The CPU's autocast would cast our tensors, and a checkpoint cannot save its random state."""
+    name = getattr(node.target, "__name__", "")
+    return name == "tag_activation_checkpoint" or ("autocast" in name and "cpu" in node.args)
+
+
 def device_to_trace_away(graph: GraphModule, inputs: Sequence[Any]) -> torch.device | None:
     """Return the graph's one unimem device, or None if it has to be traced as it is.
 
@@ -48,6 +61,8 @@ def device_to_trace_away(graph: GraphModule, inputs: Sequence[Any]) -> torch.dev
             isinstance(x, torch.Stream | torch.Event) or hasattr(x, "device_mesh") for x in values
         )
         or any(map(_names_the_device_indirectly, nodes_in(graph)))
+        or (native.type == "cpu" and any(map(_would_differ_on_the_cpu, nodes_in(graph))))
+        or _holds_our_tensors(graph)
     )
     return None if stays else ours[0]
 
@@ -98,8 +113,8 @@ def trace_for_the_engine(compile_it: Callable[[], Any], graph: GraphModule) -> A
     with contextlib.ExitStack() as stack:
         stack.callback(tracing_for.reset, tracing_for.set(native))
         stack.enter_context(_naming(native, graph))
-        stack.enter_context(_autocasting_as_unimem(native.type))
         stack.enter_context(made_current(engine))
         # It would find the stock device's entry, which has no loan around it.
         stack.enter_context(torch_internals.without_autograd_cache())
-        return _C.call_as_lent(engine, compile_it)
+        # Only there does the engine's name mean that device under redirection.
+        return _C.call_as_lent(engine, _autocasting_as_unimem(native.type)(compile_it))

@@ -1,5 +1,6 @@
 """Streams and events. See Note [Streams share one queue] in csrc/runtime/guard.cpp."""
 
+import ctypes
 from typing import Any
 
 import torch
@@ -44,6 +45,13 @@ class Stream(torch.Stream):
     def cuda_stream(self) -> int:
         """The handle of the CUDA stream on which the `cuda` engine queues all work."""
         return int(_gpus_stream().cuda_stream) if _C.is_capturing() else 0
+
+    @property
+    def _as_parameter_(self) -> ctypes.c_void_p:
+        return ctypes.c_void_p(self.cuda_stream)
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.cuda_stream
 
     def wait_event(self, event: Any) -> None:
         """Have later work wait for the event."""

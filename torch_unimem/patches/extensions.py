@@ -13,63 +13,9 @@ import torch
 
 from torch_unimem import _C
 from torch_unimem._base import torch_internals
-from torch_unimem._base.torch_internals import tree_leaves, tree_map
+from torch_unimem.patches.extension_gradients import call_lending
 
 _NOT_LENT_TO = os.path.dirname(torch.__file__) + os.sep, _C.__file__
-
-
-class _WithTheExtensionsGradient(torch.autograd.Function):
-    """Joins the history that an extension has given its aliases to that of their owners."""
-
-    @staticmethod
-    def forward(ctx: Any, results: Any, natives: Any, aliases: Any, *owners: torch.Tensor) -> Any:
-        ctx.natives, ctx.aliases = natives, aliases
-        ctx.save_for_backward(*owners)
-        return tuple(result.detach() for result in results)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
-        wanted = [alias for alias in ctx.aliases if alias.requires_grad]
-
-        def differentiate(given: Any, _owners_are_in_use: Any) -> Any:
-            return torch.autograd.grad(
-                ctx.natives, wanted, given, retain_graph=True, allow_unused=True
-            )
-
-        arguments = gradients, ctx.saved_tensors
-        found = iter(_C.call_lending("extension's backward", differentiate, arguments, {}, set()))
-        return None, None, None, *(next(found) if a.requires_grad else None for a in ctx.aliases)
-
-
-def _call_lending(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Any tensor counts as written, since the function says nothing of that."""
-    name = function.__name__
-    natives: list[list[Any]] = []
-    given = tree_leaves((args, kwargs)) if torch.is_grad_enabled() else []
-    if not any(isinstance(x, torch.Tensor) and x.requires_grad for x in given):
-        return _C.call_lending(name, function, args, kwargs, None)
-
-    def call(*lent: Any, **named: Any) -> Any:
-        made = function(*lent, **named)
-        if any(getattr(leaf, "grad_fn", None) for leaf in tree_leaves(made)):
-            natives.extend((tree_leaves((lent, named)), tree_leaves(made)))
-        return made
-
-    result = _C.call_lending(name, call, args, kwargs, None)
-    if not natives:
-        return result
-    # By identity: a tensor that is passed or returned twice counts once.
-    inputs = {id(x): (alias, x) for alias, x in zip(natives[0], given, strict=True)}
-    outputs = {id(x): (made, x) for made, x in zip(natives[1], tree_leaves(result), strict=True)}
-    aliases, owners = zip(*(p for p in inputs.values() if torch.is_tensor(p[1])), strict=True)
-    new = {k: p for k, p in outputs.items() if getattr(p[0], "grad_fn", None) and k not in inputs}
-    if not new:
-        return result
-    made, plain = zip(*new.values(), strict=True)
-    joined = _WithTheExtensionsGradient.apply(plain, made, aliases, *owners)
-    with_history = dict(zip(new, joined, strict=True))
-    return tree_map(lambda leaf: with_history.get(id(leaf), leaf), result)
 
 
 def _lend_in(holder: ModuleType | type, home: str, seen: set[int]) -> None:
@@ -79,10 +25,10 @@ def _lend_in(holder: ModuleType | type, home: str, seen: set[int]) -> None:
             name = value.__name__ if isinstance(value, ModuleType) else str(value.__module__)
             if id(value) not in seen and f"{name}.".startswith(f"{home}."):
                 _lend_in(value, home, seen)
-        elif type(value).__name__ in ("instancemethod", "staticmethod"):
-            _C.lend_in_calls_of(value.__func__)
-        else:
-            _C.lend_in_calls_of(value)
+            continue
+        for function in (value.fget, value.fset) if isinstance(value, property) else (value,):
+            is_wrapped = type(function).__name__ in ("instancemethod", "staticmethod")
+            _C.lend_in_calls_of(function.__func__ if is_wrapped else function)
 
 
 def _note_library(path: str) -> None:
@@ -126,30 +72,54 @@ def _hear_of_libraries() -> None:
     library.__init__ = open_library  # type: ignore[method-assign]
 
 
+def _selecting_unimem(select: Callable[..., Any], op_name: str) -> Callable[..., Any]:
+    """A custom op without tensors looks its kernel up by the name of its `device` argument."""
+
+    def backend_select(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if not any(isinstance(x, torch.device) and x.type == "unimem" for x in args):
+            return select(keys, *args, **kwargs)
+        op = functools.reduce(getattr, op_name.split("::"), torch.ops)
+        ours = type(keys)(torch_internals.DispatchKey.PrivateUse1)
+        return op.default.redispatch(ours, *args, **kwargs)
+
+    return backend_select
+
+
 def _hear_of_kernels() -> None:
     """See Note [A default kernel outranks a fallback] in csrc/ops/other_libraries.h."""
-    stock = torch.library.Library.impl
+    stock_impl, stock_define = torch.library.Library.impl, torch.library.Library.define
 
-    @functools.wraps(stock)
+    def full_name(library: Any, op: Any) -> str:
+        name = op if isinstance(op, str) else op.name()
+        return (name if "::" in name else f"{library.ns}::{name}").partition(".")[0]
+
+    @functools.wraps(stock_define)
+    def define(self: Any, *args: Any, **kwargs: Any) -> Any:
+        name = stock_define(self, *args, **kwargs)
+        _C.route_ops(full_name(self, name))  # Its kernels may have come first.
+        return name
+
+    @functools.wraps(stock_impl)
     def impl(self: Any, op_name: Any, fn: Any, dispatch_key: Any = "", **options: Any) -> Any:
-        result = stock(self, op_name, fn, dispatch_key, **options)
         key = str(dispatch_key or self.dispatch_key)
+        if key == "BackendSelect" and getattr(fn, "__module__", None) == torch_internals.CUSTOM_OPS:
+            fn = _selecting_unimem(fn, full_name(self, op_name))
+        result = stock_impl(self, op_name, fn, dispatch_key, **options)
         if not key.endswith("Meta"):  # torch itself registers thousands of those.
-            name = op_name if isinstance(op_name, str) else op_name.name()
-            _C.route_ops((name if "::" in name else f"{self.ns}::{name}").partition(".")[0])
+            _C.route_ops(full_name(self, op_name))
         # What was compiled before would not call a kernel for the device.
         compiling = sys.modules.get("torch_unimem.compiling")
         if key.endswith(("PrivateUse1", "unimem")) and getattr(compiling, "has_compiled", False):
             torch.compiler.reset()
         return result
 
-    torch.library.Library.impl = impl  # type: ignore[method-assign]
+    torch.library.Library.impl, torch.library.Library.define = impl, define  # type: ignore[method-assign]
 
 
 def apply() -> None:
     """Apply these."""
-    torch_internals.never_compile(_call_lending)
-    _C.set_extension_caller(_call_lending)
+    torch_internals.never_compile(call_lending)
+    _C.set_extension_caller(call_lending)
     _hear_of_libraries()
     _hear_of_kernels()
     for module in list(sys.modules.values()):

@@ -22,9 +22,13 @@ def _move(storage: torch.UntypedStorage) -> None:
 
 
 def share_memory_(storage: torch.UntypedStorage) -> torch.UntypedStorage:
-    """Move the bytes to shared memory, unless they are there. As on the CPU, that is one copy."""
+    """Move the bytes to shared memory, unless they are there. As on the CPU, that is one copy.
+
+    As on CUDA, it does nothing to a storage whose address on the GPU the program has.
+    """
     with _lock:
-        if storage.nbytes() > 0 and not _C.in_shared_memory(storage):
+        stays = _C.in_shared_memory(storage) or _C.has_given_address(storage)
+        if storage.nbytes() > 0 and not stays:
             _move(storage)
     return storage
 
@@ -52,6 +56,11 @@ def reduce(storage: torch.UntypedStorage) -> tuple[Any, ...]:
     """Return what to pickle: a CPU storage over the same shared memory, which torch can send."""
     if storage.nbytes() == 0:
         return _rebuild, (None, storage.device)
+    if _C.has_given_address(storage) and not _C.in_shared_memory(storage):
+        raise RuntimeError(
+            "This tensor cannot be sent to another process: its data_ptr() has been taken, and it "
+            "would have to leave that address for shared memory. Send its clone()."
+        )
     with _lock:
         # Otherwise torch would move the twin alone, and the receiver would get a copy.
         if not _C.can_be_sent(storage, get_sharing_strategy() == "file_system"):

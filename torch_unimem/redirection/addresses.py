@@ -4,6 +4,7 @@ See Note [A given address lasts] in csrc/tensor/given_addresses.h. Giving one ca
 which code that only looks for tied weights is spared.
 """
 
+import ctypes
 import functools
 import sys
 from typing import Any
@@ -36,7 +37,7 @@ def _only_tells_apart() -> bool:
         frame = frame.f_back
     if (module := _name_of(frame)).startswith(_COMPARERS) and not module.startswith(_LAUNCHERS):
         return True
-    return is_only_a_key(frame.f_code, frame.f_lasti)
+    return is_only_a_key(frame)
 
 
 def _name_of(frame: Any) -> str:
@@ -73,7 +74,8 @@ def _naming_the_engines_gpu(stock: Any) -> Any:
 
     @functools.wraps(stock)
     def index_of(device: Any, *args: Any, **kwargs: Any) -> Any:
-        is_ours = isinstance(device, torch.device) and device.type == "unimem" and choice.is_meant()
+        named = torch.device(device) if isinstance(device, str) else device
+        is_ours = isinstance(named, torch.device) and named.type == "unimem" and choice.is_meant()
         return stock(engines_device() if is_ours else device, *args, **kwargs)
 
     torch_internals.never_compile(index_of)
@@ -87,3 +89,5 @@ def apply() -> None:
     _export_as_the_gpus()
     torch_internals.replace("cuda_index", _naming_the_engines_gpu)
     _C.set_type_attribute(torch.Event, "cuda_event", property(_C.handle_of_event))
+    for_ctypes = property(lambda event: ctypes.c_void_p(event.cuda_event))
+    _C.set_type_attribute(torch.Event, "_as_parameter_", for_ctypes)
