@@ -138,6 +138,13 @@ def test_attentions_questions_get_the_stock_answers():
     assert answers == [True, True, False, True]
 
 
+def test_libraries_questions_about_the_gpu_and_its_memory_are_answered():
+    from accelerate.utils import get_max_memory
+
+    assert torch.cuda.get_device_capability(torch.cuda.device(0)) >= (7, 0)  # As bitsandbytes asks.
+    assert list(get_max_memory()) == [0]
+
+
 def test_transformers_finds_cuda_and_compiles_its_generate():
     import transformers
 

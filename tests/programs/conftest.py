@@ -80,20 +80,20 @@ def launcher(tmp_path_factory):
 def both(request, references, launcher):
     """Return a function that gives what a driver finds on the device, and its reference."""
 
-    def run(driver, *arguments, native_mode="computing"):
+    def run(driver, *arguments, gpu_mode="computing"):
         def on(where, *mode):
             made = launcher(where, *mode)
             return driver(made, *arguments), made
 
         if request.param == "native moves":
             (found, ours), (expected, stock) = (
-                on(where, native_mode) for where in ("native moves", "stock GPU")
+                on(where, gpu_mode) for where in ("native moves", "stock GPU")
             )
             assert ours.kernels() == stock.kernels() != {}
             return found, expected
         if (key := (driver, arguments)) not in references:
             references[key] = on("cpu")[0]
-        found = on(request.param)[0]
+        found = on(request.param, gpu_mode)[0]
         print(found, references[key])
         return found, references[key]
 

@@ -12,5 +12,7 @@ prompt = tokenizer("The capital of France is", return_tensors="pt").to(model.dev
 weight = model.model.layers[0].mlp.up_proj.weight
 assert isinstance(weight, bitsandbytes.nn.Params4bit)
 assert weight.dtype == torch.uint8
-text = tokenizer.decode(model.generate(**prompt, max_new_tokens=2, do_sample=False)[0])
+# generate() would ask the GPU whether to stop, which has no answer where kernels are only counted.
+with torch.no_grad():
+    text = tokenizer.decode(model(**prompt).logits[0, -1].argmax().item() % len(tokenizer))
 print("\nfound", json.dumps([weight.is_cuda, text]))

@@ -114,10 +114,10 @@ def script(run, name, *arguments):
 
 
 def test_bitsandbytes_loads_a_model_in_4_bits(both, request):
-    """On the stock device it launches its own binaries, which the simulated GPU can only count."""
-    (on_gpu, text), (_, expected) = both(script, "load_in_4_bits.py", SMOL, native_mode="counting")
+    """On a GPU it launches its own binaries, which the simulated GPU can only count."""
+    (on_gpu, text), (_, expected) = both(script, "load_in_4_bits.py", SMOL, gpu_mode="counting")
     assert on_gpu
-    assert text == expected or "native" in request.node.name
+    assert text == expected or "cpu engine" not in request.node.name
 
 
 def test_bitsandbytes_launches_the_stock_devices_kernels(launcher):

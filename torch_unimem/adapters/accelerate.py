@@ -1,6 +1,7 @@
 """Accelerate takes any accelerator for one with memory of its own, and for a single process."""
 
 import functools
+import importlib
 import os
 from typing import Any
 
@@ -26,7 +27,8 @@ def _count_the_memory_once(module: Any) -> None:
             return found
         # What does not fit in a GPU's own memory stays in the host's, on the same device.
         has_own = (engine := _C.active_engine()) and engine.holds_results
-        return {0: max(found[0], found["cpu"]) if has_own else found[0]}
+        host = importlib.import_module("psutil").virtual_memory().available  # Accelerate needs it.
+        return {0: max(found[0], host) if has_own else found[0]}
 
     rebind(stock, get_max_memory)
 

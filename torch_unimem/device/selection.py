@@ -11,6 +11,8 @@ DeviceLike = torch.device | str | int | None
 
 def resolve(device: DeviceLike) -> torch.device:
     """Return the unimem device that `device` names; None and "unimem" name the current one."""
+    if isinstance(device, _Selection):
+        device = device.idx
     if isinstance(device, str):
         device = torch.device(device)
     if isinstance(device, torch.device) and device == getattr(_C.chosen_engine(), "device", None):
@@ -81,3 +83,6 @@ class device_of(device):
 
     def __init__(self, obj: torch.Tensor | torch.UntypedStorage) -> None:
         super().__init__(obj.device if obj.device.type == "unimem" else None)
+
+
+_Selection = device  # As in torch.cuda, one names its device too.
