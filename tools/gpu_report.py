@@ -31,6 +31,7 @@ COUNTS = TESTS / "gpu" / "test_counts.py"
 ORDERING = TESTS / "gpu" / "test_ordering.py"
 TRAFFIC = TESTS / "gpu" / "test_traffic.py"
 RESIDENCY = TESTS / "gpu" / "test_residency.py"
+DOES_NOT_FIT = TESTS / "gpu" / "test_does_not_fit.py"
 DIFFERENTIAL = TESTS / "moves" / "test_differential.py"
 GRAPHS, NCCL = TESTS / "gpu" / "test_graphs.py", TESTS / "gpu" / "test_nccl.py"
 FENCES = TESTS / "gpu" / "test_fences.py"
@@ -152,13 +153,14 @@ class Machine:
         """Compare what steps ask of the GPU after native moves with what they do after copies."""
         return self.tests(turn, NATIVE_COUNTS)
 
-    def traffic(self, turn: Turn) -> Report:
+    def traffic(self, turn: Turn, quick: bool) -> Report:
         """Count what crosses the link for models that fit, and for large ones that do not."""
-        return self.tests(turn, COUNTS, TRAFFIC, "-k", "level_with_stock or test_traffic")
+        chosen = "(level_with_stock or test_traffic)" + " and not pipelines" * quick
+        return self.tests(turn, COUNTS, TRAFFIC, "-k", chosen)
 
     def residency(self, turn: Turn) -> Report:
         """Run the tests of a GPU with memory of its own."""
-        files = RESIDENCY, ORDERING, FENCES, GRAPHS, NCCL, AGAINST_STOCK
+        files = RESIDENCY, DOES_NOT_FIT, ORDERING, FENCES, GRAPHS, NCCL, AGAINST_STOCK
         return self.tests(turn, *files, *IN_PARALLEL)
 
     def values(self, turn: Turn) -> Report:
@@ -272,7 +274,7 @@ def simulated(quick: bool) -> dict[str, Work]:
         "ordering-coherent": coherent.ordering,
         "native": lambda turn: coherent.native(turn, *["-k", QUICK_NATIVE] * quick),
         "conformance": lambda turn: registered.conformance(turn, 300 if quick else 1500),
-        "traffic": Machine("counting", "discrete").traffic,
+        "traffic": lambda turn: Machine("counting", "discrete").traffic(turn, quick),
         "residency": discrete.residency,
         "libraries": lambda turn: discrete.libraries(turn, *[EXTENSIONS] * (not quick)),
         "compiled": lambda turn: discrete.compiled(turn, *["-k", QUICK_COMPILED] * quick),

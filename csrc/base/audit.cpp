@@ -110,7 +110,7 @@ std::map<std::string, uint64_t> crossings() {
       "downloaded by a move, a copy or a save",
       "downloaded for good, since the host touches them",
       "downloaded to make room",
-      "used in the host's memory, since the GPU has no room",
+      "used in the host's memory: shared, looked up, or with no room",
   };
   static_assert(std::size(words) == std::size(crossed));
   std::map<std::string, uint64_t> found;

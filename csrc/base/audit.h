@@ -27,7 +27,7 @@ enum class Crossing {
   CopyToHost,
   HostTouches,
   Eviction,
-  NoRoom,  // Kernels use them in the host's memory. It is neither an upload nor a download.
+  InPlace,  // Kernels use them in the host's memory. It is neither an upload nor a download.
   Count,
 };
 

@@ -15,6 +15,8 @@ namespace unimem::pending {
 
 // Positions in the GPU's queue: the end of all work, and of the work that is known to be done.
 inline std::atomic<uint64_t> queued{0}, finished{0};
+// That of the last kernel or copy that writes a pinned CPU tensor.
+inline std::atomic<uint64_t> last_pinned_write{0};
 inline std::atomic<int> launching{0};  // The threads that may be queueing work now.
 
 // While one lives, the program may be launching kernels that we do not see, so no wait is skipped.
@@ -52,7 +54,11 @@ inline void wait_for(uint64_t position) {
 }
 
 // Drops `bytes` once the work that is queued now is done, and does not wait for that.
-void keep(std::shared_ptr<void> bytes, size_t nbytes);
+void keep(std::shared_ptr<void> bytes, size_t nbytes, bool is_pinned = false);
+// Set when large bytes have been kept, so that the next launch asks how far the GPU has come.
+inline std::atomic<bool> is_worth_asking{false};
+// While this thread frees bytes that no queued work uses.
+inline thread_local bool is_retiring = false;
 // Whether so much lives only for the queue's sake that a wait is worth it.
 inline std::atomic<bool> is_crowded{false};
 

@@ -4,6 +4,7 @@
 #include "pool/history.h"
 #include "pool/pool.h"
 #include "residency/budget.h"
+#include "residency/residency.h"
 #include "storage/buffer.h"
 #include "storage/gpu_blocks.h"
 #include "storage/mapped_file.h"
@@ -94,6 +95,7 @@ void bind_memory(py::module_& module) {
     return std::tuple(gpu_blocks.bytes.load(), gpu_blocks.peak_bytes.load(),
                       gpu_blocks.replica_bytes.load());
   });
+  module.def("is_writing_back", &residency::is_writing_back);
   module.def("reset_gpu_peak", [] { gpu_blocks.peak_bytes = gpu_blocks.bytes.load(); });
   module.def("is_on_gpu", [](const c10::Storage& storage) { return is_on_gpu(storage); });
   module.def("tells_written_pages", &tells_written_pages);

@@ -6,8 +6,10 @@
 
 #include "base/audit.h"
 #include "base/flags.h"
+#include "base/pending.h"
 #include "bridge/arguments.h"
 #include "bridge/call.h"
+#include "bridge/chunks.h"
 #include "bridge/placement.h"
 #include "engines/native_results.h"
 #include "ordering/queue.h"
@@ -51,13 +53,17 @@ Arguments arguments_of(const c10::OperatorHandle& op, const Stack& stack) {
   return torch::jit::last(stack, op.schema().arguments().size());
 }
 
-enum class Engines { Any, Cpu };
+enum class Engines { Any, AnyAtOnce, Cpu };
 
 void run(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack, c10::Device device,
          Engines engines = Engines::Any) {
   std::optional<Plan> place;
   const Call call{op, Plan::of(op, place), keys, *stack, device};
-  Engine* engine = engines == Engines::Any ? queue::active_engine(device.index()) : nullptr;
+  Engine* engine = engines != Engines::Cpu ? queue::active_engine(device.index()) : nullptr;
+  if (call.plan.has_lists && engines == Engines::Any && residency::is_on(engine)) [[unlikely]] {
+    const auto run_piece = [&](Stack& piece) { run(op, keys, &piece, device, Engines::AnyAtOnce); };
+    if (try_in_chunks(*engine, op.schema(), *stack, run_piece)) return;
+  }
   if (call.plan.stand_in && !(engine && op.hasKernelForDispatchKey(engine->key()))) [[unlikely]] {
     return call.plan.stand_in->callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd,
                                                        *stack);
@@ -116,6 +122,7 @@ bool try_across_the_link(const c10::OperatorHandle& op, c10::DispatchKeySet keys
   crosses ? audit::note_crossing(why, nbytes)
           : audit::note_unstoppable_copy("copy_ between devices", nbytes);
   if (waits && nbytes > 0) queue::note_drained(before);
+  if (!waits && why == audit::Crossing::CopyToHost) pending::last_pinned_write = queue::position();
   return true;
 }
 

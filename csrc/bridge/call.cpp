@@ -84,9 +84,15 @@ void declare_operands(const Call& call, Arguments arguments, Loan& loan) {
   }
 }
 
-// At most: a row for each index, or for gather an element.
+// At most: a row for each index, or for gather an element, or a group for each row of a grouped
+// product.
 size_t bytes_looked_up(const Call& call, Arguments arguments) {
-  const at::Tensor& table = arguments[0].toTensor();
+  const at::Tensor& table = arguments[*call.plan.table].toTensor();
+  if (call.plan.table == 1) {
+    const at::Tensor& rows = arguments[0].toTensor();
+    const bool picks = rows.dim() == 2 && table.dim() == 3 && rows.size(0) < table.size(0);
+    return picks ? table.nbytes() / table.size(0) * rows.size(0) : table.nbytes();
+  }
   const bool has_dim = arguments[1].isInt();
   size_t indices = 0;
   visit_tensors(arguments[has_dim ? 2 : 1], [&](const at::Tensor& index) {
@@ -192,8 +198,8 @@ std::exception_ptr run_on(Engine* engine, const Call& call) {
   {  // The loan ends before the stack lets go of the operands.
     CallLoan loan(engine, call.plan.kernel);
     declare_operands(call, arguments, loan);
-    if (engine && call.plan.looks_up)
-      loan.note_lookup(arguments[0].toTensor(), bytes_looked_up(call, arguments));
+    if (engine && call.plan.table)
+      loan.note_lookup(arguments[*call.plan.table].toTensor(), bytes_looked_up(call, arguments));
     if (engine && call.plan.filters) loan.note_filters(arguments[*call.plan.filters].toTensor());
     const bool leaves_bytes_alone =
         !call.plan.touches_bytes &&

@@ -49,7 +49,11 @@ Plan::Plan(const c10::OperatorHandle& op) {
   const bool is_torchs = schema.name().starts_with("aten::");
   kernel = is_torchs ? Loan::Kernel::Torchs : Loan::Kernel::Other;
   touches_bytes = !is_one_of(schema.name(), {"set_", "is_set_to", "_efficientzerotensor"});
-  looks_up = is_one_of(schema.name(), {"index_select", "index", "gather", "embedding"});
+  if (is_one_of(schema.name(), {"index_select", "index", "gather", "embedding"})) table = 0;
+  if (is_one_of(schema.name(), {"_grouped_mm", "_scaled_grouped_mm"})) table = 1;
+  has_lists = std::ranges::any_of(
+      std::array{"aten::_foreach_", "aten::_amp_foreach_", "aten::_fused_ada", "aten::_fused_sgd"},
+      [&](const char* start) { return schema.name().starts_with(start); });
   convolves = is_one_of(schema.name(), {"convolution", "_convolution", "convolution_backward"});
   if (is_torchs && schema.name().find("convolution") != std::string::npos)
     filters = schema.argumentIndexWithName("weight");

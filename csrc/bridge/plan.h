@@ -36,9 +36,10 @@ class Plan {
   Loan::Kernel kernel;
   bool touches_bytes;  // False for the few ops that only look at or rearrange a tensor's metadata.
   bool may_draw;       // It may draw random numbers.
-  bool looks_up;       // It reads the rows of its first argument that its indices name.
+  bool has_lists;      // It treats each position of its lists alone.
   bool convolves;      // Its kernel asks for scratch, and makes do with less.
   std::optional<size_t> generator;  // The position of that argument.
+  std::optional<size_t> table;      // That of one of which it reads only some rows or groups.
   std::optional<size_t> filters;    // That of a convolution's weight.
   // For an engine with no kernel. See torch_unimem/stand_ins.
   std::optional<c10::OperatorHandle> stand_in;

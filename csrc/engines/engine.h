@@ -60,12 +60,10 @@ class Engine {
   // Launches an op on native tensors, in order after all earlier ones.
   virtual void launch(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                       torch::jit::Stack* stack) = 0;
-  // Launches an op that needs only the work up to `after`, beside any later work, and before all
-  // that is launched next.
-  virtual void launch_beside(c10::Event& /*after*/, const c10::OperatorHandle& op,
-                             c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-    launch(op, keys, stack);
-  }
+  // The one that launch() uses, if the engine has streams.
+  virtual std::optional<c10::Stream> stream() const { return std::nullopt; }
+  // For copies that run beside the kernels.
+  virtual std::optional<c10::Stream> second_stream() { return std::nullopt; }
   // Calls `call` with the device and the stream current that launch() uses.
   virtual void on_its_stream(c10::function_ref<void()> call) { call(); }
   virtual bool is_its_stream_current() const { return true; }

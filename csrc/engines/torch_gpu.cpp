@@ -41,16 +41,10 @@ void TorchGpuEngine::launch(const c10::OperatorHandle& op, c10::DispatchKeySet k
   on_its_stream([&] { op.redispatchBoxed(keys, stack); });
 }
 
-void TorchGpuEngine::launch_beside(c10::Event& after, const c10::OperatorHandle& op,
-                                   c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+std::optional<c10::Stream> TorchGpuEngine::second_stream() {
   std::call_once(has_second_stream_,
                  [&] { second_stream_ = guard_.getStreamFromGlobalPool(device()); });
-  const c10::StreamGuard on_second_stream(*second_stream_);
-  after.block(*second_stream_);
-  op.redispatchBoxed(keys, stack);
-  c10::Event done(device().type());
-  done.record(*second_stream_);
-  done.block(stream_);
+  return second_stream_;
 }
 
 void TorchGpuEngine::on_its_stream(c10::function_ref<void()> call) {

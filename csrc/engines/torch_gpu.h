@@ -17,8 +17,8 @@ class TorchGpuEngine : public Engine {
   bool has_own_routes() const override { return true; }
   void launch(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
               torch::jit::Stack* stack) override;
-  void launch_beside(c10::Event& after, const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                     torch::jit::Stack* stack) final;
+  std::optional<c10::Stream> stream() const final { return stream_; }
+  std::optional<c10::Stream> second_stream() final;
   void on_its_stream(c10::function_ref<void()> call) final;
   bool is_its_stream_current() const final { return guard_.getStream(device()) == stream_; }
   void synchronize() override { guard_.synchronizeStream(stream_); }

@@ -22,6 +22,8 @@
 #include "pool/history.h"
 #include "pool/pool.h"
 #include "residency/link.h"
+#include "residency/prefetch.h"
+#include "residency/residency.h"
 #include "storage/gpu_blocks.h"
 #include "storage/mapped_file.h"
 #include "storage/origins.h"
@@ -98,6 +100,14 @@ at::Tensor copying_move(const at::Tensor& self, Transfer transfer, const char* r
   return result;
 }
 
+// A move alone chooses no engine.
+void start_if_pinned(const at::Tensor& moved) {
+  Engine* engine = queue::chosen_engine();
+  if (!residency::is_on(engine)) return;
+  const c10::Stream current = c10::impl::VirtualGuardImpl(kUnimem).getStream(moved.device());
+  residency::prefetch(*engine, moved.storage(), /*is_on_side_stream=*/current.id() != 0);
+}
+
 // A kernel's or a tracer's own moves are no business of the program's.
 bool may_be_native(const at::Tensor& self, c10::Device device) {
   return flags::native_moves.load(std::memory_order_relaxed) && self.is_cpu() &&
@@ -167,6 +177,7 @@ at::Tensor move(const at::Tensor& self, Request request, const Stock& stock) {
   }
   if (moved.refusal) return copying_move(self, transfer, moved.refusal, stock);
   audit::note_retag([&] { return payload_bytes(self); });
+  if (request.non_blocking && self.is_cpu() && is_dense(self)) start_if_pinned(moved.result);
   if (history::is_recording && !request.device.is_cpu()) [[unlikely]] {
     for_each_part(moved.result, [](const at::Tensor& part) {
       if (!pool::heap_of(part.storage().data())) history::note_move(part.storage());

@@ -1,18 +1,9 @@
 #include "ordering/marker.h"
 
-#include <c10/core/impl/VirtualGuardImpl.h>
-
 #include "engines/engine.h"
 #include "ordering/queue.h"
 
 namespace unimem {
-namespace {
-
-c10::Stream stream_of(const Engine& engine) {
-  return c10::impl::VirtualGuardImpl(engine.device().type()).getStream(engine.device());
-}
-
-}  // namespace
 
 Marker::Marker(bool timed, Marker* earlier)
     : engine_(timed ? queue::active_engine() : queue::chosen_engine()),
@@ -21,7 +12,7 @@ Marker::Marker(bool timed, Marker* earlier)
   try {
     has_given_handle_ = earlier && earlier->has_given_handle_ && earlier->engine_ == engine_;
     event_ = has_given_handle_ ? std::move(earlier->event_) : engine_->record(timed);
-    if (has_given_handle_) engine_->on_its_stream([&] { event_->record(stream_of(*engine_)); });
+    if (has_given_handle_) event_->record(*engine_->stream());
   } catch (const c10::Error&) {
     queue::synchronize();  // It explains a lost engine.
     throw;
@@ -43,14 +34,14 @@ void Marker::wait() {
 }
 
 void* Marker::give_handle() {
-  has_given_handle_ = event_.has_value();
+  has_given_handle_ = event_ && engine_->stream();
   return event_ ? event_->eventId() : nullptr;
 }
 
 void Marker::block() {
   if (!has_given_handle_) return;
   const queue::Launch queueing(*engine_);
-  engine_->on_its_stream([&] { event_->block(stream_of(*engine_)); });
+  event_->block(*engine_->stream());
 }
 
 double Marker::milliseconds_until(Marker& end) {

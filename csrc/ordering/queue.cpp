@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <list>
 #include <set>
 #include <utility>
 
@@ -28,6 +29,12 @@ using pending::finished, pending::has_work, pending::launching, pending::queued,
 // Guarded by Lock::Queue.
 auto& lost = *new std::set<const Engine*>();
 auto& unreported = *new std::exception_ptr();
+struct Point {
+  uint64_t position;
+  c10::Event event;
+};
+using Points = std::list<Point>;
+auto* open_points = new Points();
 
 bool fails_again(Engine& engine) {
   try {
@@ -97,7 +104,26 @@ void in_child() {
   launching = 0;
   pending::UnseenWork::forget_in_child();
   forget_side_work();
+  open_points = new Points();
   checked = finished = queued.load();
+}
+
+// A loop that never waits would otherwise keep all that it has freed.
+void retire_what_is_done(Engine& engine) {
+  constexpr size_t kMostPoints = 16;
+  if (possible_captures > 0 || !pending::is_worth_asking.exchange(false)) return;
+  std::unique_lock lock(mutex_for(Lock::Queue));
+  Points points = std::exchange(*open_points, {});
+  lock.unlock();
+  std::erase_if(points, [&](const Point& point) {
+    return point.position <= finished ||
+           has_reached(engine, point.position, [&] { return point.event.query(); });
+  });
+  const uint64_t position = queued;
+  if (auto event = points.size() < kMostPoints ? engine.record(/*timed=*/false) : std::nullopt)
+    points.push_back({position, std::move(*event)});
+  lock.lock();
+  open_points->splice(open_points->end(), points);
 }
 
 void watch_forks() {
@@ -148,6 +174,8 @@ Launch::Launch(Engine& engine) {
     synchronize();
     busy = &engine;
   }
+  if (pending::is_worth_asking) [[unlikely]]
+    retire_what_is_done(engine);
   if (pending::is_crowded && !idle()) synchronize();
   ++launching;
 }

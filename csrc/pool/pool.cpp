@@ -153,7 +153,7 @@ void or_out_of_memory(c10::DeviceIndex index, size_t nbytes, const Attempt& atte
       return true;
     Block* block = found->second.block;
     index = found->second.heap;
-    if (index == kPinned) last_pinned_free = pending::queued.load();
+    if (index == kPinned && !pending::is_retiring) last_pinned_free = pending::queued.load();
     size = block->size;
     pool->live.erase(found);
     Heap& heap = pool->heap(index);

@@ -1,11 +1,15 @@
 #include "residency/budget.h"
 
 #include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/StreamGuard.h>
 #include <c10/util/Logging.h>
 
 #include "engines/native_results.h"
+#include "mapping/locate.h"
+#include "pool/devices.h"
+#include "pool/pool.h"
 #include "pool/system_memory.h"
-#include "storage/gpu_blocks.h"
+#include "storage/ranking.h"
 
 namespace unimem::budget {
 namespace {
@@ -14,16 +18,13 @@ namespace {
 constexpr size_t kFullMargin = 288 * kMiB, kSmallestGpuWithFullMargin = 4096 * kMiB;
 constexpr size_t kHolesAreOneIn = 100;       // The allocator's rounding, and libraries' workspaces.
 constexpr int64_t kMostUnseen = 128 * kMiB;  // Other programs take memory too.
-// A replica above this part of the limit goes last, or the place that weights stream through would
-// be as large as the largest of them.
-constexpr size_t kLargeIsOneIn = 32;
 constexpr size_t kMissesBetweenLooks = 256;
 
 std::atomic<size_t> cap{SIZE_MAX};
-std::atomic<size_t> room{0};  // What the GPU has for us, as far as we know.
+std::atomic<size_t> ours{0};  // What the GPU has for us, as far as we know.
 std::atomic<bool> has_looked{false};
 std::atomic<size_t> misses{0};
-// What the program's native tensors held of the GPU when `room` was last set.
+// What the program's native tensors held of the GPU when `ours` was last set.
 std::atomic<size_t> native_back_then{0};
 // At the latest look: what torch had reserved, and what the driver had beyond its margin.
 std::atomic<int64_t> reserved_back_then{0}, spare_back_then{0};
@@ -40,7 +41,7 @@ int64_t reserved_bytes(Engine& engine) {
 size_t native_bytes(Engine& engine) {
   const auto stats = cache_of(engine).getDeviceStats(engine.device().index());
   const auto allocated = static_cast<size_t>(stats.requested_bytes[0].current);
-  return allocated - std::min(allocated, gpu_blocks.bytes.load());
+  return allocated - std::min(allocated, gpu_blocks.held_bytes());
 }
 
 // What the driver has beyond its margin. It may be negative.
@@ -74,11 +75,15 @@ WithoutLoggedWarnings::~WithoutLoggedWarnings() {
 
 size_t limit(Engine& engine) {
   if (!has_looked) [[unlikely]] {
-    room = std::max<int64_t>(look(engine) - holes(engine), 0);
+    ours = std::max<int64_t>(look(engine) - holes(engine), 0);
     native_back_then = native_bytes(engine);
     has_looked = true;
   }
-  return std::min(cap.load(), room.load());
+  return std::min(cap.load(), ours.load());
+}
+
+size_t room(Engine& engine) {
+  return limit(engine) - std::min(limit(engine), gpu_blocks.held_bytes());
 }
 
 void set_cap(size_t nbytes) {
@@ -87,30 +92,52 @@ void set_cap(size_t nbytes) {
 
 // Only memory that is free now counts, so this causes no refusal.
 void look_for_more_room(Engine& engine) {
-  const int64_t usable = look(engine) - holes(engine);
-  if (usable <= 2 * holes(engine) || gpu_blocks.bytes + usable <= room) return;
-  room = gpu_blocks.bytes + usable;
+  const bool has_slabs = ranking::is_on();  // They have no holes.
+  const int64_t usable = look(engine) - holes(engine) / (has_slabs ? 4 : 1);
+  if (usable <= (has_slabs ? std::max<int64_t>(holes(engine) / 8, 10 * kMiB) : 2 * holes(engine)) ||
+      gpu_blocks.held_bytes() + usable <= ours)
+    return;
+  ours = gpu_blocks.held_bytes() + usable;
   native_back_then = native_bytes(engine);
 }
 
 void note_miss(Engine& engine) {
   // Freed native tensors stay in torch's cache, where the driver does not count them as free.
   const size_t before = native_back_then, now = before ? native_bytes(engine) : 0;
-  if (now < before) native_back_then = now, room += before - now;
+  if (now < before) native_back_then = now, ours += before - now;
   if (++misses % kMissesBetweenLooks == 0) look_for_more_room(engine);
 }
 
 void lower_limit(Engine& engine, size_t nbytes) {
-  room = std::min(room.load(), nbytes);
+  ours = std::min(ours.load(), nbytes);
   native_back_then = native_bytes(engine);
 }
 
-c10::DataPtr try_allocate(Engine& engine, size_t nbytes) try {
+size_t room_for_slab(Engine& engine, size_t wanted) {
+  // torch asks the driver for a multiple of 2 MiB, and for 20 if it is asked for less than 10.
+  const auto spare = [&]() -> size_t {
+    const size_t found =
+        std::max<int64_t>(look(engine) - holes(engine) / 4, 0) / (2 * kMiB) * 2 * kMiB;
+    return std::min(found, wanted) < 10 * kMiB && wanted > kMiB && found < 20 * kMiB ? 0 : found;
+  };
+  size_t found = spare();
+  if (found + limit(engine) / 128 < wanted) release_cache(engine), found = spare();
+  if (found < wanted) lower_limit(engine, gpu_blocks.held_bytes() + found);
+  return std::min(found, wanted);
+}
+
+c10::DataPtr try_allocate(Engine& engine, size_t nbytes, std::optional<c10::Stream> other) try {
+  const auto allocate = [&] {
+    if (!other) return allocate_natively(engine, nbytes);
+    const NativeResults not_a_kernels = NativeResults::for_ourselves();
+    const c10::StreamGuard current(*other);
+    return engine.allocator()->allocate(nbytes);
+  };
   const size_t largest_segment = nbytes + (nbytes <= kMiB ? 2 : 20) * kMiB;
   if ((surely_spare -= static_cast<int64_t>(largest_segment)) >= 0) [[likely]]
-    return allocate_natively(engine, nbytes);
+    return allocate();
   const WithoutLoggedWarnings quiet;
-  c10::DataPtr bytes = allocate_natively(engine, nbytes);
+  c10::DataPtr bytes = allocate();
   if (reserved_bytes(engine) != reserved_back_then) look(engine);
   surely_spare = std::min(spare_back_then.load(), kMostUnseen);
   return spare_back_then >= 0 ? std::move(bytes) : c10::DataPtr();
@@ -127,12 +154,31 @@ void release_cache(Engine& engine) {
   surely_spare = reserved_back_then = -1;
 }
 
+size_t unused_cache(Engine& engine) {
+  const auto stats = cache_of(engine).getDeviceStats(engine.device().index());
+  return stats.reserved_bytes[0].current - stats.requested_bytes[0].current;
+}
+
 size_t lack(Engine& engine) {
   return std::max<int64_t>(-look(engine), 0);
 }
 
-size_t largest_to_stream(Engine& engine) {
-  return limit(engine) / kLargeIsOneIn;
+size_t wanted_bytes(bool at_peak) {
+  size_t nbytes = 0;
+  for (c10::DeviceIndex index = 0; index < device_count(); ++index) {
+    const auto allocated = pool::stats(index).allocated_bytes[0];
+    nbytes += at_peak ? allocated.peak : allocated.current;
+  }
+  return nbytes;
+}
+
+bool does_all_fit(Engine& engine, size_t more) {
+  return wanted_bytes() + more <= limit(engine);
+}
+
+bool may_pin(Engine& engine, size_t nbytes) {
+  static const size_t most = system_memory().total / 8 * 7;
+  return mapped_bytes(engine) + nbytes <= most;
 }
 
 Memory memory_of(Engine& engine) {

@@ -60,7 +60,7 @@ void Capture::end() {
   if (capture_of_this_thread != this) return;
   const auto leave = c10::make_scope_exit(&leave_capture);
   join_side_work();
-  for (const Ownership lock; GpuBlock& block : gpu_blocks.by_use) {
+  for (const Ownership lock; GpuBlock& block : gpu_blocks.listed) {
     if (block.born_in_capture != number_ || !block.owner || known_.contains(&block)) continue;
     hold(lock, block);
   }

@@ -1,188 +1,184 @@
 #include "residency/eviction.h"
 
-#include <c10/core/CachingDeviceAllocator.h>
-
-#include <ranges>
+#include <bit>
 
 #include "engines/engine.h"
 #include "engines/native_results.h"
-#include "pool/allocators.h"
 #include "residency/budget.h"
+#include "residency/clearing.h"
+#include "residency/departure.h"
+#include "residency/gathering.h"
 #include "residency/link.h"
-#include "residency/streaming.h"
+#include "residency/slabs.h"
+#include "storage/ranking.h"
 
 namespace unimem::eviction {
 namespace {
 
-bool is_idle(const GpuBlock& block) {
-  if (block.given_address) return false;
-  if (block.wrapped && block.is_counted) return false;  // Its bytes would stay in a graph's pool.
-  return c10::raw::intrusive_ptr::use_count(const_cast<GpuBlock*>(&block)) == 1;
+using budget::room;
+
+// Ranking costs each op some time, so it ends when nothing has been evicted for so many.
+constexpr uint64_t kOpsUntilRest = 1 << 17;
+
+// Guarded by Lock::Ownership.
+uint64_t latest_eviction = 0;
+uint64_t marks_at_uploads[2] = {};  // The next mark at the last two of a large block, latest first.
+
+std::atomic<size_t> requests_while_ranking{0}, unused_at_last_try{0}, limit_at_last_try{0};
+
+// Blocks that have turned out to be in use. Pinned there, they are not chosen again.
+using PassedOver = std::vector<BlockRef>;
+
+BlockRef from_torch(Engine& engine, size_t nbytes) {
+  c10::DataPtr bytes =
+      nbytes <= room(engine) ? budget::try_allocate(engine, nbytes) : c10::DataPtr();
+  return bytes ? c10::make_intrusive<GpuBlock>(engine, std::move(bytes), nbytes, true) : BlockRef();
 }
 
-const UseTimes& uses_of(const GpuBlock& block) {
-  return block.replica_of ? block.replica_of->uses : block.uses;
+// False if it was on.
+bool start_ranking(Engine& engine) {
+  const size_t limit = budget::limit(engine);
+  const Ownership lock;
+  latest_eviction = UseTimes::clock;
+  if (!ranking::is_on()) requests_while_ranking = unused_at_last_try = limit_at_last_try = 0;
+  return ranking::start(lock, limit);
 }
 
-GpuBlock* choose_victim(const Ownership&, const UseTimes& incoming, size_t large) {
-  GpuBlock* oldest = nullptr;
-  for (GpuBlock& block : gpu_blocks.by_use) {
-    if (!is_idle(block)) continue;
-    oldest = &block;
-    break;
+// False if there was none to make.
+bool clear(Engine& engine, const Clearing& clearing, PassedOver& passed_over) {
+  for (size_t i = 0; i < clearing.blocks.size(); ++i) {
+    GpuBlock& block = *clearing.blocks[i];
+    const BlockRef place =
+        clearing.moves[i] ? allocate_block(engine, block.nbytes, Filler::Move) : BlockRef();
+    if (!(place ? departure::move_within_gpu(block, place) : departure::evict(block)))
+      passed_over.push_back(clearing.blocks[i]);
   }
-  if (!oldest || uses_of(*oldest).latest < incoming.before_that) return oldest;
-  GpuBlock* newest = nullptr;
-  for (const auto& [number, replica] : std::views::reverse(gpu_blocks.replicas)) {
-    if (!is_idle(*replica)) continue;
-    if (replica->nbytes <= large) return replica;
-    if (!newest) newest = replica;
-  }
-  return newest ? newest : oldest;
+  return !clearing.blocks.empty();
 }
 
-// False if every block is in use. One that turns out to be is pinned in `passed_over`.
-bool evict_one(Engine& engine, const UseTimes& incoming, std::vector<BlockRef>& passed_over) {
-  const size_t large = budget::largest_to_stream(engine);
-  Ownership lock;
-  // A result has no past, so it goes by that of the weight which came in last.
-  static UseTimes latest_incoming;
-  if (incoming.latest != 0) latest_incoming = incoming;
-  GpuBlock* victim = choose_victim(lock, latest_incoming, large);
-  if (!victim) return lock.unlock(), streaming::give_up_place();
-  if (Holder* holder = victim->replica_of) {
-    set_evicted(lock, *holder, true);
-    drop_replica(lock, *holder);
-    return true;
-  }
-  BlockRef block = BlockRef::reclaim_copy(victim);
-  const WeakStorage owner = *victim->owner;
-  lock.unlock();
-  const auto storage = owner.lock();
-  if (!storage || !migrate_to_host(*storage, audit::Crossing::Eviction)) {
-    passed_over.push_back(std::move(block));
-  }
-  return true;
+// A large upload should run beside the kernel that uses the one before it.
+uint64_t mark_to_start_by(Engine& engine, size_t nbytes, Filler filler) {
+  const bool is_small = nbytes < budget::limit(engine) / ranking::kSmallIsOneIn;
+  const Ownership lock;
+  if (filler != Filler::Upload || is_small) return next_mark() - 2;
+  if (marks_at_uploads[0] != next_mark())
+    marks_at_uploads[1] = std::exchange(marks_at_uploads[0], next_mark());
+  return marks_at_uploads[1];
 }
 
-// The newest first.
-std::vector<Holder*> holders_of_idle_replicas(const Ownership&) {
-  std::vector<Holder*> found;
-  for (const auto& [number, replica] : std::views::reverse(gpu_blocks.replicas)) {
-    if (is_idle(*replica)) found.push_back(replica->replica_of);
-  }
-  return found;
-}
-
-// Returns how many bytes have left, which may be fewer.
-size_t evict(Engine& engine, size_t nbytes, const UseTimes& incoming,
-             std::vector<BlockRef>& passed_over) {
-  const size_t before = gpu_blocks.bytes;
-  while (gpu_blocks.bytes + nbytes > before && evict_one(engine, incoming, passed_over)) continue;
-  return before - std::min(before, gpu_blocks.bytes.load());
-}
-
-BlockRef try_block(Engine& engine, size_t nbytes) {
-  c10::DataPtr bytes = budget::try_allocate(engine, nbytes);
-  if (bytes) return c10::make_intrusive<GpuBlock>(engine, std::move(bytes), nbytes, true);
-  return budget::release_cache(engine), BlockRef();
-}
-
-}  // namespace
-
-BlockRef allocate_block(Engine& engine, size_t nbytes, const UseTimes& incoming) {
-  using budget::limit;
-  std::vector<BlockRef> passed_over;
-  if (gpu_blocks.bytes + nbytes > limit(engine)) budget::note_miss(engine);
-  for (bool has_been_refused = false; nbytes <= limit(engine); has_been_refused = true) {
-    while (gpu_blocks.bytes + nbytes > limit(engine)) {
-      if (!evict_one(engine, incoming, passed_over)) return {};
+BlockRef from_slabs(Engine& engine, size_t nbytes, Filler filler) {
+  const uint64_t latest_mark = mark_to_start_by(engine, nbytes, filler);
+  const auto take = [&](int patience = 3) {
+    if (filler == Filler::Kernel) return slabs::take_for_kernel(engine, nbytes);
+    BlockRef block;
+    for (const uint64_t mark : {latest_mark, next_mark() - 1, UINT64_MAX}) {
+      if (!block && patience-- > 0) block = slabs::take_for_copy(engine, nbytes, mark);
     }
-    if (BlockRef block = try_block(engine, nbytes)) return block;
-    // A refusal costs a wait, so it must not recur. Far below the limit, the cache was to blame.
-    const size_t before = gpu_blocks.bytes, step = (before + nbytes) / 256 + 1;
-    if (!has_been_refused && before + nbytes + 16 * step < limit(engine)) continue;
-    const size_t cut = step + budget::lack(engine);
-    budget::lower_limit(engine, before + nbytes - std::min(cut, before + nbytes));
+    return block;
+  };
+  PassedOver passed_over;
+  if (filler == Filler::Upload && nbytes >= budget::limit(engine) / ranking::kSmallIsOneIn) {
+    if (BlockRef block = take(gpu_blocks.free_in_slabs < 3 * nbytes ? 1 : 2)) return block;
+    if (!gathering::add_slab(engine, nbytes))
+      clear(engine, plan_clearing(engine, nbytes, filler, latest_mark), passed_over);
+  }
+  for (bool has_looked_again = false; nbytes <= budget::limit(engine);) {
+    if (BlockRef block = take()) return block;
+    if (gathering::add_slab(engine, nbytes)) continue;
+    start_ranking(engine), budget::note_miss(engine);
+    if (clear(engine, plan_clearing(engine, nbytes, filler, latest_mark), passed_over)) continue;
+    if (!std::exchange(has_looked_again, true)) {  // A copy would wait for the last op's operands.
+      ranking::catch_up(Ownership(), next_mark(), /*thoroughly=*/true);
+    } else if (!gathering::give_way(engine, nbytes - std::min(nbytes - 1, room(engine)))) {
+      break;
+    }
   }
   return {};
 }
 
-BlockRef block_if_it_fits(Engine& engine, size_t nbytes) {
-  return gpu_blocks.bytes + nbytes <= budget::limit(engine) ? try_block(engine, nbytes)
-                                                            : BlockRef();
+// Blocks that were in use at the gathering keep torch's segments from us, even once they are freed.
+void gather_what_was_busy(Engine& engine) {
+  const size_t unused = budget::unused_cache(engine);
+  if (unused < unused_at_last_try + budget::limit(engine) / 128) return;
+  for (const BlockRef& block : gathering::loose_blocks()) {
+    const BlockRef place = from_slabs(engine, block->nbytes, Filler::Move);
+    if (place) departure::move_within_gpu(*block, place);
+  }
+  budget::release_cache(engine), budget::look_for_more_room(engine);
+  unused_at_last_try = budget::unused_cache(engine);
 }
 
-bool drop_replicas_for_others(size_t nbytes) {
-  const Ownership lock;
-  size_t dropped = 0;
-  for (Holder* holder : holders_of_idle_replicas(lock)) {
-    if (dropped >= nbytes) break;
-    dropped += holder->replica->nbytes;
-    set_evicted(lock, *holder, true);
-    drop_replica(lock, *holder);
+std::vector<Holder*> holders_of_idle_replicas(const Ownership&) {
+  std::vector<Holder*> found;
+  for (const GpuBlock& block : gpu_blocks.listed) {
+    if (block.replica_of && ranking::is_idle(block)) found.push_back(block.replica_of);
   }
-  return dropped > 0;
+  return found;
+}
+
+}  // namespace
+
+BlockRef allocate_block(Engine& engine, size_t nbytes, Filler filler) {
+  if (!ranking::is_on()) [[likely]] {
+    if (BlockRef block = block_if_it_fits(engine, nbytes)) return block;
+    // The cache may be to blame, or others may have given memory back.
+    if (nbytes <= room(engine)) budget::release_cache(engine);
+    budget::note_miss(engine);
+    if (BlockRef block = from_torch(engine, nbytes)) return block;
+    if (nbytes > budget::limit(engine)) return {};
+    if (start_ranking(engine) && possible_captures == 0) gathering::gather(engine);
+  }
+  // These two look at every block and may wait, so they become ever rarer.
+  const size_t count = ++requests_while_ranking, limit = budget::limit(engine);
+  const bool is_due = count >= 64 && std::has_single_bit(count) && possible_captures == 0;
+  if (is_due) gather_what_was_busy(engine);
+  if (const size_t held = gpu_blocks.held_bytes();
+      held > limit && (limit_at_last_try.exchange(limit) != limit || is_due))
+    gathering::give_way(engine, held - limit);
+  return from_slabs(engine, nbytes, filler);
+}
+
+BlockRef block_if_it_fits(Engine& engine, size_t nbytes) {
+  if (BlockRef block = slabs::take_for_kernel(engine, nbytes)) return block;
+  if (nbytes > room(engine)) return {};
+  BlockRef block = from_torch(engine, nbytes);
+  if (!block) budget::release_cache(engine);
+  return block;
+}
+
+void note_op(Engine& engine) {
+  if (!ranking::is_on()) [[likely]]
+    return;
+  Ownership lock;
+  if (UseTimes::clock > latest_eviction + kOpsUntilRest) {
+    ranking::stop(lock);
+    lock.unlock();
+    return static_cast<void>(slabs::release_empty_slabs());
+  }
+  const uint64_t mark = number_mark(lock);
+  ranking::catch_up(lock, mark);
+  lock.unlock();
+  leave_mark(engine, mark);
 }
 
 void drop_cached_replicas() {
   static uint64_t last_call = 0;
-  const Ownership lock;
+  Ownership lock;
   for (Holder* holder : holders_of_idle_replicas(lock)) {
-    if (!std::exchange(holder->has_met_empty_cache, true) || holder->uses.latest <= last_call)
+    if (!std::exchange(holder->has_met_empty_cache, true) || holder->uses.latest() <= last_call)
       drop_replica(lock, *holder);
   }
   last_call = UseTimes::clock;
+  if (gpu_blocks.evicted_bytes == 0) ranking::stop(lock);
+  lock.unlock();
+  slabs::release_empty_slabs();
 }
 
 void give_room_to_driver(Engine& engine) {
-  std::vector<BlockRef> passed_over;
   budget::release_cache(engine);
   for (size_t lack; (lack = budget::lack(engine)) > 0; budget::release_cache(engine)) {
-    if (evict(engine, lack, /*incoming=*/{}, passed_over) == 0 || possible_captures > 0) return;
-    budget::lower_limit(engine, gpu_blocks.bytes);
+    if (!gathering::give_way(engine, lack) || possible_captures > 0) return;
   }
-}
-
-bool migrate_to_host(c10::StorageImpl& storage, audit::Crossing why, Use* use) {
-  const bool makes_room = why == audit::Crossing::Eviction;
-  const c10::Storage whole = another_reference(storage);
-  BlockRef block, given;
-  const auto is_needed = [&](const Ownership& lock) {
-    if (!is_on_gpu(storage)) return false;
-    if (has_given_address(lock, storage)) given = BlockRef::reclaim_copy(block_of(storage));
-    return !(given && makes_room);
-  };
-  const auto make = [&](bool keeps_values) {
-    TORCH_CHECK(
-        !own_uses(Ownership(), storage).has(kBlock | kCollective),
-        "This tensor is in the GPU's memory and is lent, so the host cannot take its bytes "
-        "now. Do this after the lend() block or the batch of collectives, or on a .cpu() of "
-        "the tensor.");
-    if (!keeps_values) return allocate_on(storage.device(), storage.nbytes());
-    block = BlockRef::reclaim_copy(block_of(storage));
-    c10::DataPtr bytes = allocate_on(storage.device(), storage.nbytes());
-    download_now(*block, bytes.get(), storage.nbytes());
-    audit::note_crossing(why, storage.nbytes());
-    return bytes;
-  };
-  const auto when_done = [&](const Ownership& lock) {
-    if (given)
-      gpu_blocks.away.emplace_back(whole.getWeakStorageImpl(), given),
-          gpu_blocks.is_any_away = true;
-    if (!block) return;
-    block->owner.reset();
-    if (block->is_linked()) block->unlink();
-    Holder& holder = ensure_holder(lock, whole, Origin::Private);
-    recount(lock, *holder.buffer);
-    holder.buffer->queued = {};  // The download has waited.
-    holder.uses = block->uses;
-    set_evicted(lock, holder, makes_room);
-    if (!makes_room && block->may_be_replica) set_replica(lock, holder, block);
-  };
-  using Patience = Exchange::Patience;
-  return exchange_bytes(
-      storage, {is_needed, makes_room ? Patience::None : Patience::Waits, make, when_done, use});
 }
 
 }  // namespace unimem::eviction

@@ -1,26 +1,22 @@
-// Makes room in a GPU's own memory. See Note [The resident set stays fixed].
+// Makes room in a GPU's own memory. See Note [What will be used latest leaves].
 #pragma once
 
-#include "base/audit.h"
-#include "storage/doors.h"
 #include "storage/gpu_blocks.h"
 
 namespace unimem::eviction {
 
-// A new block, or null if no room can be made. `incoming` has the uses of the bytes that are to be
-// uploaded into it, if there are any.
-BlockRef allocate_block(Engine& engine, size_t nbytes, const UseTimes& incoming = {});
+// What writes a new block first.
+enum class Filler { Kernel, Upload, Move };
+
+// A new block, or null if no room can be made.
+BlockRef allocate_block(Engine& engine, size_t nbytes, Filler filler = Filler::Kernel);
 
 // The same, but only if it fits with nothing evicted.
 BlockRef block_if_it_fits(Engine& engine, size_t nbytes);
 
-// Gives a storage that is on the GPU bytes on the host. Unless that is to make room, the block
-// stays as their replica.
-bool migrate_to_host(c10::StorageImpl& storage, audit::Crossing why, Use* use = nullptr);
+// For the end of the GPU's door.
+void note_op(Engine& engine);
 
-// Drops replicas of at least `nbytes`, or all that no kernel is about to read. False if there were
-// none.
-bool drop_replicas_for_others(size_t nbytes);
 // For empty_cache(). A replica that has come back since an earlier call, and has been used since
 // the last, stays: a loop that calls it at each step would otherwise upload its model at each.
 void drop_cached_replicas();

@@ -14,6 +14,9 @@ struct Location {
     first = std::min(first, last - 1) / kAlignment * kAlignment;
   }
 
+  size_t bytes_touched() const { return looked_up ? looked_up : used; }
+  bool uses_little_of(size_t nbytes) const { return 2 * bytes_touched() < nbytes; }
+
   size_t alignment = 1;               // What the kernel needs of its address.
   size_t used = 0;                    // The bytes of the operands on it.
   size_t first = SIZE_MAX, last = 0;  // The offsets between which those lie.

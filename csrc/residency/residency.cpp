@@ -9,14 +9,16 @@
 #include "ordering/queue.h"
 #include "pool/allocators.h"
 #include "pool/pages.h"
+#include "pool/pool.h"
 #include "residency/budget.h"
 #include "residency/capture.h"
+#include "residency/departure.h"
 #include "residency/eviction.h"
 #include "residency/link.h"
-#include "residency/streaming.h"
 #include "storage/exposure.h"
 #include "storage/mapped_file.h"
 #include "storage/origins.h"
+#include "storage/ranking.h"
 #include "storage/write_hook.h"
 
 namespace unimem::residency {
@@ -29,8 +31,15 @@ constexpr size_t kSmallestPinned = 32 * kMiB;
 
 // See Note [Statics are made before any fork].
 [[maybe_unused]] const auto hook = migrate_to_host = [](c10::StorageImpl& storage, Use* use) {
-  eviction::migrate_to_host(storage, Crossing::HostTouches, use);
+  departure::migrate_to_host(storage, Crossing::HostTouches, use);
 };
+
+bool may_pin(Engine& engine, const Buffer& buffer) {
+  Ownership lock;
+  const bool is_pinned = buffer.mappings.find(&engine) || buffer.heap == pool::kPinned;
+  lock.unlock();
+  return is_pinned || budget::may_pin(engine, buffer.range.size());
+}
 
 // The storage's own block, or its replica.
 GpuBlock* resident(const Ownership& lock, c10::StorageImpl& storage) {
@@ -46,6 +55,33 @@ void pin_resident(const Ownership& lock, const Uses& uses, std::span<Location> l
   }
 }
 
+// It comes once the program has been round its loop, so that an optimizer's state is in the figure.
+void say_once(Engine& engine) {
+  using c10::CachingAllocator::format_size;
+  static std::atomic<bool> has_said{false};
+  const size_t limit = budget::limit(engine),
+               peak = has_said ? 0 : budget::wanted_bytes(/*at_peak=*/true);
+  if (peak <= limit || has_said.exchange(true)) return;
+  TORCH_WARN(
+      "About ", format_size(peak - limit),
+      " of this program's tensors do not fit: they take up to ", format_size(peak),
+      ", and unimem has ", format_size(limit),
+      " on the GPU. So some cross the link at each step. Results are the same, but steps are "
+      "slower. A model, dtype or batch that is smaller by that much avoids it.");
+}
+
+// Pinned pages cross several times faster, and only they cross while the host goes on.
+bool pin_pages(Engine& engine, c10::StorageImpl& storage, const Buffer& buffer) {
+  if (engine.mapper().rules().sees_all_memory) return true;
+  if (!engine.facts().maps_host_memory || 2 * storage.nbytes() < buffer.range.size() ||
+      !may_pin(engine, buffer)) {
+    return false;
+  }
+  if (buffer.file && !buffer.file->prepare_for_driver(/*pins=*/true))
+    buffer.file->leave_file("streamed weights leave their file, to be pinned");
+  return pin(engine, storage);
+}
+
 // A block with the values of a storage that is on the host, or of the `part` that an op uses. Null
 // if there is no room.
 BlockRef uploaded(Engine& engine, const c10::Storage& storage, Crossing why, BlockRef into = {},
@@ -56,24 +92,29 @@ BlockRef uploaded(Engine& engine, const c10::Storage& storage, Crossing why, Blo
       ensure_holder(lock, storage, is_torchs_own(impl) ? Origin::Private : Origin::Foreign);
   Buffer& buffer = *holder.buffer;
   recount(lock, buffer);
-  const UseTimes uses = holder.uses;
+  const unsigned uploads = ++holder.uses.uploads;
+  ranking::note_upload(lock, holder.uses, impl.nbytes());
   const uint64_t written_until = buffer.queued.written_until;
   const bool streams = holder.is_evicted && !into && !part;
+  const bool is_settled = buffer.is_written_back || written_until <= pending::finished;
   const size_t first = part ? part->first : 0, nbytes = part ? part->last - first : impl.nbytes();
   lock.unlock();
   // The driver reads pageable memory at once, and such a GPU's kernels write it in place.
-  if (engine.mapper().rules().sees_all_memory) pending::wait_for(written_until);
-  const BlockRef block = into      ? into
-                         : streams ? streaming::upload_again(engine, impl, holder)
-                                   : eviction::allocate_block(engine, nbytes, uses);
+  if (engine.mapper().rules().sees_all_memory && !is_settled) pending::wait_for(written_until);
+  const BlockRef block =
+      into ? into : eviction::allocate_block(engine, nbytes, eviction::Filler::Upload);
   if (!block) return {};
   if (buffer.file && engine.mapper().rules().sees_all_memory && !pin(engine, impl)) {
     buffer.file->leave_file("mapped file that the host may write, and a GPU reads");
   }
-  if (!streams) {
-    upload(static_cast<const char*>(impl.data()) + first, *block, nbytes);
-    audit::note_crossing(why, nbytes);
-  }
+  // A part of what would not stay, such as an expert's weights, comes again and again too.
+  const bool recurs = streams || (part && why == Crossing::UploadAgain);
+  if (recurs && uploads >= 3) say_once(engine);
+  const bool overlaps = recurs && pin_pages(engine, impl, buffer) && is_settled;
+  (overlaps ? upload_beside : upload)(static_cast<const char*>(impl.data()) + first, *block,
+                                      nbytes);
+  block->mark = UINT64_MAX;
+  audit::note_crossing(streams ? Crossing::UploadAgain : why, nbytes);
   lock.lock();
   buffer.mapped = true;  // See Note [Freed bytes may still be in use].
   note_queued_use(lock, buffer, Intent::Read);
@@ -93,7 +134,7 @@ void move_to_gpu(Engine& engine, Use& use, Location& location, const BlockRef& i
   };
   const auto make = [&](bool keeps_values) {
     if (!location.block || (into && into != location.block)) {
-      location.block = !keeps_values ? eviction::allocate_block(engine, storage.nbytes(), uses)
+      location.block = !keeps_values ? eviction::allocate_block(engine, storage.nbytes())
                                      : uploaded(engine, whole, Crossing::FirstUpload, into);
     }
     return location.block ? pointer_to(location.block, storage.device(), storage.device())
@@ -103,68 +144,77 @@ void move_to_gpu(Engine& engine, Use& use, Location& location, const BlockRef& i
     internals::set_materializer(storage, nullptr);
     location.block->owner = whole.getWeakStorageImpl();
     location.block->uses = uses;
+    ++location.block->uses.uploads;
+    location.block->has_been_on_host = true;
     touch(lock, *location.block);
   };
   exchange_bytes(storage, {is_needed, Exchange::Patience::Waits, make, when_done, &use});
 }
 
-// Whether a kernel that uses few of the bytes reads them on the host. A lookup in bytes whose
-// replica `lasts` does so until an upload would have been cheaper.
+// Whether a kernel that uses few of the bytes reads them on the host. A lookup in a table whose
+// replica would stay does so until an upload would have been cheaper.
 bool reads_in_place(Engine& engine, c10::StorageImpl& storage, Holder& holder, Location& location,
-                    bool lasts) {
+                    bool lasts, bool would_stay) {
   const size_t nbytes = storage.nbytes();
-  Ownership lock;
-  if (holder.given_address) return true;
-  const size_t uploaded = lasts ? nbytes : location.last - location.first;
+  const bool is_coherent = engine.mapper().rules().sees_all_memory;
+  const size_t uploaded = would_stay ? nbytes : location.last - location.first;
   const bool is_worth_pinning =
       uploaded >= kSmallestPinned && 2 * nbytes >= holder.buffer->range.size();
-  if (!is_worth_pinning && !engine.mapper().rules().sees_all_memory) return false;
-  if (!lasts) {
-    if (2 * (location.looked_up ? location.looked_up : location.used) >= uploaded) return false;
+  Ownership lock;
+  if (holder.given_address) return true;
+  if (!is_worth_pinning && !is_coherent) return false;
+  if (!would_stay) {
+    if (2 * location.bytes_touched() >= uploaded) return false;
   } else if (location.looked_up == 0) {
     return false;
   } else if ((holder.looked_up += location.looked_up) >= nbytes) {
     return holder.looked_up = 0, false;
   }
   lock.unlock();
+  if (!is_coherent && !may_pin(engine, *holder.buffer)) return false;
   // A large one that cannot be reached where it is, is worth a new place in the host's memory.
   return locate(engine, storage, location.alignment) ||
-         (lasts && engine.facts().maps_host_memory && nbytes > budget::largest_to_stream(engine));
+         (lasts && engine.facts().maps_host_memory &&
+          (!would_stay || nbytes > budget::limit(engine) / 32));
 }
 
 void replicate(Engine& engine, c10::StorageImpl& storage, Location& location) {
   const c10::Storage whole = another_reference(storage);
+  location.bound_part(storage.nbytes());
   Ownership lock;
   Holder& holder =
       ensure_holder(lock, whole, is_torchs_own(storage) ? Origin::Private : Origin::Foreign);
   recount(lock, *holder.buffer);
-  if (holder.uses.latest != UseTimes::clock) holder.uses.add_now();
+  const bool is_sparse = location.uses_little_of(storage.nbytes());
+  if (!is_sparse) holder.uses.add_now();
   const uint64_t writes = holder.buffer->writes;
   const Exposure exposure = watch_sharers(lock, storage);
   const bool lasts = !exposure.host_writes && !exposure.others_write;
   location.was_evicted = holder.is_evicted;
   lock.unlock();
-  location.bound_part(storage.nbytes());
-  if (reads_in_place(engine, storage, holder, location, lasts)) return;
+  const bool would_stay = lasts && (!is_sparse || budget::does_all_fit(engine));
+  if (reads_in_place(engine, storage, holder, location, lasts, would_stay)) return;
   // Bytes that are uploaded at every op are uploaded only where that op uses them.
   const size_t part = location.last - location.first;
-  const bool is_a_part = !lasts && part < storage.nbytes();
-  location.block = uploaded(engine, whole, lasts ? Crossing::FirstUpload : Crossing::UploadOfShared,
-                            /*into=*/{}, is_a_part ? &location : nullptr);
+  const bool is_a_part =
+      !would_stay && part < storage.nbytes() && (!lasts || 2 * part < storage.nbytes());
+  const Crossing why = !lasts      ? Crossing::UploadOfShared
+                       : is_a_part ? Crossing::UploadAgain
+                                   : Crossing::FirstUpload;
+  location.block = uploaded(engine, whole, why, /*into=*/{}, is_a_part ? &location : nullptr);
   location.is_a_part = is_a_part && location.block;
   location.is_uploading = true;
-  if (!location.block) return audit::note_crossing(Crossing::NoRoom, storage.nbytes());
+  if (!location.block) return;
   lock.lock();
-  if (lasts && !holder.replica && holder.buffer->writes == writes) {
+  if (lasts && !is_a_part && !holder.replica && holder.buffer->writes == writes)
     set_replica(lock, holder, location.block);
-  }
 }
 
 }  // namespace
 
 c10::DataPtr allocate(Engine& engine, size_t nbytes, c10::Device device, c10::Device tag) {
   BlockRef block = eviction::allocate_block(engine, nbytes);
-  if (!block) audit::note_crossing(Crossing::NoRoom, nbytes);
+  if (!block) audit::note_crossing(Crossing::InPlace, nbytes);
   return block ? pointer_to(std::move(block), device, tag) : c10::DataPtr();
 }
 
@@ -245,7 +295,9 @@ void find_blocks(Engine& engine, const Uses& uses, std::span<Location> locations
     GpuBlock* block = is_on(&engine) ? resident(lock, storage) : block_of(storage);
     if (!block) continue;
     locations[i].block = BlockRef::reclaim_copy(block);
-    (block->replica_of ? block->replica_of->uses : block->uses).add_now();
+    // A table of which little is read is no part of the loop that the GPU's room is for.
+    if (!locations[i].uses_little_of(block->nbytes) || !block->replica_of)
+      (block->replica_of ? block->replica_of->uses : block->uses).add_now();
     if (block->is_linked()) touch(lock, *block);
   }
   lock.unlock();
@@ -254,11 +306,16 @@ void find_blocks(Engine& engine, const Uses& uses, std::span<Location> locations
     if (locations[i].block || !storage->data() || storage->nbytes() == 0) continue;
     if (uses.list[i].intent == Intent::Read) replicate(engine, *storage, locations[i]);
   }
+  eviction::note_op(engine);
+}
+
+bool is_writing_back() {
+  const Ownership lock;
+  return ranking::is_writing_back() && gpu_blocks.evicted_bytes > 0;
 }
 
 void empty_cache() {
   if (Engine* engine = queue::chosen_engine(); engine && engine->has_own_memory()) {
-    streaming::give_up_place();
     if (!NativeResults::current()) eviction::drop_cached_replicas();  // Compiled code calls it too.
     budget::release_cache(*engine);
     budget::look_for_more_room(*engine);

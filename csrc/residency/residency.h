@@ -1,11 +1,5 @@
 // Which bytes are in the memory of a GPU that has its own, and which leave to make room.
 // See Note [A pointer leads to the current values].
-//
-// Note [The resident set stays fixed]
-// A model reads its weights in a cycle, so evicting the least recently used would evict each one
-// just before it is needed. We evict the newest replica instead: the first weights then stay, and
-// the rest stream through one place. The exception is a block that has been idle since the incoming
-// bytes' use before last. It is no part of this cycle, so a second model displaces the first.
 #pragma once
 
 #include <span>
@@ -43,6 +37,9 @@ void move_for_good(Engine& engine, c10::StorageImpl& storage, const BlockRef& in
 
 // See Note [A given address lasts]. One that the host still shares stays there.
 void return_to_given_addresses();
+
+// Whether tensors that only the GPU has, such as an optimizer's, have had to leave it of late.
+bool is_writing_back();
 
 // Has the GPU give back replicas, and what its allocator has cached.
 void empty_cache();

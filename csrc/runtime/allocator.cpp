@@ -63,7 +63,9 @@ class DeviceAllocator final : public c10::DeviceAllocator {
     Engine* engine = queue::chosen_engine();
     if (residency::is_on(engine)) {
       const auto [free, total] = budget::memory_of(*engine);
-      return {free, total};
+      // Tensors that have been moved will take their room at their first use.
+      const size_t wanted = budget::wanted_bytes(), resident = gpu_blocks.held_bytes();
+      return {free - std::min(free, wanted - std::min(wanted, resident)), total};
     }
     SystemMemory memory = system_memory();
     memory.available -= std::min(memory.available, pool::untouched_bytes());

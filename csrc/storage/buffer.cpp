@@ -83,10 +83,11 @@ void release_holder(void* context) {
   lock.unlock();
   std::unique_ptr<Buffer> dying(&buffer);
   // See Note [Freed bytes may still be in use].
-  if (const size_t nbytes = buffer.range.size();
-      buffer.mapped && pending::finished < buffer.queued.until) {
-    pending::keep(std::move(dying), nbytes);
-  }
+  // The pinned heap has a fence of its own, and the next eviction wants these bytes.
+  if (buffer.is_written_back || !buffer.mapped || pending::finished >= buffer.queued.until) return;
+  const size_t nbytes = buffer.range.size();
+  const bool is_pinned = buffer.is_pinned;
+  pending::keep(std::move(dying), nbytes, is_pinned);
 }
 
 Holder* holder_of(const Ownership& lock, c10::StorageImpl& storage) {

@@ -14,7 +14,6 @@
 #include <c10/core/Storage.h>
 #include <c10/util/IntrusiveList.h>
 
-#include <array>
 #include <thread>
 #include <vector>
 
@@ -23,6 +22,7 @@
 #include "base/pending.h"
 #include "base/torch_internals.h"
 #include "pool/mapping_slots.h"
+#include "storage/use_times.h"
 
 namespace unimem {
 
@@ -71,15 +71,6 @@ struct QueuedUses {
   uint64_t until = 0, written_until = 0;
 };
 
-// The last three ops in which a GPU with memory of its own used some bytes.
-struct UseTimes {
-  static inline uint64_t clock = 0;  // Guarded by Lock::Ownership.
-
-  void add_now() { *this = {clock, latest, previous}; }
-
-  uint64_t latest = 0, previous = 0, before_that = 0;
-};
-
 // The device of a holder that stands for a stock GPU's storage. See native/move.h.
 inline const c10::Device kNativeHolder(c10::kMeta);
 // Set when a Buffer with such a holder has lost another.
@@ -108,11 +99,9 @@ struct Holder : c10::IntrusiveListHook {
   std::thread::id writer;
   bool has_many_writers = false;
   // See storage/gpu_blocks.h.
-  bool is_evicted = false, has_met_empty_cache = false;
+  bool is_evicted = false, has_streamed = false, has_met_empty_cache = false;
   GpuBlock* replica = nullptr;  // It holds a reference.
   UseTimes uses;
-  // See Note [The next upload's place is made early].
-  std::array<std::shared_ptr<size_t>, 2> sizes_of_next_upload;
   size_t looked_up = 0;  // The bytes that lookups have read from it in place.
 };
 
@@ -141,6 +130,7 @@ struct Buffer : c10::IntrusiveListHook {
   bool leaves_vacancy = false, has_met_engine = false;
   bool is_pinned = false;  // See Note [A pinned block is found by its context].
   bool has_replicas = false;
+  bool is_written_back = false;    // Its last writer was an eviction, on the stream of uploads.
   uint64_t writes = 0;             // Grows with each that could make a replica stale.
   bool mapped = false;             // A GPU has been given bytes that we must keep for it.
   bool is_mapped_in_file = false;  // Its mappings were made of a file's pages.

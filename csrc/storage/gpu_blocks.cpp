@@ -1,18 +1,23 @@
 #include "storage/gpu_blocks.h"
 
 #include "pool/pool.h"
+#include "storage/ranking.h"
 
 namespace unimem {
 namespace {
 
-void unlist_if_unused(GpuBlock& block) {
-  if (!block.owner && !block.replica_of && block.is_linked()) block.unlink();
-}
+std::atomic<uint64_t> blocks_made{0};
 
 }  // namespace
 
+void unlist_if_unused(const Ownership& lock, GpuBlock& block) {
+  if (block.owner || block.replica_of || !block.is_linked()) return;
+  block.unlink();
+  ranking::remove(lock, block);
+}
+
 GpuBlock::GpuBlock(Engine& engine, c10::DataPtr native, size_t nbytes, bool is_counted)
-    : engine(engine), native(std::move(native)), nbytes(nbytes), is_counted(is_counted) {
+    : engine(engine), native(std::move(native)), nbytes(nbytes), is_counted(is_counted), number(++blocks_made) {
   ++gpu_blocks.count;
   if (!is_counted) return;
   const size_t now = gpu_blocks.bytes += nbytes;
@@ -21,7 +26,9 @@ GpuBlock::GpuBlock(Engine& engine, c10::DataPtr native, size_t nbytes, bool is_c
 
 GpuBlock::~GpuBlock() {
   --gpu_blocks.count;
-  if (is_counted) gpu_blocks.bytes -= nbytes;
+  if (!is_counted) return;
+  gpu_blocks.bytes -= nbytes;
+  if (is_in_slab) return_to_slab(*this);
 }
 
 void release_block(void* context) {
@@ -33,7 +40,7 @@ void release_block(void* context) {
     hold->reset();
   if (block->is_counted) pool::count_moved(block->device, block->nbytes, 0);
   block->owner.reset();
-  unlist_if_unused(*block);
+  unlist_if_unused(lock, *block);
 }
 
 bool has_given_address(const Ownership& lock, c10::StorageImpl& storage) {
@@ -44,6 +51,7 @@ bool has_given_address(const Ownership& lock, c10::StorageImpl& storage) {
 
 c10::DataPtr pointer_to(BlockRef block, c10::Device device, c10::Device tag) {
   const Ownership lock;
+  block->mark = UINT64_MAX;
   if (block->pointers++ == 0) {
     block->device = device.index();
     if (block->is_counted) pool::count_moved(block->device, 0, block->nbytes);
@@ -62,20 +70,19 @@ void note_owner(const c10::Storage& storage) {
   const Ownership lock;
   if (GpuBlock* block = block_of(*storage.unsafeGetStorageImpl())) {
     block->owner = storage.getWeakStorageImpl();
-    block->uses = {UseTimes::clock};
+    block->uses = UseTimes::of_a_birth();
     touch(lock, *block);
   }
 }
 
-void touch(const Ownership&, GpuBlock& block) {
-  if (block.is_linked()) block.unlink();
-  gpu_blocks.by_use.insert(gpu_blocks.by_use.end(), block);
+void touch(const Ownership& lock, GpuBlock& block) {
+  if (!block.is_linked()) gpu_blocks.listed.insert(gpu_blocks.listed.end(), block);
+  block.mark = UINT64_MAX;
+  ranking::note_use(lock, block);
 }
 
 void set_replica(const Ownership& lock, Holder& holder, BlockRef block) {
-  static uint64_t latest = 0;
   block->replica_of = &holder;
-  gpu_blocks.replicas.emplace(block->number = ++latest, block.get());
   gpu_blocks.replica_bytes += block->nbytes;
   touch(lock, *block);
   set_evicted(lock, holder, false);
@@ -86,11 +93,11 @@ void set_replica(const Ownership& lock, Holder& holder, BlockRef block) {
 void drop_replica(const Ownership& lock, Holder& holder) {
   if (!holder.replica) return;
   const BlockRef block = BlockRef::reclaim(std::exchange(holder.replica, nullptr));
-  gpu_blocks.replicas.erase(block->number);
   gpu_blocks.replica_bytes -= block->nbytes;
   block->replica_of = nullptr;
   lock.drop_later(block);
-  unlist_if_unused(*block);
+  if (block->owner) touch(lock, *block);
+  unlist_if_unused(lock, *block);
 }
 
 void drop_replicas(const Ownership& lock, Holder& holder) {
@@ -104,6 +111,7 @@ void drop_replicas(const Ownership& lock, Holder& holder) {
 }
 
 void set_evicted(const Ownership&, Holder& holder, bool is_evicted) {
+  holder.has_streamed |= is_evicted;
   if (std::exchange(holder.is_evicted, is_evicted) == is_evicted) return;
   gpu_blocks.evicted_bytes += is_evicted ? holder.range.size() : -holder.range.size();
 }

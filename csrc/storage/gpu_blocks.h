@@ -7,8 +7,6 @@
 // host shares or has exported is never on the GPU alone.
 #pragma once
 
-#include <map>
-
 #include "storage/buffer.h"
 
 namespace unimem {
@@ -34,12 +32,15 @@ struct GpuBlock : c10::intrusive_ptr_target, c10::IntrusiveListHook {
   void* address() const { return wrapped ? wrapped->data_ptr().get() : native.get(); }
 
   Engine& engine;
-  const c10::DataPtr native;
+  c10::DataPtr native;
   const size_t nbytes;
   const bool is_counted;  // Otherwise its bytes are another block's, or another library's.
+  const uint64_t number;  // Later blocks have higher ones.
   const uint64_t born_in_capture = running_capture;
   bool is_in_graphs_pool = false;         // Its bytes last as long as that graph.
   const c10::Storage* wrapped = nullptr;  // The native storage that it holds, if it does.
+
+  bool is_in_slab = false;  // See Note [Slabs, since holes cost waits].
 
   // Not if it holds another storage, or if an alias that was lent may go on writing it.
   std::atomic<bool> may_be_replica{true};
@@ -50,23 +51,32 @@ struct GpuBlock : c10::intrusive_ptr_target, c10::IntrusiveListHook {
   std::optional<WeakStorage> owner;  // The storage whose bytes it is.
   Holder* replica_of = nullptr;
   std::weak_ptr<std::optional<c10::intrusive_ptr<GpuBlock>>>
-      graphs_hold;      // It ends with the owner.
-  uint64_t number = 0;  // A later replica has a higher one.
+      graphs_hold;  // It ends with the owner.
+  // See storage/ranking.h.
+  struct Rank {
+    enum Kind : uint8_t { Streamed, Replica, OnlyOnGpu, Last, kKinds } kind;
+    bool is_expected;
+    uint64_t time, deadline;
+  };
+  std::optional<Rank> rank;
+  uint64_t mark = UINT64_MAX;  // No kernel after it has used the block. See residency/link.h.
   UseTimes uses;
+  bool has_been_on_host = false;
   std::optional<pending::UnseenWork> given_address;  // See Note [A given address lasts].
 };
 using BlockRef = c10::intrusive_ptr<GpuBlock>;
 
 // Guarded by Lock::Ownership, but for the atomics.
 struct GpuBlocks {
-  c10::IntrusiveList<GpuBlock> by_use;  // Those with an owner or a holder, the least recent first.
-  std::map<uint64_t, GpuBlock*> replicas;
+  c10::IntrusiveList<GpuBlock> listed;  // Those with an owner or a holder.
   std::atomic<size_t> count{0}, bytes{0}, peak_bytes{0};
-  std::atomic<size_t> replica_bytes{0};
+  std::atomic<size_t> replica_bytes{0}, free_in_slabs{0};
+  size_t held_bytes() const { return bytes + free_in_slabs; }
   // Storages that are on the host, and the blocks whose address they have given.
   std::vector<std::pair<WeakStorage, BlockRef>> away;
   std::atomic<bool> is_any_away{false};
-  size_t evicted_bytes = 0;  // Of live storages that had to leave, and have not come back.
+  size_t evicted_bytes = 0;       // Of live storages that had to leave, and have not come back.
+  size_t written_back_bytes = 0;  // Since ranking started.
 };
 inline GpuBlocks& gpu_blocks = *new GpuBlocks();
 
@@ -97,8 +107,10 @@ void keep_alive(const c10::Storage& alias, BlockRef block);
 // For a storage that has just been given its bytes. If they are a block, it can be evicted now.
 void note_owner(const c10::Storage& storage);
 
-// Makes it the most recently used.
+// For a block that has an owner or a holder, and is being used.
 void touch(const Ownership&, GpuBlock& block);
+// For one that may have lost the last of those.
+void unlist_if_unused(const Ownership&, GpuBlock& block);
 
 void set_replica(const Ownership&, Holder& holder, BlockRef block);
 void drop_replica(const Ownership&, Holder& holder);
@@ -106,6 +118,9 @@ void drop_replica(const Ownership&, Holder& holder);
 void drop_replicas(const Ownership&, Holder& holder);
 
 void set_evicted(const Ownership&, Holder& holder, bool is_evicted);
+
+// residency/ sets it.
+inline void (*return_to_slab)(const GpuBlock& dying) = nullptr;
 
 // Gives a storage that is on the GPU bytes on the host for good. `use` is the caller's, or null.
 // residency/ sets it.

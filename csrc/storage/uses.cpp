@@ -118,7 +118,10 @@ void Uses::end(const Ownership&) {
 
 void note_queued_use(const Ownership&, Buffer& buffer, Intent intent) {
   buffer.queued.until = pending::queued;
-  if (intent != Intent::Read) buffer.queued.written_until = buffer.queued.until;
+  if (intent == Intent::Read) return;
+  buffer.queued.written_until = buffer.queued.until;
+  buffer.is_written_back = false;
+  if (buffer.is_pinned) pending::last_pinned_write = buffer.queued.until;
 }
 
 Unfinished own_uses(const Ownership& lock, c10::StorageImpl& storage) {

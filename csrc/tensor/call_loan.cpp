@@ -72,7 +72,7 @@ void CallLoan::open(bool leaves_bytes_alone) {
 }
 
 void CallLoan::finish(Outcome outcome) {
-  if (engine_) hand_to_queue(uses_, locations_);
+  if (engine_) hand_to_queue(*engine_, uses_, locations_);
   write_stages_back();
   const bool has_overwritten = !uses_.overwritten.empty();
   for (LentStorage& lent : storages_) {

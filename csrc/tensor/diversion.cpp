@@ -13,6 +13,7 @@
 #include "residency/budget.h"
 #include "residency/capture.h"
 #include "residency/eviction.h"
+#include "residency/gathering.h"
 #include "residency/residency.h"
 #include "tensor/cuda_copies.h"
 
@@ -36,13 +37,14 @@ template <typename Allocate>
 auto allocate_for_others(size_t nbytes, const Allocate& allocate) {
   budget::note_other_allocation();
   bool has_given_way = false;
-  for (size_t wanted = nbytes; gpu_blocks.replica_bytes > 0; wanted *= 2) try {
+  for (size_t wanted = nbytes; gpu_blocks.replica_bytes + gpu_blocks.free_in_slabs > 0; wanted *= 2)
+    try {
       const budget::WithoutLoggedWarnings quiet;
       auto bytes = allocate();
-      if (has_given_way) budget::lower_limit(*diverted_engine, gpu_blocks.bytes);
+      if (has_given_way) budget::lower_limit(*diverted_engine, gpu_blocks.held_bytes());
       return bytes;
     } catch (const c10::OutOfMemoryError&) {
-      if (!eviction::drop_replicas_for_others(wanted)) break;
+      if (!gathering::give_way(*diverted_engine, wanted)) break;
       has_given_way = true;
     }
   return allocate();

@@ -132,7 +132,7 @@ void OpenLoan::finish() {
     static_cast<void>(queue::Launch(*engine_));  // For the user's kernels.
     queue::synchronize_device();
   } else if (engine_) {
-    hand_to_queue(uses_, locations_);
+    hand_to_queue(*engine_, uses_, locations_);
   }
   write_stages_back();
 }

@@ -8,6 +8,7 @@
 #include "pool/allocators.h"
 #include "pool/pool.h"
 #include "residency/capture.h"
+#include "residency/link.h"
 #include "residency/residency.h"
 #include "storage/exposure.h"
 #include "storage/mapped_file.h"
@@ -154,14 +155,23 @@ bool are_guarded(const Ownership& lock, const Uses& uses, std::span<const Locati
   return guarded;
 }
 
-void hand_to_queue(const Uses& uses, std::span<const Location> locations) {
+void hand_to_queue(Engine& engine, const Uses& uses, std::span<const Location> locations) {
   if (std::ranges::none_of(locations, uses_the_hosts_bytes)) return;
+  for (size_t i = 0; engine.has_own_memory() && i < locations.size(); ++i) {
+    if (!locations[i].bytes || locations[i].block) continue;
+    const size_t nbytes = std::min(locations[i].bytes_touched(), uses.list[i].storage->nbytes());
+    audit::note_crossing(audit::Crossing::InPlace,
+                         uses.list[i].intent == Intent::Write ? 2 * nbytes : nbytes);
+  }
   Ownership lock;
   for (size_t i = 0; i < locations.size(); ++i) {
     const Use& use = uses.list[i];
     const Holder* holder =
         uses_the_hosts_bytes(locations[i]) ? holder_of(lock, *use.storage) : nullptr;
-    if (holder) note_queued_use(lock, *holder->buffer, use.intent);
+    // An upload has noted its own use.
+    if (!holder || locations[i].block) continue;
+    note_queued_use(lock, *holder->buffer, use.intent);
+    if (holder->buffer->heap == pool::kPinned) note_use_of_pinned_heap();
   }
   if (are_guarded(lock, uses, locations)) return;
   lock.unlock();

@@ -33,6 +33,6 @@ bool are_guarded(const Ownership&, const Uses& uses, std::span<const Location> l
 
 // For kernels that have just been queued, before their uses end. It waits for the GPU if nothing
 // else would keep the host from racing them.
-void hand_to_queue(const Uses& uses, std::span<const Location> locations);
+void hand_to_queue(Engine& engine, const Uses& uses, std::span<const Location> locations);
 
 }  // namespace unimem

@@ -1,12 +1,14 @@
 """How much of a GPU's own memory we take, and what we say that it has."""
 
 import json
+import os
 import textwrap
 
 import psutil
 import pytest
 import simulated_gpu
 from helpers import run, run_script
+from native import other_machine
 
 pytestmark = pytest.mark.skipif(
     (simulated_gpu.MODE, simulated_gpu.MACHINE) != ("computing", "hopper"),
@@ -100,6 +102,42 @@ def test_a_convolution_evicts_for_a_result_that_is_far_larger_than_its_operands(
     (_, evicted, *rest), _ = on("hopper", 256, CONVOLVES.format(3000), SCRATCH_MIB=1500)
     assert evicted > 0
     assert rest == [{}, 0, [27]]
+
+
+FILLS = """
+    import simulated_gpu
+    kept, said = [], ""
+    try:
+        while len(kept) < 40:
+            kept.append(torch.full((2**22,), float(len(kept)), device="unimem"))
+    except torch.OutOfMemoryError as error:
+        said = str(error)
+    counts = simulated_gpu.counts()
+    downloads = [counts[name] >> 20 for name in ("downloaded", "downloaded beside kernels")]
+    is_right = [x[-1].item() for x in kept] == list(range(len(kept))) != []
+    print(json.dumps([said, *downloads, is_right]))
+"""
+
+
+def filled(folder, available):
+    """On a GPU of 256 MiB, in a host of 256 MiB."""
+    memory = f"MemTotal: {2**18} kB\nMemAvailable: {available << 10} kB\n"
+    variables = other_machine(folder, {"proc/meminfo": memory})
+    variables["LD_PRELOAD"] += " " + os.environ["LD_PRELOAD"]
+    variables |= {"SIMULATED_GPU_MACHINE": "discrete", "SIMULATED_GPU_MEMORY_MIB": "256"}
+    return run_script(FILLS, variables | {"TORCH_UNIMEM_SELF_CHECK": "0"})
+
+
+def test_a_host_that_is_short_too_gives_an_error_and_loses_nothing(tmp_path):
+    said, _, _, is_right = filled(tmp_path, available=8)
+    assert "the host is too short of memory" in said
+    assert is_right
+
+
+def test_evictions_pin_at_most_seven_eighths_of_the_hosts_memory(tmp_path):
+    said, downloaded, into_pinned, is_right = filled(tmp_path, available=250)
+    assert (said, is_right) == ("", True)
+    assert 128 < into_pinned <= 224 < downloaded
 
 
 def test_a_gpu_that_is_larger_than_the_host_gives_its_own_figures():

@@ -1,6 +1,5 @@
 """On a GPU with memory of its own: what is where, what crosses the link, and the values."""
 
-import contextlib
 import copy
 import gc
 import io
@@ -17,6 +16,7 @@ from gpu_helpers import (
     fall_behind,
     has_own_memory,
     on_device,
+    room_for,
 )
 from helpers import U, assert_same, data, run, run_script
 from torch import nn
@@ -36,17 +36,6 @@ def on_gpu(kind="gpu"):
 
 def traffic(report):
     return report.uploaded_bytes, report.downloaded_bytes
-
-
-@contextlib.contextmanager
-def room_for(nbytes):
-    gc.collect(), torch.unimem.empty_cache()
-    limit = on_gpu() + nbytes
-    torch.unimem.set_per_process_memory_fraction(limit / torch.unimem.mem_get_info()[1])
-    try:
-        yield limit
-    finally:
-        torch.unimem.set_per_process_memory_fraction(1.0)
 
 
 def test_a_move_is_free_and_operands_whose_sources_live_are_uploaded_once():

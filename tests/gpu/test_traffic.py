@@ -54,6 +54,49 @@ def test_a_full_gpu_leaves_the_driver_256_mib(work):
     assert min(asked["free"] for asked in passes("unimem", work, "8B", 12288)) >= 256 << 20
 
 
+def mebibytes(asked, *names):
+    print({name: value >> 20 for name, value in asked.items() if value > 2**20}, asked["waits"])
+    return sum(asked[name] for name in names) / 2**20
+
+
+def is_beside_kernels(asked):
+    ways = ("uploaded", "downloaded")
+    return all(asked[f"{way} beside kernels"] >= 0.9 * asked[way] - 64 for way in ways)
+
+
+def test_a_full_fine_tune_passes_over_its_state_once():
+    asked = passes("unimem", "full_fine_tune", "59M", 512)[-1]
+    assert 896 <= mebibytes(asked, "uploaded", "downloaded", "in place") <= 1030
+    assert asked["waits"] <= 1
+    assert is_beside_kernels(asked)
+
+
+def test_lora_streams_its_frozen_weights_and_keeps_what_it_trains():
+    asked = passes("unimem", "lora", "8B", 12288)[-1]
+    assert 0 < mebibytes(asked, "uploaded", "in place") <= 10500
+    assert (asked["downloaded"] >> 20, asked["waits"] <= 1) == (0, True)
+    assert is_beside_kernels(asked)
+
+
+@pytest.mark.parametrize("way", ["batched_mm", "grouped_mm"])
+def test_no_token_moves_more_than_its_experts(way):
+    for asked in passes("unimem", "experts", way, 12288)[1:]:
+        assert 1152 <= mebibytes(asked, "uploaded", "downloaded", "in place") <= 1400
+
+
+def test_a_pipelines_models_take_turns():
+    for asked in passes("unimem", "pictures", "", 6144)[2:]:
+        assert 0 < mebibytes(asked, "uploaded", "downloaded", "in place") <= 4500
+        assert is_beside_kernels(asked)
+
+
+def test_prefetched_batches_cross_as_on_the_stock_device():
+    ours, stock = (passes(device, "prefetch", "", 12288)[-1] for device in ("unimem", "cuda"))
+    for name in ("uploaded", "uploaded beside kernels", "waits", "kernels"):
+        assert ours[name] == stock[name]
+    assert (stock["uploaded beside kernels"], stock["waits"]) == (1500 << 20, 0)
+
+
 def test_a_token_costs_no_more_waits_than_on_a_stock_device_that_is_large_enough():
     ours, stock = passes("unimem", "decode", "8B", 12288), passes("cuda", "decode", "8B", 20000)
     assert ours[-1]["waits"] <= stock[-1]["waits"]

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import importlib
 import json
 import os
@@ -26,6 +27,17 @@ NOT_CACHED = "`make test-gpu` downloads nothing on hardware, and the model is no
 def has_own_memory():
     """Whether results are born in the GPU's memory, and not in the host's."""
     return importlib.import_module("torch_unimem._C").active_engine().holds_results
+
+
+@contextlib.contextmanager
+def room_for(nbytes):
+    gc.collect(), torch.unimem.empty_cache()
+    limit = torch.unimem.memory_stats()["gpu_bytes.all.current"] + nbytes
+    torch.unimem.set_per_process_memory_fraction(limit / torch.unimem.mem_get_info()[1])
+    try:
+        yield limit
+    finally:
+        torch.unimem.set_per_process_memory_fraction(1.0)
 
 
 def can_load(model):

@@ -81,6 +81,11 @@ class AuditReport:
         return self._count("downloaded_bytes")
 
     @property
+    def in_place_bytes(self) -> int:
+        """The bytes that such a GPU's kernels read or wrote in the host's memory, over the link."""
+        return sum(self.traffic.values()) - self.uploaded_bytes - self.downloaded_bytes
+
+    @property
     def traffic(self) -> dict[str, int]:
         """The bytes that crossed the link to such a GPU, by reason, most first."""
         crossed = Counter(self._crossed_at_end or _C.audit_crossings())

@@ -15,7 +15,8 @@ from torch_unimem.engines import choice
 def _give_optimizers_the_engines_default() -> None:
     """Make optimizers choose between the for-loop and foreach as on the engine's own device.
 
-    torch picks foreach for any out-of-tree device, which loses on the CPU and on MPS. It also
+    torch picks foreach for any out-of-tree device, which loses on the CPU and on MPS. Where the
+    state does not fit on the GPU, the for-loop passes over it once. torch also
     refuses the CPU state of an optimizer that took steps before its model was moved, so that
     follows.
     """
@@ -23,7 +24,9 @@ def _give_optimizers_the_engines_default() -> None:
     def devices(stock: Any) -> Any:
         def with_foreach() -> list[str]:
             names: list[str] = stock()
-            is_listed = _C.chosen_engine() and choice.resolve() in names
+            is_listed = (
+                _C.chosen_engine() and choice.resolve() in names and not _C.is_writing_back()
+            )
             return [name for name in names if name != "unimem" or is_listed]
 
         return with_foreach

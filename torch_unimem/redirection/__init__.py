@@ -51,7 +51,14 @@ def totals() -> dict[str, int]:
     """Return what this process has done, for the line that startup/sitecustomize.py prints."""
     if not _report:
         return {}
-    names = ("retagged_bytes", "copied_bytes", "launches", "uploaded_bytes", "downloaded_bytes")
+    names = (
+        "retagged_bytes",
+        "copied_bytes",
+        "launches",
+        "uploaded_bytes",
+        "downloaded_bytes",
+        "in_place_bytes",
+    )
     on_the_cpu = "fallbacks" if _report.launches or _report.fallbacks else "cpu_ops"
     return {name: getattr(_report, name) for name in names} | {on_the_cpu: _report.cpu_ops}
 

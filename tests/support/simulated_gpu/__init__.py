@@ -21,6 +21,7 @@ MACHINES = ("coherent", "registered", "discrete", "coherent_discrete", "hopper")
 COUNTERS = ("kernels", "waits", "copied bytes", "registrations", "unregistrations")
 COUNTERS += ("uploaded", "downloaded", "touched on the host", "uploaded from pageable memory")
 COUNTERS += ("uploaded beside kernels", "collectives", "graph launches", "scratch", "staged")
+COUNTERS += ("downloaded beside kernels",)
 MODE, MACHINE = (os.environ.get(f"SIMULATED_GPU_{name}") for name in ("MODE", "MACHINE"))
 
 

@@ -25,6 +25,7 @@ enum Counter {
   kGraphLaunches,
   kScratch,  // The bytes that convolutions were given.
   kStaged,   // The bytes of pageable uploads that the simulator is holding now.
+  kDownloadedBeside,
   kCounters
 };
 void count(Counter counter, int64_t amount = 1);

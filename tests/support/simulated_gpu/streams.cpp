@@ -63,6 +63,10 @@ void issue_copy(Stream stream, void* to, const void* from, size_t size, cudaMemc
   const bool is_pinned = source == Memory::Registered || source == Memory::Pinned;
   if (is_pinned && range_at(to).kind == Memory::Device && is_beside_a_kernel(stream))
     count(kUploadedBeside, size);
+  if (const Memory target = range_at(to).kind;
+      source == Memory::Device && target != Memory::Device && target != Memory::Pageable &&
+      is_beside_a_kernel(stream))
+    count(kDownloadedBeside, size);
   Job job = copying(to, from, size, kind, is_staged);
   if (kind != cudaMemcpyDeviceToDevice) return submit(stream, std::move(job));
   static Kernel& within_the_gpu = kernel_named("Memcpy DtoD");  // It is a launch like any other.

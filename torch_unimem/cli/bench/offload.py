@@ -1,11 +1,11 @@
-"""The offload suite: a language model that does not fit in the GPU's memory."""
+"""The offload suite: generating and training where the GPU's memory is too small."""
 
 import argparse
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch_unimem._base.units import format_bytes, format_rate
-from torch_unimem.cli.bench.contest import UNIMEM
+from torch_unimem.cli.bench.contest import UNIMEM, agrees
 from torch_unimem.cli.bench.processes import measuring_process, row
 from torch_unimem.cli.errors import CommandError
 from torch_unimem.cli.reports import progress_bar
@@ -16,7 +16,51 @@ from torch_unimem.engines import choice
 FITTING = "stock, with no cap"
 DEVICE_MAP = "accelerate's device map"
 CAPPED = {"stock": "stock", DEVICE_MAP: "device map", UNIMEM: "unimem"}
+TORCHAO = "torchao's offload"
+CAPPED_TRAINING = {TORCHAO: "torchao", UNIMEM: "unimem"}
 SHARE_THAT_FITS = 0.8
+# Of the weights, their gradients and AdamW's state. torchao needs all the weights on the GPU.
+SHARE_THAT_FITS_IN_TRAINING = 4 / 7
+
+
+def _measure(result: dict[str, Any], label: str, call: str, path: str, *arguments: Any) -> Any:
+    """Return what a new process finds, or None."""
+    ours, gpu = path == UNIMEM, result["gpu"]
+    with row(result, label, ours), measuring_process(ours, {"TORCH_UNIMEM_ENGINE": gpu}) as process:
+        return process.ask("offload", call, path, gpu, *arguments)
+    return None
+
+
+def _generate(result: dict[str, Any], options: argparse.Namespace) -> None:
+    paths = result["paths"]
+    with progress_bar() as progress:
+        for name, path in progress.track(
+            ({FITTING: "stock"} | CAPPED).items(), description="offload"
+        ):
+            cap = None if name == FITTING else result["cap_bytes"]
+            if found := _measure(result, name, "generate", path, options.model, options.quick, cap):
+                paths[name] = found
+            if not result["cap_bytes"] and FITTING in paths:
+                result["cap_bytes"] = int(SHARE_THAT_FITS * paths[FITTING]["model_bytes"])
+    reference = paths.get(FITTING, paths.get(DEVICE_MAP))
+    if reference and UNIMEM in paths and paths[UNIMEM]["tokens"] != reference["tokens"]:
+        result["ok"] = False
+        result["notes"].append("unimem generated other tokens than the stock device.")
+
+
+def _train(result: dict[str, Any], quick: bool) -> None:
+    stock = _measure(result, f"training on {FITTING}", "train", "stock", quick, None)
+    if not stock:
+        return
+    cap, paths = int(SHARE_THAT_FITS_IN_TRAINING * stock["state_bytes"]), {FITTING: stock}
+    result["training"] = {"cap_bytes": cap, "paths": paths}
+    with progress_bar() as progress:
+        for name, path in progress.track(CAPPED_TRAINING.items(), description="offload: training"):
+            if found := _measure(result, f"training on {name}", "train", path, quick, cap):
+                paths[name] = found
+    if UNIMEM in paths and not agrees(paths[UNIMEM]["losses"], stock["losses"], 1e-2):
+        result["ok"] = False
+        result["notes"].append("unimem's losses differ from the stock device's.")
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
@@ -29,32 +73,21 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         )
     result: dict[str, Any] = {"gpu": gpu, "name": get_device_name(), "paths": {}, "notes": []}
     result |= {"model": options.model or "a generated Llama", "cap_bytes": options.gpu_memory}
-
-    def measure(name: str, path: str, cap: int | None) -> None:
-        ours = path == UNIMEM
-        with (
-            row(result, name, ours),
-            measuring_process(ours, {"TORCH_UNIMEM_ENGINE": gpu}) as process,
-        ):
-            arguments = path, gpu, options.model, options.quick, cap
-            result["paths"][name] = process.ask("offload", "generate", *arguments)
-
     with row(result, "the pinned copy", ours=False), measuring_process(False) as process:
         result["pinned_bytes_per_second"] = process.ask("offload", "pinned_rate", gpu)
-    with progress_bar() as progress:
-        measure(FITTING, "stock", None)
-        if not result["cap_bytes"] and FITTING in result["paths"]:
-            result["cap_bytes"] = int(SHARE_THAT_FITS * result["paths"][FITTING]["model_bytes"])
-        for name in progress.track(CAPPED, description="offload"):
-            measure(name, CAPPED[name], result["cap_bytes"])
+    _generate(result, options)
+    _train(result, options.quick)
     result["notes"] = [note.partition(" GPU 0 has")[0] for note in result["notes"]]
-    paths = result["paths"]
-    reference = paths.get(FITTING, paths.get(DEVICE_MAP))
-    if reference and UNIMEM in paths and paths[UNIMEM]["tokens"] != reference["tokens"]:
-        result["ok"] = False
-        result["notes"].append("unimem generated other tokens than the stock device.")
-    result["seconds"] = {"a token": {name: found["seconds"] for name, found in paths.items()}}
+    timed = {"a token": result["paths"], "a training step": result.get("training", {}).get("paths")}
+    result["seconds"] = {
+        work: {name: found["seconds"] for name, found in paths.items()}
+        for work, paths in timed.items()
+        if paths is not None
+    }
     return result
+
+
+_TRAFFIC = ("uploaded_bytes", "downloaded_bytes", "in_place_bytes")
 
 
 def _row(name: str, found: dict[str, Any], rival: dict[str, Any] | None) -> Sequence[str]:
@@ -64,7 +97,7 @@ def _row(name: str, found: dict[str, Any], rival: dict[str, Any] | None) -> Sequ
         f"{1 / seconds:.1f}",
         f"{rival['seconds']['median'] / seconds:.2f}" if rival else "",
         format_bytes(found["peak_device_bytes"]),
-        format_bytes(found["uploaded_bytes"]) if "uploaded_bytes" in found else "",
+        *(format_bytes(found[key]) if key in found else "" for key in _TRAFFIC),
     )
 
 
@@ -74,9 +107,17 @@ def blocks(result: dict[str, Any]) -> Iterator[Block]:
     cap = f"capped at {format_bytes(result['cap_bytes'])}" if result["cap_bytes"] else "whole"
     yield Table(
         f"Generating with {result['model']} on {result['name']}, {cap}",
-        ("path", "tokens a second", "x device map", "GPU memory", "up for a token"),
+        ("path", "tokens a second", "x device map", "GPU memory", "up", "down", "in place"),
         [_row(name, found, paths.get(DEVICE_MAP)) for name, found in paths.items()],
     )
     if (ours := paths.get(UNIMEM)) and (pinned := result.get("pinned_bytes_per_second")):
         rate = ours["uploaded_bytes"] / ours["seconds"]["median"]
         yield f"unimem uploads {format_rate(rate)}, which is {rate / pinned:.0%} of a pinned copy."
+    if training := result.get("training"):
+        paths = training["paths"]
+        yield Table(
+            f"Training with AdamW, {format_bytes(paths[FITTING]['state_bytes'])} of weights, "
+            f"gradients and state, capped at {format_bytes(training['cap_bytes'])}",
+            ("path", "steps a second", "x torchao", "GPU memory", "up", "down", "in place"),
+            [_row(name, found, paths.get(TORCHAO)) for name, found in paths.items()],
+        )

@@ -37,6 +37,8 @@ def _print_line(totals: Counter[str], rank: str = "") -> None:
         parts += [f"{totals['cpu_ops']} ops on the cpu engine"]
     if totals["uploaded_bytes"] or totals["downloaded_bytes"]:
         parts += [f"{size(totals[f'{way}_bytes'])} {way}" for way in ("uploaded", "downloaded")]
+    if totals["in_place_bytes"]:
+        parts += [f"{size(totals['in_place_bytes'])} used in the host's memory"]
     label = rank or ("native moves" if is_native else "redirected")
     print(f"torch-unimem ({label}): {', '.join(parts)}", file=sys.stderr)
 

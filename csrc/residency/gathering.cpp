@@ -1,0 +1,109 @@
+#include "residency/gathering.h"
+
+#include <c10/util/ScopeExit.h>
+
+#include "engines/engine.h"
+#include "engines/native_results.h"
+#include "residency/budget.h"
+#include "residency/departure.h"
+#include "residency/link.h"
+#include "residency/slabs.h"
+#include "storage/ranking.h"
+
+namespace unimem::gathering {
+namespace {
+
+using budget::room;
+
+// Of the limit. Memory goes back to others a slab at a time.
+constexpr size_t kSlabIsOneIn = 8, kSlabForSmallIsOneIn = 512;
+
+bool try_slab(Engine& engine, size_t nbytes, size_t only_below = 0) {
+  c10::DataPtr bytes = budget::try_allocate(engine, nbytes);
+  return bytes && (slabs::add_slab(engine, std::move(bytes), nbytes, only_below), true);
+}
+
+}  // namespace
+
+bool add_slab(Engine& engine, size_t least) {
+  least = slabs::padded(least);
+  const size_t usual = std::max<size_t>(budget::limit(engine) / kSlabIsOneIn / least, 2) * least;
+  while (room(engine) >= least) {
+    const size_t wanted = room(engine) < 2 * usual ? room(engine) : usual;
+    const size_t nbytes =
+        budget::room_for_slab(engine, wanted) / slabs::kAlignment * slabs::kAlignment;
+    if (nbytes < least) break;
+    if (try_slab(engine, nbytes)) return true;
+    budget::release_cache(engine);
+    budget::lower_limit(engine, gpu_blocks.held_bytes() + nbytes / 2);
+  }
+  return false;
+}
+
+std::vector<BlockRef> loose_blocks() {
+  std::vector<BlockRef> found;
+  const Ownership lock;
+  ranking::catch_up(lock, next_mark(), /*thoroughly=*/true);
+  for (GpuBlock& block : gpu_blocks.listed) {
+    if (!block.is_in_slab && block.is_counted && departure::may_leave(lock, block))
+      found.push_back(BlockRef::reclaim_copy(&block));
+  }
+  std::ranges::stable_sort(found, {}, [](const BlockRef& one) { return ranking::distance(*one); });
+  return found;
+}
+
+void gather(Engine& engine) {
+  std::vector<BlockRef> loose = loose_blocks();
+  const auto evict_for = [&](size_t nbytes) {
+    for (; room(engine) < nbytes && !loose.empty(); loose.pop_back())
+      departure::evict(*loose.back());
+  };
+  const size_t limit = budget::limit(engine),
+               for_small = slabs::padded(limit / kSlabForSmallIsOneIn);
+  evict_for(limit / kSlabIsOneIn);
+  if (!loose.empty() && for_small <= room(engine) &&
+      budget::room_for_slab(engine, for_small) == for_small)
+    try_slab(engine, for_small, /*only_below=*/limit / ranking::kSmallIsOneIn);
+  // In this order they leave whole segments empty, for the next slab.
+  std::ranges::sort(loose, {}, [](const BlockRef& block) { return block->address(); });
+  while (!loose.empty()) {
+    const size_t nbytes = loose.back()->nbytes, least = std::max(nbytes, limit / kSlabIsOneIn);
+    if (BlockRef place = slabs::take_for_copy(engine, nbytes)) {
+      departure::move_within_gpu(*loose.back(), place);
+      loose.pop_back();
+    } else if (!add_slab(engine, least)) {
+      evict_for(std::max(least, room(engine) + 1));
+    }
+  }
+  budget::release_cache(engine), budget::look_for_more_room(engine);
+}
+
+bool give_way(Engine& engine, size_t nbytes) {
+  const size_t before = gpu_blocks.held_bytes(), limit = budget::limit(engine);
+  const auto is_enough = [&] { return gpu_blocks.held_bytes() + nbytes <= before; };
+  if (slabs::release_empty_slabs(), is_enough()) return true;
+  const bool was_at_rest = ranking::start(Ownership(), limit);
+  const auto rest = c10::make_scope_exit([&] {
+    if (was_at_rest) ranking::stop(Ownership());
+  });
+  for (auto loose = loose_blocks(); !loose.empty() && !is_enough(); loose.pop_back())
+    departure::evict(*loose.back());
+  // Pinned there, a block that has turned out to be in use keeps its slab from being chosen again.
+  for (std::vector<BlockRef> passed_over; !is_enough(); slabs::release_empty_slabs()) {
+    Ownership lock;
+    const auto price = [&](const GpuBlock& block) {
+      return departure::may_leave(lock, block)
+                 ? slabs::Removal{block.nbytes / ranking::distance(block)}
+                 : slabs::Removal();
+    };
+    const std::vector<BlockRef> blocks = slabs::claim(lock, slabs::cheapest_slab(lock, price));
+    lock.unlock();
+    if (blocks.empty()) break;
+    for (const BlockRef& block : blocks) {
+      if (!departure::evict(*block)) passed_over.push_back(block);
+    }
+  }
+  return gpu_blocks.held_bytes() < before;
+}
+
+}  // namespace unimem::gathering
