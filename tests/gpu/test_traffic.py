@@ -30,9 +30,9 @@ DRIVERS = 330  # Its margin, and what its kernels and handles take.
 @pytest.mark.parametrize(
     ("work", "size", "mebibytes", "most"),
     [
-        ("decode", "8B", 12288, 2750 + DRIVERS),
+        ("decode", "8B", 12288, 2500 + DRIVERS),
         ("prefill", "8B", 12288, 3000 + DRIVERS),
-        ("frozen_backward", "8B", 12288, 6400 + DRIVERS),
+        ("frozen_backward", "8B", 12288, 6200 + DRIVERS),
         ("decode", "13B", 16384, 24513 - 16384 + 983 + DRIVERS),
     ],
 )
