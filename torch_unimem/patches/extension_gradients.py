@@ -123,7 +123,8 @@ def call_lending(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
     result = _C.call_lending(name, call, args, kwargs, None)
     owners = {id(passed): owner for owner, passed, _ in lent.values()}
     written = [(new, owner) for owner, new, before in lent.values() if new.grad_fn is not before]
-    replaced, fresh = {}, {}
+    replaced: dict[int, Any] = {}
+    fresh = {}
     for native, plain in zip(returned, tree_leaves(result), strict=True):
         if native is None:
             continue

@@ -26,7 +26,8 @@ def _lend_in(holder: ModuleType | type, home: str, seen: set[int]) -> None:
             if id(value) not in seen and f"{name}.".startswith(f"{home}."):
                 _lend_in(value, home, seen)
             continue
-        for function in (value.fget, value.fset) if isinstance(value, property) else (value,):
+        functions: Any = (value.fget, value.fset) if isinstance(value, property) else (value,)
+        for function in functions:
             is_wrapped = type(function).__name__ in ("instancemethod", "staticmethod")
             _C.lend_in_calls_of(function.__func__ if is_wrapped else function)
 
