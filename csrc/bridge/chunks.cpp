@@ -24,6 +24,23 @@ std::vector<size_t> bytes_by_position(Arguments arguments) {
   return bytes;
 }
 
+// Whether the op would refuse the whole call, and a chunk only after the others have been written.
+bool is_refused_whole(const c10::FunctionSchema& schema, Arguments arguments, size_t length) {
+  bool is_refused = false;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (arguments[i].isTensor() && schema.arguments()[i].name() == "scalars")
+      is_refused |= arguments[i].toTensor().dim() != 1 ||
+                    arguments[i].toTensor().numel() != static_cast<int64_t>(length);
+    if (!schema.name().starts_with("aten::_fused_")) continue;
+    std::optional<c10::ScalarType> first;
+    visit_tensors(arguments[i], [&](const at::Tensor& operand) {
+      is_refused |=
+          (first ? *first : first.emplace(operand.scalar_type())) != operand.scalar_type();
+    });
+  }
+  return is_refused;
+}
+
 c10::IValue piece_of(const c10::Argument& parameter, const c10::IValue& whole, size_t first,
                      size_t last) {
   if (whole.isTensor() && parameter.name() == "scalars")
@@ -45,6 +62,7 @@ bool try_in_chunks(Engine& engine, const c10::FunctionSchema& schema, torch::jit
                most = budget::limit(engine) / kChunkIsOneIn;
   if (total <= most || budget::does_all_fit(engine, schema.returns().empty() ? 0 : total))
     return false;
+  if (is_refused_whole(schema, arguments, bytes.size())) return false;
 
   torch::jit::Stack results;
   for (size_t first = 0, last; first < bytes.size(); first = last) {

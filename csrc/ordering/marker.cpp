@@ -1,6 +1,7 @@
 #include "ordering/marker.h"
 
 #include "engines/engine.h"
+#include "engines/native_results.h"
 #include "ordering/queue.h"
 
 namespace unimem {
@@ -42,6 +43,12 @@ void Marker::block() {
   if (!has_given_handle_) return;
   const queue::Launch queueing(*engine_);
   event_->block(*engine_->stream());
+}
+
+void Marker::block_copies() {
+  if (!event_ || !engine_->has_own_memory() || possible_captures > 0 || queue::is_lost(*engine_))
+    return;
+  if (const auto second = engine_->second_stream()) event_->block(*second);
 }
 
 double Marker::milliseconds_until(Marker& end) {

@@ -29,6 +29,9 @@ class Marker {
   // Has the engine's later work wait for such a record.
   void block();
 
+  // Has later copies on the second stream wait for it. A side stream's uploads run there.
+  void block_copies();
+
   const Clock::time_point made = Clock::now();
 
  private:

@@ -190,7 +190,7 @@ void synchronize() {
 }
 
 void synchronize_device() {
-  const bool may = possible_captures == 0 && collectives_in_flight == 0;
+  const bool may = possible_captures == 0 && !has_collectives_in_flight();
   wait_for_all(may ? &Engine::synchronize_device : &Engine::synchronize);
 }
 

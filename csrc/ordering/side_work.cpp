@@ -87,6 +87,16 @@ void join_side_work() {
   }
 }
 
+void join_uploads() {
+  for (const auto& work : listed_work()) {
+    if (work->is_upload) work->join();
+  }
+}
+
+bool has_collectives_in_flight() {
+  return std::ranges::any_of(listed_work(), [](const auto& work) { return !work->is_upload; });
+}
+
 void end_finished_side_work() {
   for (const auto& work : listed_work()) work->end_if_done();
 }

@@ -15,7 +15,9 @@ class Engine;
 
 class SideWork final : public Collective {
  public:
-  explicit SideWork(Engine& engine) : engine_(engine) {}
+  // An upload ends by itself, whatever other ranks do.
+  explicit SideWork(Engine& engine, bool is_upload = false)
+      : is_upload(is_upload), engine_(engine) {}
 
   // Lists it, until it has been joined or is found to be done.
   void add();
@@ -23,6 +25,7 @@ class SideWork final : public Collective {
   bool end_if_done();
   bool is_in_open_batch() const;  // Of this thread.
 
+  const bool is_upload;
   std::function<void()> block_stream = [] {};  // Has the current stream wait for it.
   std::function<bool()> is_done = [] { return false; };
   std::function<void()> finish;  // Hands its uses to the queue. It is called once.
@@ -39,8 +42,12 @@ bool has_open_batch();
 // For when the GPU's library has started this thread's batch. It joins the works in that.
 void end_batch();
 
-// Both cost one load if there is no such work.
+// Whether a wait for the whole device might need this rank to go on.
+bool has_collectives_in_flight();
+
+// These cost one load if there is no such work.
 void join_side_work();
+void join_uploads();
 // Lets go of the storages of the work that is done.
 void end_finished_side_work();
 

@@ -4,6 +4,7 @@
 
 #include "engines/engine.h"
 #include "engines/native_results.h"
+#include "ordering/side_work.h"
 #include "residency/budget.h"
 #include "residency/clearing.h"
 #include "residency/departure.h"
@@ -28,12 +29,6 @@ std::atomic<size_t> requests_while_ranking{0}, unused_at_last_try{0}, limit_at_l
 
 // Blocks that have turned out to be in use. Pinned there, they are not chosen again.
 using PassedOver = std::vector<BlockRef>;
-
-BlockRef from_torch(Engine& engine, size_t nbytes) {
-  c10::DataPtr bytes =
-      nbytes <= room(engine) ? budget::try_allocate(engine, nbytes) : c10::DataPtr();
-  return bytes ? c10::make_intrusive<GpuBlock>(engine, std::move(bytes), nbytes, true) : BlockRef();
-}
 
 // False if it was on.
 bool start_ranking(Engine& engine) {
@@ -88,6 +83,7 @@ BlockRef from_slabs(Engine& engine, size_t nbytes, Filler filler) {
     start_ranking(engine), budget::note_miss(engine);
     if (clear(engine, plan_clearing(engine, nbytes, filler, latest_mark), passed_over)) continue;
     if (!std::exchange(has_looked_again, true)) {  // A copy would wait for the last op's operands.
+      if (possible_captures == 0) join_uploads();
       ranking::catch_up(Ownership(), next_mark(), /*thoroughly=*/true);
     } else if (!gathering::give_way(engine, nbytes - std::min(nbytes - 1, room(engine)))) {
       break;
@@ -121,10 +117,11 @@ std::vector<Holder*> holders_of_idle_replicas(const Ownership&) {
 BlockRef allocate_block(Engine& engine, size_t nbytes, Filler filler) {
   if (!ranking::is_on()) [[likely]] {
     if (BlockRef block = block_if_it_fits(engine, nbytes)) return block;
+    if (possible_captures == 0) join_uploads();  // One that nobody will use keeps its block.
     // The cache may be to blame, or others may have given memory back.
     if (nbytes <= room(engine)) budget::release_cache(engine);
     budget::note_miss(engine);
-    if (BlockRef block = from_torch(engine, nbytes)) return block;
+    if (BlockRef block = gathering::loose_block(engine, nbytes)) return block;
     if (nbytes > budget::limit(engine)) return {};
     if (start_ranking(engine) && possible_captures == 0) gathering::gather(engine);
   }
@@ -141,7 +138,7 @@ BlockRef allocate_block(Engine& engine, size_t nbytes, Filler filler) {
 BlockRef block_if_it_fits(Engine& engine, size_t nbytes) {
   if (BlockRef block = slabs::take_for_kernel(engine, nbytes)) return block;
   if (nbytes > room(engine)) return {};
-  BlockRef block = from_torch(engine, nbytes);
+  BlockRef block = gathering::loose_block(engine, nbytes);
   if (!block) budget::release_cache(engine);
   return block;
 }
@@ -161,7 +158,7 @@ void note_op(Engine& engine) {
   leave_mark(engine, mark);
 }
 
-void drop_cached_replicas() {
+void drop_cached_replicas(Engine& engine) {
   static uint64_t last_call = 0;
   Ownership lock;
   for (Holder* holder : holders_of_idle_replicas(lock)) {
@@ -172,6 +169,8 @@ void drop_cached_replicas() {
   if (gpu_blocks.evicted_bytes == 0) ranking::stop(lock);
   lock.unlock();
   slabs::release_empty_slabs();
+  if (gpu_blocks.free_in_slabs > gpu_blocks.bytes && possible_captures == 0)
+    gathering::scatter(engine);
 }
 
 void give_room_to_driver(Engine& engine) {

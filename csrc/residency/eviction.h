@@ -19,7 +19,7 @@ void note_op(Engine& engine);
 
 // For empty_cache(). A replica that has come back since an earlier call, and has been used since
 // the last, stays: a loop that calls it at each step would otherwise upload its model at each.
-void drop_cached_replicas();
+void drop_cached_replicas(Engine& engine);
 
 // For a driver that has run out of memory for a kernel or a handle.
 void give_room_to_driver(Engine& engine);

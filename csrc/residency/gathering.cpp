@@ -25,6 +25,12 @@ bool try_slab(Engine& engine, size_t nbytes, size_t only_below = 0) {
 
 }  // namespace
 
+BlockRef loose_block(Engine& engine, size_t nbytes) {
+  c10::DataPtr bytes =
+      nbytes <= room(engine) ? budget::try_allocate(engine, nbytes) : c10::DataPtr();
+  return bytes ? c10::make_intrusive<GpuBlock>(engine, std::move(bytes), nbytes, true) : BlockRef();
+}
+
 bool add_slab(Engine& engine, size_t least) {
   least = slabs::padded(least);
   const size_t usual = std::max<size_t>(budget::limit(engine) / kSlabIsOneIn / least, 2) * least;
@@ -76,6 +82,27 @@ void gather(Engine& engine) {
     }
   }
   budget::release_cache(engine), budget::look_for_more_room(engine);
+}
+
+void scatter(Engine& engine) {
+  std::vector<BlockRef> blocks;
+  Ownership lock;
+  ranking::stop(lock);
+  for (GpuBlock& block : gpu_blocks.listed) {
+    if (block.is_in_slab && ranking::is_idle(block))
+      blocks.push_back(BlockRef::reclaim_copy(&block));
+  }
+  lock.unlock();
+  std::ranges::sort(blocks, {}, [](const BlockRef& block) { return block->address(); });
+  for (; !blocks.empty(); blocks.pop_back()) {
+    const size_t nbytes = blocks.back()->nbytes;
+    BlockRef place = loose_block(engine, nbytes);
+    if (!place && slabs::release_empty_slabs())
+      budget::release_cache(engine), place = loose_block(engine, nbytes);
+    // Until a slab has gone back there may be no room, so the first one's blocks are evicted.
+    place ? departure::move_within_gpu(*blocks.back(), place) : departure::evict(*blocks.back());
+  }
+  slabs::release_empty_slabs();
 }
 
 bool give_way(Engine& engine, size_t nbytes) {

@@ -41,7 +41,7 @@ struct Upload {
 void run_as_side_work(Engine& engine, const std::shared_ptr<Upload>& upload, Buffer& buffer) {
   const auto done = std::make_shared<c10::Event>(
       start_upload(upload->storage.data(), *upload->block, upload->storage.nbytes()));
-  const auto side = std::make_shared<SideWork>(engine);
+  const auto side = std::make_shared<SideWork>(engine, /*is_upload=*/true);
   side->block_stream = [&engine, done] { done->block(*engine.stream()); };
   side->is_done = [done] { return done->query(); };
   side->finish = [upload, &buffer] {

@@ -316,7 +316,8 @@ bool is_writing_back() {
 
 void empty_cache() {
   if (Engine* engine = queue::chosen_engine(); engine && engine->has_own_memory()) {
-    if (!NativeResults::current()) eviction::drop_cached_replicas();  // Compiled code calls it too.
+    if (!NativeResults::current())
+      eviction::drop_cached_replicas(*engine);  // Compiled code calls it too.
     budget::release_cache(*engine);
     budget::look_for_more_room(*engine);
   }

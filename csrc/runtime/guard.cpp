@@ -91,8 +91,9 @@ class Guard final : public internals::GuardWithOneQueue {
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
     delete static_cast<Marker*>(event);
   }
-  void block(void* event, const Stream&) const override {
+  void block(void* event, const Stream& stream) const override {
     if (event) static_cast<Marker*>(event)->block();
+    if (event && stream.id() != 0) static_cast<Marker*>(event)->block_copies();
   }
   bool queryEvent(void* event) const override {
     return !event || static_cast<Marker*>(event)->is_reached();

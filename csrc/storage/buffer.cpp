@@ -53,8 +53,10 @@ void release_holder(void* context) {
   drop_replica(lock, *holder);
   set_evicted(lock, *holder, false);
   const bool last = --buffer.holder_count == 0;
-  if (holder->given_address)
+  if (holder->given_address) {
     buffer.queued.until = buffer.queued.written_until = pending::queued + 1;
+    buffer.is_written_back = false, buffer.mapped = true;
+  }
   if (holder->is_native()) {
     --buffer.native_holders;
   } else if (!holder->on_host()) {

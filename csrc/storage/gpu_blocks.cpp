@@ -17,7 +17,11 @@ void unlist_if_unused(const Ownership& lock, GpuBlock& block) {
 }
 
 GpuBlock::GpuBlock(Engine& engine, c10::DataPtr native, size_t nbytes, bool is_counted)
-    : engine(engine), native(std::move(native)), nbytes(nbytes), is_counted(is_counted), number(++blocks_made) {
+    : engine(engine),
+      native(std::move(native)),
+      nbytes(nbytes),
+      is_counted(is_counted),
+      number(++blocks_made) {
   ++gpu_blocks.count;
   if (!is_counted) return;
   const size_t now = gpu_blocks.bytes += nbytes;

@@ -14,6 +14,7 @@ from gpu_helpers import (
     fall_behind,
     fill_by_a_raw_kernel,
     has_own_memory,
+    room_for,
 )
 from helpers import assert_same, data
 from torch import nn
@@ -127,6 +128,24 @@ def test_an_address_lasts_through_share_memory_and_gloo_and_is_not_sent_away():
         dist.destroy_process_group()
     fill_at(address, 8, 0)
     assert_same(x, torch.cat([torch.zeros(2), data(SIZE, seed=1)[2:]]))
+
+
+@pytest.mark.skipif(not has_own_memory(), reason="nothing is evicted")
+def test_no_eviction_takes_freed_bytes_that_a_raw_kernel_still_writes():
+    def numbered(numbers):
+        return [torch.full((SIZE,), float(n), device="cuda") for n in numbers]
+
+    with room_for(16 * SIZE * 4):
+        large = torch.ones(8 * SIZE, device="cuda")
+        numbered(range(40))
+        staying = numbered(range(10))
+        addresses = [int(x.data_ptr()) for x in (*staying, large)]  # The last has no room.
+        others = numbered(range(4))
+        [staying[0].add_(1) for _ in range(5)]
+        fall_behind(), fill_at(addresses[-1], large.nbytes, 0x7F)
+        del large
+        others += numbered(range(4, 60))
+    assert [x.max().item() for x in others] == list(range(60))
 
 
 FINDERS = """

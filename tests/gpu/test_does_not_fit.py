@@ -11,7 +11,7 @@ from helpers import U, assert_same, data, run_script
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from torch_unimem import audit
+from torch_unimem import audit, lend
 
 pytestmark = [
     pytest.mark.skipif(not has_own_memory(), reason="the GPU uses the host's memory"),
@@ -138,6 +138,28 @@ def test_an_op_over_lists_that_do_not_fit_runs_on_the_gpu_in_chunks():
     assert_same(torch.stack(doubled), torch.stack([x * n + 1 for n, x in enumerate(sources)]))
 
 
+def test_lists_that_the_op_refuses_are_left_alone_in_chunks_too():
+    with room_for(64 * 4096):
+        lists = [[torch.ones(1024, device=U) for _ in range(40)] for _ in range(3)]
+        with pytest.raises(RuntimeError, match="length"):
+            torch._foreach_addcmul_(*lists, torch.ones(30))
+    assert_same(torch.stack(lists[0]), torch.ones(40, 1024))
+
+
+def test_empty_cache_gives_back_the_slabs_that_small_tensors_are_left_in():
+    torch.unimem.empty_cache()
+    before = torch.cuda.memory_allocated()
+    with room_for(2**25):
+        pairs = [
+            (torch.ones(2**18, device=U), torch.full((2**12,), n, device=U)) for n in range(48)
+        ]
+        kept = [small for _, small in pairs]
+        del pairs
+        torch.unimem.empty_cache()
+        assert torch.cuda.memory_allocated() - before < 2**22
+    assert [small[-1].item() for small in kept] == list(range(48))
+
+
 def test_free_memory_counts_weights_that_have_only_been_moved():
     torch.ones(1, device=U).item(), torch.unimem.empty_cache()
     before = torch.unimem.mem_get_info()[0]
@@ -167,9 +189,40 @@ def test_a_prefetch_comes_after_a_late_download_into_its_source():
     pinned, source = torch.zeros(4096).pin_memory(), data(4096).to(U)
     fall_behind()
     pinned.copy_(source * 2, non_blocking=True)
+    assert_same(prefetched(pinned) + 0, data(4096) * 2)
+
+
+def prefetched(source):
     with torch.unimem.stream(torch.unimem.Stream()):
-        back = pinned.to(U, non_blocking=True)
-    assert_same(back + 0, data(4096) * 2)
+        return source.to(U, non_blocking=True)
+
+
+def test_a_prefetch_waits_for_what_its_stream_was_told_to():
+    pinned, side = torch.zeros(4096).pin_memory(), torch.unimem.Stream()
+    native = torch.ones(4096, device="cuda")
+    torch.ones(1, device=U).item(), fall_behind()
+    pinned.copy_(native * 2, non_blocking=True)
+    side.wait_stream(torch.unimem.current_stream())
+    with torch.unimem.stream(side):
+        moved = pinned.to(U, non_blocking=True)
+    assert_same(moved + 0, torch.full((4096,), 2.0))
+
+
+def test_lend_waits_for_every_stream_while_a_prefetch_is_open():
+    x = torch.zeros(4096, device=U)
+    batch = prefetched(torch.ones(4096).pin_memory())
+    with lend(x) as (alias,), torch.cuda.stream(torch.cuda.Stream()):
+        fall_behind(), alias.add_(1)
+    assert_same(x + batch, torch.full((4096,), 2.0))
+
+
+def test_a_prefetch_that_nobody_uses_gives_its_room_back():
+    with room_for(2**20):
+        prefetched(torch.ones(15 * 2**14).pin_memory())
+        with audit() as report:
+            result = torch.ones(2**16, device=U) * 2
+    assert report.in_place_bytes == 0
+    assert_same(result, torch.full((2**16,), 2.0))
 
 
 def test_the_stock_device_gets_memory_back_from_a_model_that_streams():

@@ -107,8 +107,10 @@ def objects_and_futures(rank):
     if rank == 0:
         assert not work.is_completed()
         dist.barrier(late)
-    for (total,) in (work.get_future().wait(), work.result()):
-        assert_same(total, data(5000, seed=0) + data(5000, seed=1))
+    expected = data(5000, seed=0) + data(5000, seed=1)
+    assert_same(*work.get_future().wait(), expected)
+    work.wait()  # Gloo completes the future first, and result() raises until the work is too.
+    assert_same(*work.result(), expected)
 
 
 def test_objects_travel_and_async_work_keeps_its_bytes():

@@ -164,7 +164,8 @@ def test_this_torch_has_each_of_those_names():
 def test_the_import_checks_the_ops_whose_writes_the_bridge_knows_by_name():
     plan = (CSRC / "bridge" / "plan.cpp").read_text()
     named = re.findall(r'"(?:aten::)?(\w*batch_norm\w*|_cudnn_rnn\w+|\w+_)"', plan)
-    assert {*named} - {"running_", "set_"} == {*op_check.UNDECLARED_WRITES, *op_check.FILLS}
+    prefixes = {"running_", "_foreach_", "_amp_foreach_"}
+    assert {*named} - {"set_", *prefixes} == {*op_check.UNDECLARED_WRITES, *op_check.FILLS}
 
 
 def test_this_torch_has_no_other_op_that_may_write_statistics_unmarked():
