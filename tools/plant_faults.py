@@ -40,7 +40,9 @@ FAULTS = {
         "rehomed_to_a_freed_block",
     ),
     "the keep-alive of freed operands": Fault(
-        "storage/buffer.cpp", "pending::keep(std::move(dying), nbytes);", "operands_outlive"
+        "storage/buffer.cpp",
+        "pending::keep(std::move(dying), nbytes, is_pinned);",
+        "operands_outlive",
     ),
     "the keep-alive of released segments": Fault(
         "pool/state.cpp", "pending::keep(std::move(segment), nbytes);", "the_cache_gives_up"
@@ -67,13 +69,16 @@ FAULTS = {
         "storage/doors.cpp", "drop_replicas(lock, *written);", "stale_replica", machine="discrete"
     ),
     "the upload stream's wait for earlier kernels": Fault(
-        "engines/torch_gpu.cpp",
-        "after.block(*second_stream_);",
+        "residency/link.cpp",
+        "left ? left->block(second) : engine.record(/*timed=*/false)->block(second);",
         "streams_the_rest",
         machine="discrete",
     ),
     "the kernels' wait for the upload stream": Fault(
-        "engines/torch_gpu.cpp", "done.block(stream_);", "streams_the_rest", machine="discrete"
+        "residency/link.cpp",
+        "done.block(*engine.stream());",
+        "streams_the_rest",
+        machine="discrete",
     ),
     "the overwriter's hold on its new bytes": Fault(
         "storage/relocation.cpp",

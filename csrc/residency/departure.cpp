@@ -54,6 +54,7 @@ bool move_within_gpu(GpuBlock& block, const BlockRef& to) {
   if (!block.is_linked()) return true;
   if (!is_left_to_us(lock, block) || &block.engine != &to->engine) return false;
   if (block.replica_of) {
+    block.may_be_replica = false;  // Not again, if another thread writes it meanwhile.
     lock.unlock(), move_beside(block, *to), lock.lock();
     Holder* holder = is_left_to_us(lock, block) ? block.replica_of : nullptr;
     if (holder) drop_replica(lock, *holder), set_replica(lock, *holder, to);

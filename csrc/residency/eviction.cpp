@@ -84,7 +84,7 @@ BlockRef from_slabs(Engine& engine, size_t nbytes, Filler filler) {
     if (clear(engine, plan_clearing(engine, nbytes, filler, latest_mark), passed_over)) continue;
     if (!std::exchange(has_looked_again, true)) {  // A copy would wait for the last op's operands.
       if (possible_captures == 0) join_uploads();
-      ranking::catch_up(Ownership(), next_mark(), /*thoroughly=*/true);
+      rank_all_that_are_idle(Ownership());
     } else if (!gathering::give_way(engine, nbytes - std::min(nbytes - 1, room(engine)))) {
       break;
     }

@@ -49,7 +49,7 @@ bool add_slab(Engine& engine, size_t least) {
 std::vector<BlockRef> loose_blocks() {
   std::vector<BlockRef> found;
   const Ownership lock;
-  ranking::catch_up(lock, next_mark(), /*thoroughly=*/true);
+  rank_all_that_are_idle(lock);
   for (GpuBlock& block : gpu_blocks.listed) {
     if (!block.is_in_slab && block.is_counted && departure::may_leave(lock, block))
       found.push_back(BlockRef::reclaim_copy(&block));

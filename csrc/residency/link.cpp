@@ -13,6 +13,7 @@
 #include "pool/allocators.h"
 #include "pool/devices.h"
 #include "storage/doors.h"
+#include "storage/ranking.h"
 
 namespace unimem {
 namespace {
@@ -54,7 +55,8 @@ c10::Event start_beside(Engine& engine, const c10::Storage& to, const c10::Stora
 void copy_beside(Engine& engine, const c10::Storage& to, const c10::Storage& from, uint64_t mark) {
   const queue::Launch launch(engine);
   if (!engine.second_stream()) return copy_bytes(engine, to, from, /*non_blocking=*/true);
-  start_beside(engine, to, from, mark).block(*engine.stream());
+  const c10::Event done = start_beside(engine, to, from, mark);
+  done.block(*engine.stream());
 }
 
 }  // namespace
@@ -90,7 +92,11 @@ void leave_mark(Engine& engine, uint64_t mark) {
   if (marks.size() > kMostMarks) newest = std::move(marks.extract(marks.begin()).mapped());
 }
 
-void note_use_of_pinned_heap() {
+void rank_all_that_are_idle(const Ownership& lock) {
+  ranking::catch_up(lock, next_mark(), /*thoroughly=*/true);
+}
+
+void note_use_of_pinned_heap(const Ownership&) {
   mark_after_pinned_heap = next_mark();
 }
 
@@ -98,7 +104,7 @@ void upload(const void* from, const GpuBlock& to, size_t nbytes) {
   const queue::Launch launch(to.engine);
   copy_bytes(to.engine, borrowed(to.native.get(), nbytes, to.engine.device()),
              borrowed(from, nbytes, c10::kCPU), /*non_blocking=*/true);
-  note_use_of_pinned_heap();
+  note_use_of_pinned_heap(Ownership());
 }
 
 void upload_beside(const void* from, const GpuBlock& to, size_t nbytes) {

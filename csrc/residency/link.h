@@ -34,8 +34,11 @@ uint64_t next_mark();
 // Takes that number. leave_mark() must follow, once the lock is released.
 uint64_t number_mark(const Ownership&);
 void leave_mark(Engine& engine, uint64_t mark);
+// They note the next mark. It is read under the lock, or another thread might leave it before a
+// block's last kernel.
+void rank_all_that_are_idle(const Ownership&);
 // For work on the engine's stream that uses bytes of the pinned heap, into which evictions write.
-void note_use_of_pinned_heap();
+void note_use_of_pinned_heap(const Ownership&);
 
 // These queue a copy. The host's bytes must stay as they are until the queue has passed it.
 void upload(const void* from, const GpuBlock& to, size_t nbytes);

@@ -171,7 +171,7 @@ void hand_to_queue(Engine& engine, const Uses& uses, std::span<const Location> l
     // An upload has noted its own use.
     if (!holder || locations[i].block) continue;
     note_queued_use(lock, *holder->buffer, use.intent);
-    if (holder->buffer->heap == pool::kPinned) note_use_of_pinned_heap();
+    if (holder->buffer->heap == pool::kPinned) note_use_of_pinned_heap(lock);
   }
   if (are_guarded(lock, uses, locations)) return;
   lock.unlock();

@@ -2,6 +2,10 @@
 
 import copy
 import io
+import random
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import simulated_gpu
@@ -136,6 +140,34 @@ def test_an_op_over_lists_that_do_not_fit_runs_on_the_gpu_in_chunks():
         torch._foreach_add_(doubled, 1)
     assert report.in_place_bytes == 0
     assert_same(torch.stack(doubled), torch.stack([x * n + 1 for n, x in enumerate(sources)]))
+
+
+WAKER = """
+import threading, time
+def wake():
+    while True: time.sleep(3e-4)
+for _ in range(8): threading.Thread(target=wake).start()
+"""
+
+
+def test_threads_that_are_interrupted_anywhere_lose_no_write_to_each_others_evictions():
+    def work(seed):
+        choose = random.Random(seed)
+        rows = [torch.zeros(choose.randrange(1, 40_000)).to(U) for _ in range(40)]
+        counts = [0] * len(rows)
+        for _ in range(400):
+            chosen = choose.sample(range(len(rows)), choose.choice([1, 10]))
+            torch._foreach_add_([rows[n] for n in chosen], 1)
+            counts = [count + (n in chosen) for n, count in enumerate(counts)]
+        return [row.cpu().unique().tolist() for row in rows], [[count] for count in counts]
+
+    with subprocess.Popen([sys.executable, "-c", WAKER]) as waker:  # Each waking takes a core.
+        try:
+            with room_for(2**21), ThreadPoolExecutor(4) as threads:
+                found, expected = zip(*threads.map(work, range(4)), strict=True)
+        finally:
+            waker.kill()
+    assert found == expected
 
 
 def test_lists_that_the_op_refuses_are_left_alone_in_chunks_too():
