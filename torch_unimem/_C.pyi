@@ -160,6 +160,13 @@ def call_lending(
     written: set[int | str] | None,
     /,
 ) -> Any: ...
+def key_of_launch(
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    constants: set[int | str],
+    kind_of: Callable[[Any], Any],
+    /,
+) -> tuple[Any, ...]: ...
 def call_lending_to(
     engine: Engine | None,
     name: str,

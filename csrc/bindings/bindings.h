@@ -45,6 +45,7 @@ void bind_native_moves(py::module_& module);
 void bind_exports(py::module_& module);
 void bind_lent_calls(py::module_& module);
 void bind_extensions(py::module_& module);
+void bind_triton(py::module_& module);
 void bind_gpu_addresses(py::module_& module);
 
 void watch_exports();

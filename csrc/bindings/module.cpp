@@ -119,6 +119,7 @@ PYBIND11_MODULE(_C, module) {
   unimem::bind_engines(module);
   unimem::bind_lent_calls(module);
   unimem::bind_extensions(module);
+  unimem::bind_triton(module);
   unimem::bind_gpu_addresses(module);
   unimem::bind_native_moves(module);
   unimem::bind_runtime(module);

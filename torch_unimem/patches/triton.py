@@ -16,7 +16,6 @@ from torch_unimem.engines import choice
 from torch_unimem.engines.lending import RUN_TRITON, engines_device, made_current
 
 _LAUNCHES = "_unimem_launches"  # The attribute in which a kernel keeps its _Launches.
-_PLAIN = torch.Tensor, torch.nn.Parameter
 
 
 class _Plan(NamedTuple):
@@ -113,21 +112,14 @@ def _lending(stock: Callable[..., Any], is_interpreted: bool) -> Callable[..., A
             return stock(kernel, *args, grid=grid, warmup=warmup, **kwargs)
         if (launches := vars(kernel).get(_LAUNCHES)) is None:
             launches = vars(kernel)[_LAUNCHES] = _Launches(kernel)
-        key: list[Any] = [_C.chosen_engine(), *kwargs]
-        for place, value in (*enumerate(args), *kwargs.items()):
-            if (kind := type(value)) in _PLAIN:
-                key += value.dtype, value.device
-            elif place in launches.constants:
-                key.append(value)
-            else:
-                key.append(value == 1 if kind is int else _kind_of(value))  # Triton folds a 1.
+        key = _C.key_of_launch(args, kwargs, launches.constants, _kind_of)
         try:
-            plan = launches[tuple(key)]
+            plan = launches[key]
         except KeyError:
-            plan = launches[tuple(key)] = _plan(stock, is_interpreted, kernel, args, kwargs)
-        launch = functools.partial(stock, kernel, grid=grid, warmup=warmup)
+            plan = launches[key] = _plan(stock, is_interpreted, kernel, args, kwargs)
         if not plan:
-            return launch(*args, **kwargs)
+            return stock(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+        launch = functools.partial(stock, kernel, grid=grid, warmup=warmup)
         if plan.has_descriptors:
             return _launch_with_descriptors(launch, args, kwargs)
         return _C.call_lending("Triton kernel", launch, args, kwargs, plan.written)
