@@ -120,6 +120,8 @@ Holder& ensure_holder(const Ownership& lock, const c10::Storage& source, Origin 
     holder = new Holder(range, bytes.device());
     holder->alone = true;
     buffer->original = {bytes.get_context(), bytes.get_deleter()};
+    if (bytes.device().type() == kUnimem && bytes.get_deleter() != &pool::free)
+      buffer->counted_in = pool::heap_of(range.begin);
     if (is_from_pinned_allocator(storage)) note_pinned(lock, *buffer, *storage.allocator());
     if (buffer->is_pinned || !holder->on_host())
       buffer->queued = {pending::queued, pending::queued};
@@ -159,7 +161,8 @@ void recount(const Ownership&, Buffer& buffer) {
     }
   }
   for (auto& [index, held, counted] : buffer.on_devices) {
-    const size_t nbytes = index == buffer.heap ? 0 : std::min(held, buffer.range.size());
+    const bool is_the_pools = index == buffer.heap || index == buffer.counted_in;
+    const size_t nbytes = is_the_pools ? 0 : std::min(held, buffer.range.size());
     if (nbytes != counted) pool::count_moved(index, std::exchange(counted, nbytes), nbytes);
   }
 }

@@ -125,6 +125,7 @@ struct Buffer : c10::IntrusiveListHook {
   size_t holder_count = 0, holders_on_host = 0, native_holders = 0;
   c10::SmallVector<OnDevice, 1> on_devices;
   std::optional<c10::DeviceIndex> heap;         // If it is a block of the pool.
+  std::optional<c10::DeviceIndex> counted_in;   // If it wraps another's block, as a result may.
   bool has_twins = false, is_observed = false;  // See Note [Two lazy CPU tensors are observed].
   // See Note [Inputs that come and go are copied].
   bool leaves_vacancy = false, has_met_engine = false;

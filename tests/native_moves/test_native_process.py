@@ -37,6 +37,7 @@ def test_the_process_stays_stock():
         is_torchs = ctypes.CDLL(None).dladdr(allocate, where) and b"libc10_cuda" in where[0]
         devices = torch.accelerator.current_accelerator(), accelerate.Accelerator().device
         print(json.dumps([[device.type for device in devices], threads, bool(is_torchs)]))
+        sys.stdout.flush(), os._exit(0)  # Stock torch may abort if its backward thread ends late.
     """
     assert run_script(body, ON) == run_script(body, backend=False) == [["cuda"] * 2, [False], True]
 
