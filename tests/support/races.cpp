@@ -117,7 +117,7 @@ void on_gpu(const c10::Storage& storage, Intent intent, std::function<void(char*
     const queue::Launch launch(gpu);
     gpu.enqueue([=, bytes = static_cast<char*>(found[0].bytes->handle)] { kernel(bytes); });
   }
-  hand_to_queue(uses, found);
+  hand_to_queue(gpu, uses, found);
 }
 
 c10::DataPtr allocate_to_fill(c10::Device device, size_t nbytes) {
@@ -195,7 +195,7 @@ void join_a_collective(int thread) {
     work->block_stream = [bytes = static_cast<char*>(found->at(0).bytes->handle)] {
       gpu.enqueue([=] { bytes[0] = 3; });
     };
-    work->finish = [=] { hand_to_queue(*uses, *found), uses->end(); };
+    work->finish = [=] { hand_to_queue(gpu, *uses, *found), uses->end(); };
     work->add(), uses->hand_to(Ownership(), kCollective, work.get());
   }
   gate.arrive_and_wait();

@@ -205,8 +205,7 @@ def _headline(moves: list[dict[str, Any]]) -> Iterator[Block]:
         noisy += [f"{cells[0]} on {cells[1]}"] * is_noisy(times)
     columns = ("size", "path", "move + read", "spread", "x stock", "move alone", "added memory")
     yield Table("A new source's move to the device, and its first read", columns, rows, labels=2)
-    if noisy:
-        yield f"The machine was too noisy for these rows' ratios: {'; '.join(noisy)}."
+    yield from (f"The machine was too noisy for the ratio of {row}." for row in noisy)
 
 
 def summary(result: dict[str, Any]) -> Iterator[Block]:
