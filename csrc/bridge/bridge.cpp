@@ -122,7 +122,10 @@ bool try_across_the_link(const c10::OperatorHandle& op, c10::DispatchKeySet keys
   crosses ? audit::note_crossing(why, nbytes)
           : audit::note_unstoppable_copy("copy_ between devices", nbytes);
   if (waits && nbytes > 0) queue::note_drained(before);
-  if (!waits && why == audit::Crossing::CopyToHost) pending::last_pinned_write = queue::position();
+  if (!waits && why == audit::Crossing::CopyToHost) {
+    const Ownership lock;  // Or an earlier position could replace another thread's later one.
+    pending::last_pinned_write = queue::position();
+  }
   return true;
 }
 
