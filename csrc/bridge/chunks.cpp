@@ -1,5 +1,7 @@
 #include "bridge/chunks.h"
 
+#include <ATen/native/ForeachUtils.h>
+
 #include "bridge/arguments.h"
 #include "residency/budget.h"
 #include "tensor/parts.h"
@@ -26,19 +28,23 @@ std::vector<size_t> bytes_by_position(Arguments arguments) {
 
 // Whether the op would refuse the whole call, and a chunk only after the others have been written.
 bool is_refused_whole(const c10::FunctionSchema& schema, Arguments arguments, size_t length) {
-  bool is_refused = false;
+  const bool is_fused = schema.name().starts_with("aten::_fused_");
+  std::vector<at::Tensor> first_list;
   for (size_t i = 0; i < arguments.size(); ++i) {
-    if (arguments[i].isTensor() && schema.arguments()[i].name() == "scalars")
-      is_refused |= arguments[i].toTensor().dim() != 1 ||
-                    arguments[i].toTensor().numel() != static_cast<int64_t>(length);
-    if (!schema.name().starts_with("aten::_fused_")) continue;
-    std::optional<c10::ScalarType> first;
-    visit_tensors(arguments[i], [&](const at::Tensor& operand) {
-      is_refused |=
-          (first ? *first : first.emplace(operand.scalar_type())) != operand.scalar_type();
-    });
+    const std::string& name = schema.arguments()[i].name();
+    if (name == "scalars" && arguments[i].isTensor() &&
+        arguments[i].toTensor().sizes() != at::IntArrayRef(static_cast<int64_t>(length)))
+      return true;
+    if (!is_fused || !arguments[i].isTensorList() || arguments[i].toListRef().empty()) continue;
+    const std::vector<at::Tensor> list = arguments[i].toTensorVector();
+    if (first_list.empty()) first_list = list;
+    if (std::ranges::count(list, list[0].scalar_type(), &at::Tensor::scalar_type) !=
+            std::ssize(list) ||
+        (name != "state_steps" &&
+         !at::native::_check_tensors_share_sizes_and_strides({first_list, list})))
+      return true;
   }
-  return is_refused;
+  return false;
 }
 
 c10::IValue piece_of(const c10::Argument& parameter, const c10::IValue& whole, size_t first,

@@ -46,7 +46,8 @@ void Marker::block() {
 }
 
 void Marker::block_copies() {
-  if (!event_ || !engine_->has_own_memory() || possible_captures > 0 || queue::is_lost(*engine_))
+  if (!event_ || !engine_->has_own_memory() || possible_captures > 0 || queue::is_lost(*engine_) ||
+      queue::is_forked_from_gpu())
     return;
   if (const auto second = engine_->second_stream()) event_->block(*second);
 }

@@ -5,6 +5,7 @@
 #include <list>
 
 #include "base/locks.h"
+#include "base/scoped.h"
 #include "engines/engine.h"
 #include "engines/native_results.h"
 #include "ordering/queue.h"
@@ -15,6 +16,7 @@ namespace {
 
 using SideWorks = std::list<std::shared_ptr<SideWork>>;
 auto* side_work = new SideWorks();  // Guarded by Lock::Queue.
+thread_local bool is_finishing = false;
 
 // The earliest `most`.
 SideWorks listed_work(size_t most = SIZE_MAX) {
@@ -36,32 +38,37 @@ void SideWork::add() {
 
 // It stays a use until the stream waits for it, so that no other thread's kernel gets ahead.
 void SideWork::join() {
-  if (has_ended_) return;
-  try {
-    const queue::Launch waiting(engine_);
-    const NativeResults captured(running_capture ? &engine_ : nullptr, c10::kCPU);
-    engine_.on_its_stream(block_stream);
-  } catch (...) {
+  if (!is_ending_) {
+    try {
+      const queue::Launch waiting(engine_);
+      const NativeResults captured(running_capture ? &engine_ : nullptr, c10::kCPU);
+      engine_.on_its_stream(block_stream);
+    } catch (...) {
+      end();
+      throw;
+    }
     end();
-    throw;
   }
-  end();
+  // Another thread may be handing its uses to the queue. Two that do must not wait for each other.
+  while (!has_ended_ && !is_finishing) let_other_threads_run();
 }
 
 bool SideWork::end_if_done() {
   // A query would end a capture.
-  if (has_ended_ || possible_captures > 0 || !is_done()) return false;
+  if (is_ending_ || possible_captures > 0 || !is_done()) return false;
   const NativeResults not_a_kernels = NativeResults::for_ourselves();
   engine_.on_its_stream(block_stream);  // torch lets go of the operands then.
   return end(), true;
 }
 
 void SideWork::end() {
-  if (has_ended_.exchange(true)) return;
-  const auto unlist = c10::make_scope_exit([self = shared_from_this()] {
+  if (is_ending_.exchange(true)) return;
+  const auto unlist = c10::make_scope_exit([this, self = shared_from_this()] {
+    has_ended_ = true;
     const std::lock_guard lock(mutex_for(Lock::Queue));
     collectives_in_flight -= std::erase(*side_work, self);
   });
+  const Scoped finishing(is_finishing, true);
   std::exchange(finish, {})();
 }
 

@@ -35,7 +35,7 @@ class SideWork final : public Collective {
 
   Engine& engine_;
   const std::thread::id thread_ = std::this_thread::get_id();
-  std::atomic<bool> has_ended_{false};
+  std::atomic<bool> is_ending_{false}, has_ended_{false};
 };
 
 bool has_open_batch();

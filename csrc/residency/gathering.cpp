@@ -100,7 +100,12 @@ void scatter(Engine& engine) {
     if (!place && slabs::release_empty_slabs())
       budget::release_cache(engine), place = loose_block(engine, nbytes);
     // Until a slab has gone back there may be no room, so the first one's blocks are evicted.
-    place ? departure::move_within_gpu(*blocks.back(), place) : departure::evict(*blocks.back());
+    try {
+      place ? departure::move_within_gpu(*blocks.back(), place) : departure::evict(*blocks.back());
+    } catch (const c10::OutOfMemoryError&) {
+      blocks.clear();  // The host is short too, and programs call empty_cache() just then.
+      break;
+    }
   }
   slabs::release_empty_slabs();
 }

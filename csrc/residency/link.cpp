@@ -100,16 +100,19 @@ void note_use_of_pinned_heap(const Ownership&) {
   mark_after_pinned_heap = next_mark();
 }
 
-void upload(const void* from, const GpuBlock& to, size_t nbytes) {
+void upload(const void* from, GpuBlock& to, size_t nbytes) {
   const queue::Launch launch(to.engine);
   copy_bytes(to.engine, borrowed(to.native.get(), nbytes, to.engine.device()),
              borrowed(from, nbytes, c10::kCPU), /*non_blocking=*/true);
-  note_use_of_pinned_heap(Ownership());
+  const Ownership lock;
+  to.mark = UINT64_MAX, note_use_of_pinned_heap(lock);
 }
 
-void upload_beside(const void* from, const GpuBlock& to, size_t nbytes) {
+void upload_beside(const void* from, GpuBlock& to, size_t nbytes) {
   copy_beside(to.engine, borrowed(to.native.get(), nbytes, to.engine.device()),
               borrowed(from, nbytes, c10::kCPU), to.mark);
+  const Ownership lock;
+  to.mark = UINT64_MAX;
 }
 
 c10::Event start_upload(const void* from, const GpuBlock& to, size_t nbytes) {

@@ -41,9 +41,9 @@ void rank_all_that_are_idle(const Ownership&);
 void note_use_of_pinned_heap(const Ownership&);
 
 // These queue a copy. The host's bytes must stay as they are until the queue has passed it.
-void upload(const void* from, const GpuBlock& to, size_t nbytes);
+void upload(const void* from, GpuBlock& to, size_t nbytes);
 // No kernel that may still be queued writes the host's bytes, which are pinned.
-void upload_beside(const void* from, const GpuBlock& to, size_t nbytes);
+void upload_beside(const void* from, GpuBlock& to, size_t nbytes);
 // The same, but later kernels do not wait for it. It returns the copy's end.
 c10::Event start_upload(const void* from, const GpuBlock& to, size_t nbytes);
 void move_beside(const GpuBlock& from, const GpuBlock& to);

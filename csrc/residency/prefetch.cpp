@@ -18,8 +18,8 @@
 namespace unimem::residency {
 namespace {
 
-constexpr size_t kBatchIsOneIn =
-    16;  // Of the limit. More is taken for a model, and evicts nothing.
+// Of the limit. More is taken for a model, and evicts nothing.
+constexpr size_t kBatchIsOneIn = 16;
 
 // From torch's cache for that stream, whose blocks no queued kernel can be using.
 BlockRef block_of_second_stream(Engine& engine, size_t nbytes) {
@@ -38,9 +38,9 @@ struct Upload {
 };
 
 // The copy's source and target stay in use until the engine's stream has been made to wait for it.
-void run_as_side_work(Engine& engine, const std::shared_ptr<Upload>& upload, Buffer& buffer) {
-  const auto done = std::make_shared<c10::Event>(
-      start_upload(upload->storage.data(), *upload->block, upload->storage.nbytes()));
+// From here on, another thread may end that use and give the storage other bytes.
+void run_as_side_work(Engine& engine, const std::shared_ptr<Upload>& upload, Buffer& buffer,
+                      const std::shared_ptr<c10::Event>& done) {
   const auto side = std::make_shared<SideWork>(engine, /*is_upload=*/true);
   side->block_stream = [&engine, done] { done->block(*engine.stream()); };
   side->is_done = [done] { return done->query(); };
@@ -82,15 +82,20 @@ void prefetch(Engine& engine, const c10::Storage& moved, bool is_on_side_stream)
   }
   if (!block) return;
   if (buffer.heap) pin(engine, storage);
-  const BlockRef replica = block;
-  runs_beside ? run_as_side_work(engine, upload, buffer)
-              : unimem::upload(storage.data(), *block, nbytes);
+  std::shared_ptr<c10::Event> done;
+  if (runs_beside) {
+    done = std::make_shared<c10::Event>(start_upload(storage.data(), *block, nbytes));
+  } else {
+    unimem::upload(storage.data(), *block, nbytes);
+  }
   audit::note_crossing(audit::Crossing::FirstUpload, nbytes);
   lock.lock();
   buffer.mapped = true;  // See Note [Freed bytes may still be in use].
   note_queued_use(lock, buffer, Intent::Read);
   holder->uses.add_now();
-  if (!holder->replica && buffer.writes == writes) set_replica(lock, *holder, replica);
+  if (!holder->replica && buffer.writes == writes) set_replica(lock, *holder, block);
+  lock.unlock();
+  if (done) run_as_side_work(engine, upload, buffer, done);
 }
 
 }  // namespace unimem::residency

@@ -113,7 +113,6 @@ BlockRef uploaded(Engine& engine, const c10::Storage& storage, Crossing why, Blo
   const bool overlaps = recurs && pin_pages(engine, impl, buffer) && is_settled;
   (overlaps ? upload_beside : upload)(static_cast<const char*>(impl.data()) + first, *block,
                                       nbytes);
-  block->mark = UINT64_MAX;
   audit::note_crossing(streams ? Crossing::UploadAgain : why, nbytes);
   lock.lock();
   buffer.mapped = true;  // See Note [Freed bytes may still be in use].

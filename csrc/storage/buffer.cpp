@@ -120,8 +120,9 @@ Holder& ensure_holder(const Ownership& lock, const c10::Storage& source, Origin 
     holder = new Holder(range, bytes.device());
     holder->alone = true;
     buffer->original = {bytes.get_context(), bytes.get_deleter()};
-    if (bytes.device().type() == kUnimem && bytes.get_deleter() != &pool::free)
-      buffer->counted_in = pool::heap_of(range.begin);
+    if (bytes.device().type() == kUnimem && bytes.get_deleter() != &pool::free &&
+        pool::heap_of(range.begin).value_or(pool::kPinned) != pool::kPinned)
+      buffer->counted_in = bytes.device().index();
     if (is_from_pinned_allocator(storage)) note_pinned(lock, *buffer, *storage.allocator());
     if (buffer->is_pinned || !holder->on_host())
       buffer->queued = {pending::queued, pending::queued};

@@ -1,5 +1,6 @@
 """Work that is larger than a GPU's own memory gives the values that it gives where it fits."""
 
+import contextlib
 import copy
 import io
 import random
@@ -111,12 +112,12 @@ def test_only_the_chosen_experts_cross_the_link(way):
         return x
 
     layers = [data(512, 128, 128, seed=seed) / 11 for seed in range(2)]
-    moved, active = [experts.to(U) for experts in layers], 2 * 4 * layers[0][0].nbytes
+    moved, active = [experts.clone().to(U) for experts in layers], 2 * 4 * layers[0][0].nbytes
     with room_for(layers[0].nbytes * 1.3):
         for seed in range(3):
             x, chosen = data(1, 128, seed=seed), torch.arange(4) * 100 + seed
             with audit() as report:
-                found = token(moved, x.to(U), chosen)
+                found = token(moved, x.clone().to(U), chosen.clone())
             assert active <= sum(report.traffic.values()) < 1.1 * active
             assert_close(found, token(layers, x, chosen))
 
@@ -124,22 +125,22 @@ def test_only_the_chosen_experts_cross_the_link(way):
 def test_weights_that_were_cast_on_the_gpu_stream_with_no_download():
     reference = network(30).requires_grad_(False).double()
     with room_for(0.7 * bytes_of(reference)):
-        model, x = network(30).requires_grad_(False).to(U).double(), data(4, 64).double()
+        model, x = network(30).requires_grad_(False).to(U).double(), data(4, 64).double().to(U)
         for _ in range(5):
             with audit() as report:
-                found = model(x.to(U))
+                found = model(x)
     assert report.uploaded_bytes < 0.4 * bytes_of(reference)
     assert (report.downloaded_bytes, report.waits) == (0, 0)
-    assert_close(found, reference(x))
+    assert_close(found, reference(data(4, 64).double()))
 
 
 def test_an_op_over_lists_that_do_not_fit_runs_on_the_gpu_in_chunks():
-    sources = [data(1024, seed=seed) for seed in range(200)]
+    moved = [data(1024, seed=seed).to(U) for seed in range(200)]
     with room_for(64 * 4096), audit() as report:
-        doubled = torch._foreach_mul([source.to(U) for source in sources], list(range(200)))
+        doubled = torch._foreach_mul(moved, list(range(200)))
         torch._foreach_add_(doubled, 1)
     assert report.in_place_bytes == 0
-    assert_same(torch.stack(doubled), torch.stack([x * n + 1 for n, x in enumerate(sources)]))
+    assert_same(torch.stack(doubled), torch.stack([data(1024, seed=n) * n + 1 for n in range(200)]))
 
 
 WAKER = """
@@ -176,6 +177,21 @@ def test_lists_that_the_op_refuses_are_left_alone_in_chunks_too():
         with pytest.raises(RuntimeError, match="length"):
             torch._foreach_addcmul_(*lists, torch.ones(30))
     assert_same(torch.stack(lists[0]), torch.ones(40, 1024))
+
+
+def test_a_fused_op_whose_lists_differ_in_layout_gets_them_whole():
+    def launches(last_gradient):
+        weights = [torch.ones(32, 32, device=U) for _ in range(80)]
+        gradients = [*(torch.ones(32, 32, device=U) for _ in range(79)), last_gradient]
+        options = dict.fromkeys(("weight_decay", "momentum", "dampening"), 0.0) | {"lr": 1.0}
+        options |= dict.fromkeys(("nesterov", "maximize", "is_first_step"), False)
+        with audit() as report, contextlib.suppress(RuntimeError):  # A real GPU refuses the second.
+            torch._fused_sgd_(weights, gradients, [], **options)
+        return report.launches
+
+    with room_for(64 * 4096):
+        assert launches(torch.ones(32, 32, device=U)) > 1
+        assert launches(torch.ones(32, 32, device=U).T) <= 1
 
 
 def test_empty_cache_gives_back_the_slabs_that_small_tensors_are_left_in():
@@ -222,6 +238,24 @@ def test_a_prefetch_comes_after_a_late_download_into_its_source():
     fall_behind()
     pinned.copy_(source * 2, non_blocking=True)
     assert_same(prefetched(pinned) + 0, data(4096) * 2)
+
+
+def test_a_prefetch_whose_source_another_thread_moves_lands_in_no_other_tensor():
+    pinned, zeros = torch.full((8192,), -1.0).pin_memory(), torch.zeros(8192)
+
+    def add_beside_prefetches():
+        for _ in range(5):
+            fall_behind()
+            for row in rows:
+                pinned.to(U, non_blocking=True), row.add_(1)
+
+    with room_for(40 * pinned.nbytes), ThreadPoolExecutor(1) as thread:
+        rows = [torch.full((8192,), float(n), device=U) for n in range(60)]
+        adding = thread.submit(add_beside_prefetches)
+        while not adding.done():
+            pinned.to(U).copy_(zeros)
+        adding.result()
+    assert [row.cpu().unique().tolist() for row in rows] == [[n + 5] for n in range(60)]
 
 
 def prefetched(source):

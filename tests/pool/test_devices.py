@@ -25,6 +25,19 @@ def test_a_peer_move_is_a_retag_and_a_copy_lands_on_the_target():
     assert report == [[3, 3, True], ["unimem:1"] * 3, [0, 0, 5], [4096] * 3]
 
 
+def test_a_slice_of_a_shared_storage_counts_on_the_device_that_holds_it():
+    report = run_script(
+        """
+        u = torch_unimem.share(torch.empty(1024, device="unimem:0"), "unimem:1")
+        sliced = torch.empty(0, device=u.device).set_(u.untyped_storage()[:4096])
+        back = torch_unimem.share(sliced, "unimem:0")
+        print(json.dumps([torch.unimem.memory_allocated(i) for i in range(3)]))
+        """,
+        THREE,
+    )
+    assert report == [4096, 4096, 0]
+
+
 def test_a_model_trains_across_devices():
     ours, theirs = run_script(
         """

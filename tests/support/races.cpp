@@ -8,6 +8,7 @@
 #include <random>
 #include <thread>
 
+#include "base/locks.h"
 #include "base/pending.h"
 #include "engines/engine.h"
 #include "ordering/queue.h"
@@ -195,11 +196,15 @@ void join_a_collective(int thread) {
     work->block_stream = [bytes = static_cast<char*>(found->at(0).bytes->handle)] {
       gpu.enqueue([=] { bytes[0] = 3; });
     };
-    work->finish = [=] { hand_to_queue(gpu, *uses, *found), uses->end(); };
+    work->finish = [=] {
+      let_other_threads_run();
+      hand_to_queue(gpu, *uses, *found), uses->end();
+    };
     work->add(), uses->hand_to(Ownership(), kCollective, work.get());
   }
   gate.arrive_and_wait();
   on_gpu(lazy, Intent::Read, [](char* bytes) { TORCH_CHECK(bytes[0] == 3); });
+  TORCH_CHECK(!own_uses(Ownership(), *lazy.unsafeGetStorageImpl()).has(kCollective));
   gate.arrive_and_wait();
 }
 
