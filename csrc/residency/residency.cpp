@@ -93,7 +93,6 @@ BlockRef uploaded(Engine& engine, const c10::Storage& storage, Crossing why, Blo
   Buffer& buffer = *holder.buffer;
   recount(lock, buffer);
   const unsigned uploads = ++holder.uses.uploads;
-  ranking::note_upload(lock, holder.uses, impl.nbytes());
   const uint64_t written_until = buffer.queued.written_until;
   const bool streams = holder.is_evicted && !into && !part;
   const bool is_settled = buffer.is_written_back || written_until <= pending::finished;

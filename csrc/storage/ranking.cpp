@@ -18,10 +18,8 @@ using Order =
 
 // A first eviction pins the host's pages. So blocks that have streamed before go on doing so,
 // unless they are needed this much sooner.
-constexpr double kLoyalty = 8, kCostOfPinning = 2.5;
+constexpr double kLoyalty = 8, kCostOfPinning = 20;
 constexpr size_t kLargeIsOneIn = 16;
-// At first a few more may stream, for better overlap. That ends when some have come so often.
-constexpr unsigned kUploadsUntilSettled = 3;
 // A layer's weights differ in size, and few of them leave a place that fits the next.
 constexpr int kCandidatesOfAKind[Rank::kKinds] = {24, 4, 8, 4};
 
@@ -32,7 +30,6 @@ auto& expected = *new std::array<Order, Rank::kKinds>();
 auto& overdue = *new std::array<Order, Rank::kKinds>();
 auto& deadlines = *new Order();
 auto& waiting = *new ska::flat_hash_set<GpuBlock*>();
-bool has_settled = false;
 size_t small_below = 0, large_above = 0;
 uint64_t next_thorough_look = 0;
 
@@ -101,11 +98,6 @@ void stop(const Ownership&) {
   waiting.clear();
 }
 
-void note_upload(const Ownership&, const UseTimes& uses, size_t nbytes) {
-  if (nbytes >= small_below)
-    has_settled = uses.uploads > kUploadsUntilSettled || (has_settled && uses.uploads > 1);
-}
-
 void note_use(const Ownership&, GpuBlock& block) {
   if (is_on()) take_out(block), waiting.insert(&block);
 }
@@ -140,15 +132,9 @@ double distance(const GpuBlock& block) {
   const double plain = std::max(rank.is_expected ? ahead : -ahead, 1.0) / kCosts[rank.kind];
   const bool would_be_pinned =
       rank.kind == Rank::Replica || (rank.kind == Rank::OnlyOnGpu && !block.has_been_on_host);
-  if (rank.kind == Rank::Last && has_settled && block.nbytes > large_above &&
-      !expected[Rank::Streamed].empty())
-    return plain / kLoyalty;
   if (!would_be_pinned || !rank.is_expected || expected[Rank::Streamed].empty()) return plain;
   const double streamed = distance(*expected[Rank::Streamed].rbegin()->second);
-  return kLoyalty * streamed < plain
-             ? plain
-             : std::min(plain, streamed) /
-                   (has_settled ? kLoyalty * kCostOfPinning : kCostOfPinning);
+  return kLoyalty * streamed < plain ? plain : std::min(plain, streamed) / kCostOfPinning;
 }
 
 c10::SmallVector<GpuBlock*, 32> candidates(const Ownership&) {

@@ -24,7 +24,6 @@ bool is_writing_back();
 bool start(const Ownership&, size_t limit);
 void stop(const Ownership&);
 
-void note_upload(const Ownership&, const UseTimes& uses, size_t nbytes);
 // For a block that is being used, or has changed its kind.
 void note_use(const Ownership&, GpuBlock& block);
 void remove(const Ownership&, GpuBlock& block);
