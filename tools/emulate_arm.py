@@ -64,7 +64,7 @@ def fetch_wheels(python: str) -> None:
     tags = ["manylinux2014_aarch64", *(f"manylinux_2_{n}_aarch64" for n in range(17, 36))]
     options = ["--quiet", "--upgrade", "--only-binary=:all:", "--target", SITE]
     options += ["--python-version", python, *(f"--platform={tag}" for tag in tags)]
-    wanted = [f"torch=={TORCH}", "hypothesis", "numpy", "psutil", "pytest"]
+    wanted = [f"torch=={TORCH}", "hypothesis", "numpy", "psutil", "pytest", "rich", "wrapt"]
     run(sys.executable, "-m", "pip", "install", *options, *wanted)
 
 
