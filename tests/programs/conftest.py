@@ -71,6 +71,14 @@ def references():
     return {}
 
 
+@pytest.fixture(scope="session")
+def self_checked(tmp_path_factory):
+    """The self-check runs once after a build, and its kernels would count as a program's."""
+    folder = tmp_path_factory.mktemp("first")
+    (folder / "move.py").write_text("import torch; torch.ones(2**20).cuda()")
+    Launcher("native moves", folder)("move.py")
+
+
 @pytest.fixture
 def launcher(tmp_path_factory):
     return lambda where, *mode: Launcher(where, tmp_path_factory.mktemp("program"), *mode)
@@ -86,6 +94,7 @@ def both(request, references, launcher):
             return driver(made, *arguments), made
 
         if request.param == "native moves":
+            request.getfixturevalue("self_checked")
             (found, ours), (expected, stock) = (
                 on(where, gpu_mode) for where in ("native moves", "stock GPU")
             )
