@@ -123,11 +123,12 @@ endif
 
 # The software of a GPU machine that is to be visited, and the simulated GPU's headers. The package
 # itself is not installed. What is built in place may replace .venv's extension, so its stamps go.
+# The interpreter of torch 2.11's Triton fails on a later NumPy.
 visit-venv:
 	$(MAKE) cuda-torch CUDA=$(VISIT) CUDA_TORCH=$(VISIT_TORCH) PYTHON=$(or $(PYTHON),python3.12)
 	PIP_EXTRA_INDEX_URL= $(VISIT)/bin/python -m pip install --quiet torch==$(VISIT_TORCH) \
 	  accelerate hypothesis lightning nvidia-ml-py peft psutil pytest pytest-xdist rich scipy \
-	  torchvision transformers wrapt 'nvidia-cuda-cccl==13.0.*' 'nvidia-cuda-crt==13.0.*'
+	  torchvision transformers wrapt 'numpy<2.4' 'nvidia-cuda-cccl==13.0.*' 'nvidia-cuda-crt==13.0.*'
 	rm -f $(VENV)/.built-*
 
 prebuilt: visit-venv
