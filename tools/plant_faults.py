@@ -94,7 +94,7 @@ FAULTS = {
         "ordering/side_work.cpp",
         "engine_.on_its_stream(block_stream);",
         "one_processs_gradients",
-        "\n  } catch",
+        "\n    } catch (...)",
     ),
     "a kernel's wait for an unawaited collective": Fault(
         "storage/doors.cpp",

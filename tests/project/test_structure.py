@@ -2,6 +2,7 @@
 
 import ast
 import re
+import runpy
 
 import torch
 from helpers import ROOT, run, run_script
@@ -187,3 +188,9 @@ def test_the_docs_list_every_file_of_patches():
     package = ROOT / "torch_unimem"
     redirecting = (p for p in package.glob("redirection/*.py") if "def apply" in p.read_text())
     assert listed == {p.name for p in (*package.glob("patches/[a-z]*.py"), *redirecting)}
+
+
+def test_each_statement_that_test_faults_removes_stands_once():
+    for fault in runpy.run_path(str(ROOT / "tools/plant_faults.py"))["FAULTS"].values():
+        source = (CSRC / fault.file).read_text()
+        assert source.count(fault.statement + fault.followed_by) == 1, fault
