@@ -32,6 +32,7 @@ ORDERING = TESTS / "gpu" / "test_ordering.py"
 TRAFFIC = TESTS / "gpu" / "test_traffic.py"
 RESIDENCY = TESTS / "gpu" / "test_residency.py"
 DOES_NOT_FIT = TESTS / "gpu" / "test_does_not_fit.py"
+PREFETCH = TESTS / "gpu" / "test_prefetch.py"
 DIFFERENTIAL = TESTS / "moves" / "test_differential.py"
 GRAPHS, NCCL = TESTS / "gpu" / "test_graphs.py", TESTS / "gpu" / "test_nccl.py"
 FENCES = TESTS / "gpu" / "test_fences.py"
@@ -160,7 +161,7 @@ class Machine:
 
     def residency(self, turn: Turn) -> Report:
         """Run the tests of a GPU with memory of its own."""
-        files = RESIDENCY, DOES_NOT_FIT, ORDERING, FENCES, GRAPHS, NCCL, AGAINST_STOCK
+        files = RESIDENCY, DOES_NOT_FIT, PREFETCH, ORDERING, FENCES, GRAPHS, NCCL, AGAINST_STOCK
         return self.tests(turn, *files, *IN_PARALLEL)
 
     def values(self, turn: Turn) -> Report:

@@ -38,8 +38,10 @@ bool is_refused_whole(const c10::FunctionSchema& schema, Arguments arguments, si
     if (!is_fused || !arguments[i].isTensorList() || arguments[i].toListRef().empty()) continue;
     const std::vector<at::Tensor> list = arguments[i].toTensorVector();
     if (first_list.empty()) first_list = list;
-    if (std::ranges::count(list, list[0].scalar_type(), &at::Tensor::scalar_type) !=
-            std::ssize(list) ||
+    const auto is_taken = [&](const at::Tensor& one) {
+      return one.scalar_type() == list[0].scalar_type() && one.is_non_overlapping_and_dense();
+    };
+    if (!std::ranges::all_of(list, is_taken) ||
         (name != "state_steps" &&
          !at::native::_check_tensors_share_sizes_and_strides({first_list, list})))
       return true;

@@ -50,26 +50,32 @@ void SideWork::join() {
     end();
   }
   // Another thread may be handing its uses to the queue. Two that do must not wait for each other.
-  while (!has_ended_ && !is_finishing) let_other_threads_run();
+  while (!has_ended_ && !is_finishing && !queue::is_forked_from_gpu()) let_other_threads_run();
 }
 
-bool SideWork::end_if_done() {
-  // A query would end a capture.
-  if (is_ending_ || possible_captures > 0 || !is_done()) return false;
-  const NativeResults not_a_kernels = NativeResults::for_ourselves();
-  engine_.on_its_stream(block_stream);  // torch lets go of the operands then.
-  return end(), true;
+void SideWork::end_if_done() {
+  try {
+    // A query would end a capture.
+    if (is_ending_ || possible_captures > 0 || !is_done()) return;
+    const NativeResults not_a_kernels = NativeResults::for_ourselves();
+    engine_.on_its_stream(block_stream);  // torch lets go of the operands then.
+  } catch (const std::exception&) {
+    return;  // The error is for whoever joins this work. Our caller may have started other work.
+  }
+  end();
 }
 
 void SideWork::end() {
   if (is_ending_.exchange(true)) return;
+  // It may hold a storage last, and no join must wait for that storage's finalizers.
+  const auto hand_over = std::exchange(finish, {});
   const auto unlist = c10::make_scope_exit([this, self = shared_from_this()] {
     has_ended_ = true;
     const std::lock_guard lock(mutex_for(Lock::Queue));
     collectives_in_flight -= std::erase(*side_work, self);
   });
   const Scoped finishing(is_finishing, true);
-  std::exchange(finish, {})();
+  hand_over();
 }
 
 bool SideWork::is_in_open_batch() const {

@@ -22,7 +22,7 @@ class SideWork final : public Collective {
   // Lists it, until it has been joined or is found to be done.
   void add();
   void join() override;
-  bool end_if_done();
+  void end_if_done();
   bool is_in_open_batch() const;  // Of this thread.
 
   const bool is_upload;

@@ -11,19 +11,18 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import simulated_gpu
 import torch
-from gpu_helpers import asked_of_the_gpu, assert_close, fall_behind, has_own_memory, room_for
+from gpu_helpers import assert_close, fall_behind, has_own_memory, room_for
 from helpers import U, assert_same, data, run_script
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from torch_unimem import audit, lend
+from torch_unimem import audit
 
 pytestmark = [
     pytest.mark.skipif(not has_own_memory(), reason="the GPU uses the host's memory"),
     pytest.mark.filterwarnings("ignore:About .* do not fit"),
 ]
 simulated = pytest.mark.skipif(not simulated_gpu.MODE, reason="it describes another machine")
-DISCRETE = simulated_gpu.MACHINE == "discrete"
 
 
 class Block(nn.Module):
@@ -179,19 +178,22 @@ def test_lists_that_the_op_refuses_are_left_alone_in_chunks_too():
     assert_same(torch.stack(lists[0]), torch.ones(40, 1024))
 
 
-def test_a_fused_op_whose_lists_differ_in_layout_gets_them_whole():
-    def launches(last_gradient):
-        weights = [torch.ones(32, 32, device=U) for _ in range(80)]
-        gradients = [*(torch.ones(32, 32, device=U) for _ in range(79)), last_gradient]
+def test_a_fused_op_gets_lists_whole_if_it_would_refuse_their_layouts():
+    def square():
+        return torch.ones(32, 32, device=U)
+
+    def launches(*last):
+        weights, gradients = ([*(square() for _ in range(79)), one] for one in last)
         options = dict.fromkeys(("weight_decay", "momentum", "dampening"), 0.0) | {"lr": 1.0}
         options |= dict.fromkeys(("nesterov", "maximize", "is_first_step"), False)
-        with audit() as report, contextlib.suppress(RuntimeError):  # A real GPU refuses the second.
+        with audit() as report, contextlib.suppress(RuntimeError):  # Only a real GPU refuses.
             torch._fused_sgd_(weights, gradients, [], **options)
         return report.launches
 
     with room_for(64 * 4096):
-        assert launches(torch.ones(32, 32, device=U)) > 1
-        assert launches(torch.ones(32, 32, device=U).T) <= 1
+        assert launches(square(), square()) > 1
+        assert launches(square(), square().T) <= 1
+        assert launches(square()[:, ::2], square()[:, ::2]) <= 1
 
 
 def test_empty_cache_gives_back_the_slabs_that_small_tensors_are_left_in():
@@ -213,82 +215,6 @@ def test_free_memory_counts_weights_that_have_only_been_moved():
     before = torch.unimem.mem_get_info()[0]
     moved = torch.empty(2**24).to(U)
     assert before - torch.unimem.mem_get_info()[0] >= moved.nbytes * 0.9
-
-
-@pytest.mark.parametrize("is_on_side_stream", [False, True])
-def test_a_non_blocking_move_of_pinned_bytes_starts_at_once(is_on_side_stream):
-    stream = torch.unimem.Stream() if is_on_side_stream else None
-    batch, weight, results = torch.empty(64, 64).pin_memory(), data(64, 64).to(U) + 0, []
-    for step in range(4):
-        batch.copy_(data(64, 64, seed=step))
-        fall_behind(), weight.mul_(1)
-        with audit() as report, asked_of_the_gpu() as asked, torch.unimem.stream(stream):
-            moved = batch.to(U, non_blocking=True)
-        assert (report.uploaded_bytes, report.waits) == (batch.nbytes, 0)
-        if DISCRETE:
-            assert asked["uploaded beside kernels"] == batch.nbytes * is_on_side_stream
-        results.append(moved.add_(1) @ weight if step % 2 else moved)
-    for step, result in enumerate(results):
-        x = data(64, 64, seed=step)
-        assert_close(result, (x + 1) @ data(64, 64) if step % 2 else x)
-
-
-def test_a_prefetch_comes_after_a_late_download_into_its_source():
-    pinned, source = torch.zeros(4096).pin_memory(), data(4096).to(U)
-    fall_behind()
-    pinned.copy_(source * 2, non_blocking=True)
-    assert_same(prefetched(pinned) + 0, data(4096) * 2)
-
-
-def test_a_prefetch_whose_source_another_thread_moves_lands_in_no_other_tensor():
-    pinned, zeros = torch.full((8192,), -1.0).pin_memory(), torch.zeros(8192)
-
-    def add_beside_prefetches():
-        for _ in range(5):
-            fall_behind()
-            for row in rows:
-                pinned.to(U, non_blocking=True), row.add_(1)
-
-    with room_for(40 * pinned.nbytes), ThreadPoolExecutor(1) as thread:
-        rows = [torch.full((8192,), float(n), device=U) for n in range(60)]
-        adding = thread.submit(add_beside_prefetches)
-        while not adding.done():
-            pinned.to(U).copy_(zeros)
-        adding.result()
-    assert [row.cpu().unique().tolist() for row in rows] == [[n + 5] for n in range(60)]
-
-
-def prefetched(source):
-    with torch.unimem.stream(torch.unimem.Stream()):
-        return source.to(U, non_blocking=True)
-
-
-def test_a_prefetch_waits_for_what_its_stream_was_told_to():
-    pinned, side = torch.zeros(4096).pin_memory(), torch.unimem.Stream()
-    native = torch.ones(4096, device="cuda")
-    torch.ones(1, device=U).item(), fall_behind()
-    pinned.copy_(native * 2, non_blocking=True)
-    side.wait_stream(torch.unimem.current_stream())
-    with torch.unimem.stream(side):
-        moved = pinned.to(U, non_blocking=True)
-    assert_same(moved + 0, torch.full((4096,), 2.0))
-
-
-def test_lend_waits_for_every_stream_while_a_prefetch_is_open():
-    x = torch.zeros(4096, device=U)
-    batch = prefetched(torch.ones(4096).pin_memory())
-    with lend(x) as (alias,), torch.cuda.stream(torch.cuda.Stream()):
-        fall_behind(), alias.add_(1)
-    assert_same(x + batch, torch.full((4096,), 2.0))
-
-
-def test_a_prefetch_that_nobody_uses_gives_its_room_back():
-    with room_for(2**20):
-        prefetched(torch.ones(15 * 2**14).pin_memory())
-        with audit() as report:
-            result = torch.ones(2**16, device=U) * 2
-    assert report.in_place_bytes == 0
-    assert_same(result, torch.full((2**16,), 2.0))
 
 
 def test_the_stock_device_gets_memory_back_from_a_model_that_streams():

@@ -128,3 +128,8 @@ def kernels():
     lines.restype = ctypes.c_char_p
     pairs = (line.split(" ", 1) for line in lines().decode().splitlines())
     return Counter({name: int(launches) for launches, name in pairs})
+
+
+def lose_peers():
+    """From now on, NCCL reports that another rank has failed."""
+    ctypes.CDLL("libcuda.so.1").simulated_gpu_lose_peers()

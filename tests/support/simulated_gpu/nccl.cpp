@@ -6,6 +6,7 @@
 #include <nccl.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cstring>
 #include <filesystem>
 #include <fstream>
@@ -30,6 +31,8 @@ struct ncclComm {
 namespace {
 
 using Bytes = std::vector<char>;
+
+std::atomic<bool> are_peers_lost{false};
 
 std::string file_of(const ncclComm& group, int from, int to, int number) {
   return std::filesystem::temp_directory_path() /
@@ -155,6 +158,10 @@ auto taking(size_t offset, size_t size) {
 
 extern "C" {
 
+void simulated_gpu_lose_peers() {
+  are_peers_lost = true;
+}
+
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   static int made = 0;
   *id = {};
@@ -167,7 +174,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* group, int ranks, ncclUniqueId i
   return *group = new ncclComm{id.internal, ranks, rank}, ncclSuccess;
 }
 ncclResult_t ncclCommGetAsyncError(ncclComm_t, ncclResult_t* error) {
-  return *error = ncclSuccess;
+  return *error = are_peers_lost ? ncclRemoteError : ncclSuccess, ncclSuccess;
 }
 ncclResult_t ncclCommCount(const ncclComm_t group, int* ranks) {
   return *ranks = group->ranks, ncclSuccess;
