@@ -40,7 +40,8 @@ def environment(mode, machine):
         "PYTHONPATH": os.pathsep.join(
             [str(home), str(HERE.parent), os.getenv("PYTHONPATH", "")]
         ).rstrip(os.pathsep),
-        "XDG_CACHE_HOME": home,  # Its verdicts are not the machine's.
+        # Its verdicts are not the machine's. Directly in `home`, a library's cache would import.
+        "XDG_CACHE_HOME": home / "cache",
         "HF_HOME": os.environ.get("HF_HOME", Path.home() / ".cache/huggingface"),
         "SIMULATED_GPU_MODE": mode,
         "SIMULATED_GPU_MACHINE": machine,
