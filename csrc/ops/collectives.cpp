@@ -143,7 +143,8 @@ class WorkOnGpu final : public WrappedWork {
 
   bool wait(std::chrono::milliseconds timeout) override {
     synchronize();
-    if (timeout != kNoTimeout) work_->wait(timeout);
+    // Another join may have met its failure first, and has then left nothing to join.
+    if (timeout != kNoTimeout || work_->exception()) work_->wait(timeout);
     return true;
   }
   void synchronize() override {

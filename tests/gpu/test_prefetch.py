@@ -137,3 +137,28 @@ AFTER_A_FAILED_COLLECTIVE = """
 def test_a_collectives_failure_is_left_to_its_own_wait():
     found = run_script(AFTER_A_FAILED_COLLECTIVE, {"TORCH_NCCL_BLOCKING_WAIT": "1"})
     assert found == [[n] for n in range(-1, 30)]
+
+
+WAITS_FOR_A_FAILED_COLLECTIVE = """
+    import contextlib, simulated_gpu, torch.distributed as dist
+
+    summed = torch.ones(8192, device="unimem")
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    work = dist.all_reduce(summed, async_op=True)
+    simulated_gpu.lose_peers()
+    with contextlib.suppress(dist.DistBackendError):
+        torch.unimem.synchronize()
+    raised = 0
+    for _ in range(2):
+        try:
+            work.wait()
+        except dist.DistBackendError:
+            raised += 1
+    print(raised, flush=True)
+    os._exit(0)
+"""
+
+
+@pytest.mark.skipif(not simulated_gpu.MODE, reason="it needs a group that fails")
+def test_each_wait_for_a_failed_collective_raises():
+    assert run_script(WAITS_FOR_A_FAILED_COLLECTIVE, {"TORCH_NCCL_BLOCKING_WAIT": "1"}) == 2
